@@ -1,0 +1,7 @@
+"""Envs by name: Playground's, Brax's, Surefoot's reference envs, and your own."""
+
+from surefoot.envs.catalogue import Entry, catalogue, randomizer
+from surefoot.envs.loading import load
+from surefoot.envs.reference import ReferenceEnv
+
+__all__ = ["Entry", "ReferenceEnv", "catalogue", "load", "randomizer"]

@@ -1,0 +1,185 @@
+"""Builds an env from its name."""
+
+import copy
+import functools
+import inspect
+import os
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+from mujoco_playground import registry
+
+from surefoot import nested
+from surefoot.envs import assets as robot_assets
+from surefoot.envs import user_files
+from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
+from surefoot.errors import SurefootError, require_choice, require_count, suggest
+from surefoot.upstream import brax_envs, envs, playground, warp
+
+IMPLS = ("jax", "warp")
+_SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
+
+
+def default_impl() -> str:
+    return "warp" if jax.default_backend() == "gpu" else "jax"
+
+
+def load(
+    name: str,
+    impl: str | None = None,
+    placeholder_meshes: bool = False,
+    *,
+    assets: str | os.PathLike[str] | None = None,
+    num_envs: int | None = None,
+    **overrides: Any,
+) -> Any:
+    """Builds an env, ready for `wrap`.
+
+    Args:
+        name: a name from `surefoot envs`, or `path/to/file.py:Class`. Such a class is given only
+            the arguments that its constructor takes.
+        impl: "jax" or "warp". By default, Warp on a GPU and JAX otherwise.
+        placeholder_meshes: load G1 or Go1 offline, with stand-ins for their visual meshes.
+        assets: a clone of MuJoCo Menagerie. Without it, the first robot downloads one.
+        num_envs: how many envs will share a device. It sizes Warp's contact buffer, unless
+            `overrides` sets `naconmax`.
+        **overrides: for the env's config, nested or with dotted keys, or for its constructor.
+    """
+    if not isinstance(name, str):
+        raise SurefootError(f"An env is named by text, such as 'CartpoleBalance'; got {name!r}.")
+    if impl is not None:
+        require_choice("impl", impl, IMPLS)
+    if num_envs is not None:
+        require_count("num_envs", num_envs)
+
+    if user_files.is_file_name(name):
+        env = _construct(user_files.find_class(name), impl, overrides)
+    elif (entry := look_up(name)).suite == "brax":
+        if impl == "warp":
+            raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
+        env = _construct(brax_envs.registered()[name], "jax", {"backend": "mjx"} | overrides)
+    elif entry.suite == "surefoot":
+        cls = REFERENCE_ENVS[name]
+        env = cls(_configured(cls.default_config(), impl, overrides))
+        _size_contacts(env, cls.contacts_per_env, num_envs, overrides)
+    else:
+        build = functools.partial(_from_playground, name, impl, overrides)
+        if not entry.needs_assets:
+            env = build()
+        elif placeholder_meshes:
+            env = robot_assets.build_with_placeholders(name, build)
+        else:
+            env = robot_assets.build_with_assets(name, build, assets)
+        # Playground sizes the buffer for the thousands of envs that it was tuned with.
+        tuned_envs = playground.tuned_ppo(name).get("num_envs", 1)
+        per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
+        _size_contacts(env, per_env, num_envs, overrides)
+
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
+    if envs.uses_warp(env):
+        warp.repair_large_scalars()
+        envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
+    vars(env)["surefoot_recipe"] = {
+        "env": user_files.absolute_name(name),
+        "impl": "warp" if envs.uses_warp(env) else "jax",
+        "placeholder_meshes": placeholder_meshes,
+        "assets": assets and os.path.abspath(os.path.expanduser(assets)),
+        "num_envs": num_envs,
+        "overrides": overrides,
+    }
+    return env
+
+
+def _from_playground(name: str, impl: str | None, overrides: dict[str, Any]) -> Any:
+    config = _configured(registry.get_default_config(name), impl, overrides)
+    # Given twice, because some constructors write over their config before they apply overrides.
+    return registry.load(name, config, _flat_overrides(config, overrides))
+
+
+def _size_contacts(env: Any, per_env: int, num_envs: int | None, overrides: dict[str, Any]) -> None:
+    config = envs.config_of(env)
+    if num_envs and per_env and "naconmax" not in overrides:
+        config.naconmax = per_env * num_envs + _SPARE_CONTACTS
+    if config.get("naccdmax") and "naccdmax" not in overrides:
+        config.naccdmax = config.naconmax
+
+
+def _configured(config: ConfigDict, impl: str | None, overrides: dict[str, Any]) -> ConfigDict:
+    if "impl" in config:
+        config.impl = impl or default_impl()
+    with config.ignore_type():
+        config.update_from_flattened_dict(_flat_overrides(config, overrides))
+    envs.refuse_vision(config)
+    return config
+
+
+def _flat_overrides(config: ConfigDict, overrides: dict[str, Any]) -> dict[str, Any]:
+    known, flat = nested.flatten(config), nested.flatten(overrides)
+    for key, value in flat.items():
+        if key not in known:
+            raise SurefootError(f"The env's config has no key {key!r}. {suggest(key, known)}")
+        # A default such as `scale=0` or `Kp=35` does not mean that 0.5 is wrong.
+        fractional = type(known[key]) is int and isinstance(value, float) and value % 1 != 0
+        if fractional and key not in ("naconmax", "njmax", "episode_length", "action_repeat"):
+            continue
+        flat[key] = nested.fitted(f"The env's {key}", value, known[key])
+    return flat
+
+
+def _construct(cls: Any, impl: str | None, overrides: dict[str, Any]) -> Any:
+    signature = inspect.signature(cls)
+    named = {
+        key: parameter
+        for key, parameter in signature.parameters.items()
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    }
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    arguments = {key: value for key, value in overrides.items() if key in named}
+    rest = {key: value for key, value in overrides.items() if key not in named}
+    if "impl" in named:
+        arguments["impl"] = impl or default_impl()
+
+    if (config := _default_config(cls, named)) is not None:
+        arguments["config"] = _configured(config, impl, rest)
+    elif "config_overrides" in named:
+        arguments["config_overrides"] = nested.flatten(rest)
+        if "impl" not in named:
+            return _with_impl_override(cls, arguments, impl or default_impl())
+    elif takes_any:
+        arguments |= rest
+    elif rest:
+        key = next(iter(rest))
+        raise SurefootError(f"{cls.__name__} takes no argument {key!r}. {suggest(key, named)}")
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise SurefootError(f"{cls.__name__} is {error}. Give it as an override.") from error
+    return cls(**arguments)
+
+
+def _default_config(cls: Any, parameters: dict[str, inspect.Parameter]) -> ConfigDict | None:
+    """A copy, because Playground's envs write their overrides into the shared default."""
+    if "config" not in parameters:
+        return None
+    config = parameters["config"].default
+    if not isinstance(config, ConfigDict):
+        owners = (cls, inspect.getmodule(cls))
+        factories = [owner.default_config for owner in owners if hasattr(owner, "default_config")]
+        config = factories[0]() if factories else None
+    return copy.deepcopy(config) if isinstance(config, ConfigDict) else None
+
+
+def _with_impl_override(cls: Any, arguments: dict[str, Any], impl: str) -> Any:
+    """Builds a class whose config cannot be seen beforehand, and so may have no `impl`."""
+    overrides = arguments.pop("config_overrides")
+    build = functools.partial(cls, **arguments)
+    try:
+        return build(config_overrides=overrides | {"impl": impl})
+    except (KeyError, AttributeError):
+        try:
+            return build(config_overrides=overrides)
+        except (KeyError, AttributeError) as error:
+            message = f"{cls.__name__} refused its overrides: {' '.join(str(error).split())}"
+            raise SurefootError(message) from error

@@ -1,0 +1,40 @@
+"""A many-jointed arm on a cheap, unconverged solver."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from mujoco import mjx
+from mujoco_playground import State
+
+from surefoot.envs.reference import ReferenceEnv
+
+
+class Tentacle(ReferenceEnv):
+    """Lift a ten-jointed arm's tip off the floor to a goal.
+
+    It uses CG with 6 iterations and 3 line-search steps, where an unrolled gradient explodes.
+    """
+
+    xml_name = "tentacle.xml"
+    contacts_per_env = 20
+    defaults: ClassVar[dict[str, Any]] = {
+        "ctrl_dt": 0.02,
+        "sim_dt": 0.01,
+        "episode_length": 50,
+        "njmax": 96,
+    }
+
+    def reset(self, rng: jax.Array) -> State:
+        low, high = jnp.array([0.5, 0.15]), jnp.array([0.65, 0.3])
+        goal = jax.random.uniform(rng, (2,), minval=low, maxval=high)
+        data = self._data_at(jnp.zeros(self.mj_model.nq), jnp.zeros(self.mj_model.nv))
+        return self._start(data, self._observe(data, goal), goal=goal)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        data = self._stepped(state.data, action)
+        obs = self._observe(data, state.info["goal"])
+        return state.replace(data=data, obs=obs, reward=1 - 10 * jnp.sum(obs[:2] ** 2))
+
+    def _observe(self, data: mjx.Data, goal: jax.Array) -> jax.Array:
+        return jnp.concatenate([goal - data.site_xpos[0, ::2], data.qpos, 0.1 * data.qvel])

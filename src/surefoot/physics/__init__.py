@@ -1,0 +1,1 @@
+"""Functions on `mjx.Data` and `mjx.step` that need no env."""

@@ -1,0 +1,90 @@
+"""Differentiates MJX's constraint solve through its solution, not through its loop.
+
+At the solution, `r = M qacc - qfrc_smooth - qfrc_constraint` is zero whatever the inputs are. So a
+change `dr` that the inputs cause is met by `dqacc = -H^-1 dr`, where `H` is the Jacobian of `r` in
+`qacc`: the Hessian of the solver's convex cost. That is one linear solve at any iteration count.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from mujoco import mjx
+
+from surefoot.errors import SurefootError
+from surefoot.physics import rotations
+from surefoot.upstream import solver
+
+
+def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
+    """`mjx.step`, with the same values, and differentiable at any solver setting.
+
+    The derivative is that of the exact solution, so it is approximate where the solver has not
+    converged.
+    """
+    require_differentiable(model)
+    with implicit_gradients():
+        return mjx.step(model, data)
+
+
+def require_differentiable(model: Any) -> None:
+    if not isinstance(model, mjx.Model):
+        return
+    if model.impl != mjx.Impl.JAX:
+        raise SurefootError(
+            f'The {model.impl.value.title()} backend has no gradients. Use impl="jax".'
+        )
+    if solver.has_capstan_friction(model):
+        raise SurefootError(
+            "Capstan friction on tendons cannot be differentiated. Remove the friction from the "
+            "tendons' bends; a tendon's `frictionloss` is supported."
+        )
+
+
+def _solve(stock_solve: Callable[..., Any], model: Any, data: Any) -> Any:
+    require_differentiable(model)
+    solved = stock_solve(*jax.lax.stop_gradient((model, data)))
+    # JAX traces the rule later, when the caller's precision block may have closed.
+    precision = jax.config.jax_default_matmul_precision
+    solution = _as_solution(precision, solver.solution_of(solved), (model, data))
+    return solver.with_solution(data, solution)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _as_solution(precision: str | None, solution: Any, problem: Any) -> Any:
+    return solution
+
+
+def _solution_jvp(precision: str | None, primals: Any, tangents: Any) -> Any:
+    solution = _as_solution(precision, *primals)  # Through the rule again, for higher derivatives.
+    qacc = solution[0]
+    leaves, structure = jax.tree.flatten(primals[1])
+    changes = dict(enumerate(jax.tree.leaves(tangents[1])))
+    changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
+
+    def forces_of_inputs(varied: dict[int, jax.Array]) -> Any:
+        problem = jax.tree.unflatten(structure, [varied.get(i, x) for i, x in enumerate(leaves)])
+        return solver.forces_at(*problem, qacc)
+
+    with jax.default_matmul_precision(precision):
+        inputs = {i: leaves[i] for i in changes}
+        _, (d_inertial, d_constraint, d_efc) = jax.jvp(forces_of_inputs, (inputs,), (changes,))
+        forces_of_qacc = functools.partial(solver.forces_at, *primals[1])
+        mass, stiffness, efc_jacobian = jax.jacfwd(forces_of_qacc)(qacc)
+        factor = jax.scipy.linalg.cho_factor(mass - stiffness)
+        d_qacc = jax.scipy.linalg.cho_solve(factor, d_constraint - d_inertial)
+        # From the inertial side: with stiff constraints, the other side's terms nearly cancel.
+        d_qfrc = d_inertial + mass @ d_qacc
+        return solution, (d_qacc, d_qfrc, d_efc + efc_jacobian @ d_qacc)
+
+
+_as_solution.defjvp(_solution_jvp, symbolic_zeros=True)
+
+# A block in which every use of MJX is differentiated this way.
+implicit_gradients = solver.derivative_hooks(
+    _solve,
+    rotations.with_derivative_of(rotations.integrate),
+    rotations.with_derivative_of(rotations.subtract),
+)

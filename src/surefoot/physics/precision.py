@@ -1,0 +1,55 @@
+"""Precision policies for physics."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from mujoco import mjx
+
+from surefoot.errors import SurefootError, require_choice
+from surefoot.upstream.matmuls import unpinned_dots
+
+PrecisionPolicy = Literal["default", "float32", "float64"]
+POLICIES: tuple[PrecisionPolicy, ...] = get_args(PrecisionPolicy)
+
+
+def require_possible(policy: str, impl: str | None) -> None:
+    require_choice("precision", policy, POLICIES)
+    if policy == "float64" and impl == "warp":
+        raise SurefootError(
+            "float64 physics is impossible on Warp, whose kernels are float32 only. "
+            'Use impl="jax", or precision="float32".'
+        )
+
+
+def require_ready(policy: str, model: Any) -> None:
+    """Refuses a policy that this model or process cannot honour."""
+    is_mjx = isinstance(model, mjx.Model)
+    require_possible(policy, model.impl.value if is_mjx else None)
+    if policy != "float64":
+        return
+    if not jax.config.jax_enable_x64 or (is_mjx and model.body_mass.dtype != jnp.float64):
+        raise SurefootError(
+            "float64 physics needs JAX's x64 mode before the env is built. Call "
+            '`jax.config.update("jax_enable_x64", True)` first, then build the env.'
+        )
+
+
+@contextlib.contextmanager
+def matmul_precision(policy: str) -> Iterator[None]:
+    """Applies a policy to the matmuls traced in the block, and to their derivatives."""
+    if policy == "default":
+        yield
+        return
+    with jax.default_matmul_precision("highest"), unpinned_dots():
+        yield
+
+
+def is_float(leaf: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
+
+
+def cast_floats(tree: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if is_float(x) else x, tree)

@@ -1,0 +1,1 @@
+"""Configs, run folders, Brax's trainers, and the policies that come out."""

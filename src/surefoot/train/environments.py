@@ -1,0 +1,59 @@
+"""The wrapped envs of a run."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from surefoot.envs import randomizer
+from surefoot.upstream import trainers
+from surefoot.wrappers import Bounds, wrap
+
+
+def guard_options(config: ConfigDict) -> dict[str, Any]:
+    """The arguments of `TerminateOnFault`."""
+    return {
+        "bounds": Bounds(**config.faults.bounds),
+        "on_fault": config.faults.on_fault,
+        "end_on_overflow": config.faults.end_on_overflow,
+    }
+
+
+def for_training(env: Any, config: ConfigDict, **options: Any) -> Any:
+    return _wrapped(env, config, config.train_episode_length, starts=config.starts, **options)
+
+
+def evaluator(
+    env: Any, config: ConfigDict, make_policy: Callable[..., Any], seed: int, **options: Any
+) -> trainers.Evaluator:
+    # Only each env's first episode counts, so later starts need not be made.
+    env = _wrapped(
+        env, config, config.episode_length, starts="cached", metrics_by_source=True, **options
+    )
+    return trainers.Evaluator(
+        env,
+        functools.partial(make_policy, deterministic=config.deterministic_eval),
+        num_eval_envs=config.num_eval_envs,
+        # Brax rounds down to whole actions, and would then miss the end of the episode.
+        episode_length=math.ceil(config.episode_length / config.action_repeat)
+        * config.action_repeat,
+        action_repeat=config.action_repeat,
+        key=jax.random.PRNGKey(seed),
+    )
+
+
+def _wrapped(env: Any, config: ConfigDict, episode_length: int, **options: Any) -> Any:
+    if config.randomization != "off":
+        options |= {"randomization_fn": randomizer(config.env), "randomize": config.randomization}
+    return wrap(
+        env,
+        episode_length,
+        config.action_repeat,
+        keep=config.keep,
+        precision=config.precision,
+        **guard_options(config),
+        **options,
+    )

@@ -1,0 +1,105 @@
+"""Process-wide settings, which must be made before JAX's backend starts."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from surefoot.errors import SurefootError, SurefootWarning, require_choice
+from surefoot.train.config_sources import parsed
+from surefoot.upstream import xla
+
+# For XLA's "results do not match the reference", mildest first. Each includes those before it.
+AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
+_TRITON_ANY = "--xla_gpu_triton_gemm_any"
+_FIX_FLAGS = {
+    "no_triton_any": f"{_TRITON_ANY}=false",
+    "no_triton": "--xla_gpu_enable_triton_gemm=false",
+    "no_autotune": "--xla_gpu_autotune_level=0",
+}
+_DETERMINISM_FLAGS = (
+    "--xla_gpu_deterministic_ops=true",
+    "--xla_gpu_exclude_nondeterministic_ops=true",
+)
+_LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+
+
+class Cluster(NamedTuple):
+    """Explicit `jax.distributed` settings. Slurm and Open MPI need none."""
+
+    coordinator: str | None = None
+    num_processes: int | None = None
+    process_id: int | None = None
+
+
+def prepare(settings: dict[str, Any]) -> None:
+    """Applies the dotted settings that concern the process, before the config is resolved."""
+    fix = str(settings.get("xla.autotuner_fix", "off"))
+    require_choice("xla.autotuner_fix", fix, AUTOTUNER_FIXES)
+    steps = AUTOTUNER_FIXES[1 : AUTOTUNER_FIXES.index(fix) + 1]
+    if steps:
+        jax.config.update("jax_default_matmul_precision", "highest")
+    flags = [_FIX_FLAGS[step] for step in steps if step in _FIX_FLAGS]
+    if parsed(settings.get("xla.deterministic")):
+        flags += _DETERMINISM_FLAGS
+    add_xla_flags(flags)
+    if settings.get("precision") == "float64":
+        jax.config.update("jax_enable_x64", True)
+    if parsed(settings.get("xla.cache", True)):
+        use_compilation_cache()
+    else:
+        jax.config.update("jax_enable_compilation_cache", False)
+    # Warp allocates outside XLA's pool, which would otherwise take three quarters of the GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def use_compilation_cache() -> None:
+    if jax.config.jax_compilation_cache_dir is None:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(home / "surefoot" / "xla"))
+    # Start-up runs hundreds of tiny programs, and together they are not tiny.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def add_xla_flags(flags: list[str]) -> None:
+    """Adds to XLA_FLAGS. The user's own stay, except the one that a fix exists to turn off."""
+    present = xla.flags_in_force()
+    flags = [flag for flag in flags if flag not in present]
+    if flags and xla.backend_has_started():
+        _warn(f"Too late for {' '.join(flags)}: JAX has started. Put them in XLA_FLAGS instead.")
+        return
+    for flag in flags:
+        own = [other for other in present if xla.flag_name(other) == xla.flag_name(flag)]
+        if own and xla.flag_name(flag) != _TRITON_ANY:
+            _warn(f"Keeping your {own[-1]} in XLA_FLAGS instead of {flag}.")
+        elif not xla.accepts([flag]):
+            _warn(f"Leaving out {flag}, which this jaxlib does not know.")
+        else:
+            if own:
+                _warn(f"Replacing your {own[-1]} with {flag}, as xla.autotuner_fix asks.")
+            present = [other for other in present if other not in own] + [flag]
+            os.environ["XLA_FLAGS"] = " ".join(present)
+
+
+def join(cluster: Cluster) -> None:
+    """Connects to the run's other processes, if there are any."""
+    given = [value is not None for value in cluster]
+    launched = any(int(os.environ.get(name, 1)) > 1 for name in _LAUNCHER_SIZES)
+    if not (any(given) or launched) or jax.distributed.is_initialized():
+        return
+    if not (all(given) or launched):
+        raise SurefootError("--coordinator, --num-processes and --process-id go together.")
+    if all(given) and not 0 <= (cluster.process_id or 0) < (cluster.num_processes or 0):
+        raise SurefootError("--process-id counts from 0 and must be below --num-processes.")
+    if xla.backend_has_started():
+        raise SurefootError(
+            "JAX started before it could join the other processes. Make no arrays while the "
+            "config file is imported."
+        )
+    jax.distributed.initialize(*cluster)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SurefootWarning, stacklevel=1)

@@ -1,0 +1,1 @@
+"""Every private, patched or version-dependent use of another library."""

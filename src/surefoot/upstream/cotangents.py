@@ -1,0 +1,84 @@
+"""An identity whose backward pass can inspect and change each env's cotangents.
+
+`jax.custom_vjp` would do, but it hides from JAX which of its values matter. Gradients would then be
+computed for fields that no loss reads, and a NaN in one of those would look like a real one. It
+would also rule out forward mode. So the tangents pass through a linear primitive instead.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+T = TypeVar("T")
+# Gets the cotangents, and how many of their leading axes index envs.
+Filter = Callable[[list[jax.Array], int], list[jax.Array]]
+
+
+def filter_cotangents(tree: T, rule: Filter) -> T:
+    """Returns `tree` unchanged. In reverse mode, its cotangents pass through `rule` together."""
+    leaves, structure = jax.tree.flatten(tree)
+    traced = [
+        i
+        for i, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.core.Tracer) and jnp.issubdtype(leaf.dtype, jnp.floating)
+    ]
+    for i, leaf in zip(traced, _identity(rule, [leaves[i] for i in traced]), strict=True):
+        leaves[i] = leaf
+    return jax.tree.unflatten(structure, leaves)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _identity(rule: Filter, values: list[jax.Array]) -> list[jax.Array]:
+    return values
+
+
+def _identity_jvp(rule: Filter, primals: Any, tangents: Any) -> Any:
+    live = [t for t in tangents[0] if not isinstance(t, SymbolicZero) and t.size]
+    passed = iter(_filter_p.bind(*live, rule=rule, env_axes=0) if live else ())
+    return primals[0], [
+        t if isinstance(t, SymbolicZero) or not t.size else next(passed) for t in tangents[0]
+    ]
+
+
+def _transpose(cotangents: Sequence[Any], *inputs: Any, rule: Filter, env_axes: int) -> list[Any]:
+    live = [c for c in cotangents if not isinstance(c, ad.Zero)]
+    filtered = iter(rule(live, env_axes) if live else ())
+    result = [None if isinstance(c, ad.Zero) else next(filtered) for c in cotangents]
+    return [c if ad.is_undefined_primal(x) else None for c, x in zip(result, inputs, strict=True)]
+
+
+def _batch(values: Sequence[Any], axes: Sequence[Any], *, rule: Filter, env_axes: int) -> Any:
+    pairs = list(zip(values, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    # A value that the envs share gets a copy for each, so that it too is filtered env by env.
+    values = [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in pairs
+    ]
+    return _filter_p.bind(*values, rule=rule, env_axes=env_axes + 1), [0] * len(values)
+
+
+def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    def kept(variables: Sequence[Any]) -> list[Any]:
+        return [v for v, is_used in zip(variables, used, strict=True) if is_used]
+
+    if not any(used):
+        return used, None
+    return used, eqn.replace(invars=kept(eqn.invars), outvars=kept(eqn.outvars))
+
+
+_identity.defjvp(_identity_jvp, symbolic_zeros=True)
+_filter_p = Primitive("surefoot_filter_cotangents")
+_filter_p.multiple_results = True
+_filter_p.def_impl(lambda *values, **_: list(values))
+_filter_p.def_abstract_eval(lambda *types, **_: list(types))
+mlir.register_lowering(_filter_p, lambda _context, *values, **_: list(values))
+ad.deflinear2(_filter_p, _transpose)
+batching.primitive_batchers[_filter_p] = _batch
+partial_eval.dce_rules[_filter_p] = _drop_unused

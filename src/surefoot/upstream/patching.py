@@ -1,0 +1,79 @@
+"""Temporary changes to other libraries."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets `owner.name` for the length of a block."""
+    previous = vars(owner).get(name, _ABSENT)
+    vars_only = not isinstance(owner, type)  # Frozen dataclasses refuse setattr.
+    if vars_only:
+        vars(owner)[name] = value
+    else:
+        setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if previous is _ABSENT:
+            del vars(owner)[name]
+        elif vars_only:
+            vars(owner)[name] = previous
+        else:
+            setattr(owner, name, previous)
+
+
+class TracePatch:
+    """Replaces functions for the code that one thread traces inside a block.
+
+    JAX caches traces by function identity, so a plain patch would leak into later traces, or be
+    missed after earlier ones. The block is therefore part of JAX's cache key.
+    """
+
+    def __init__(self, *targets: tuple[Any, str, Callable[..., Any]]) -> None:
+        """Takes `(owner, name, replacement)`; a replacement gets the original function first."""
+        self._targets = targets
+        self._setting = jax.make_user_context(None)
+        self._lock = threading.Lock()
+        self._depth = 0
+        self._installed = contextlib.ExitStack()
+
+    @property
+    def setting(self) -> Any:
+        """What the innermost block of this thread was opened with, or None outside one."""
+        return self._setting.value
+
+    @contextlib.contextmanager
+    def __call__(self, setting: Any = True) -> Iterator[None]:
+        with self._lock:
+            if self._depth == 0:
+                for owner, name, replacement in self._targets:
+                    dispatch = self._dispatcher(getattr(owner, name), replacement)
+                    self._installed.enter_context(replaced(owner, name, dispatch))
+            self._depth += 1
+        try:
+            with self._setting(setting):
+                yield
+        finally:
+            with self._lock:
+                self._depth -= 1
+                if self._depth == 0:
+                    self._installed.close()
+
+    def _dispatcher(
+        self, original: Callable[..., Any], replacement: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            if self.setting is None:
+                return original(*args, **kwargs)
+            return replacement(original, *args, **kwargs)
+
+        dispatch.__name__ = original.__name__  # MJX names its profiler scopes after it.
+        return dispatch

@@ -1,0 +1,42 @@
+"""Hooks on the MJX functions that envs call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mujoco
+from mujoco import mjx
+
+from surefoot.upstream.patching import TracePatch
+
+
+def _through_hook(name: str) -> Callable[..., Any]:
+    def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return _hooks[name].setting(original, *args, **kwargs)
+
+    return replacement
+
+
+_hooks = {name: TracePatch((mjx, name, _through_hook(name))) for name in ("step", "make_data")}
+
+
+def around(name: str, hook: Callable[..., Any]) -> Any:
+    """In a block, sends calls of `mjx.step` or `mjx.make_data` to `hook(original, ...)`."""
+    outer = _hooks[name].setting
+    if outer is None:
+        return _hooks[name](hook)
+
+    def chained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return hook(lambda *a, **k: outer(original, *a, **k), *args, **kwargs)
+
+    return _hooks[name](chained)
+
+
+def integrator_named(name: str) -> Any:
+    return mjx.IntegratorType[name.upper()]
+
+
+def default_contacts_per_world(model: mujoco.MjModel) -> int:
+    """Warp's own guess, which `mjx.make_data` applies to a whole batch as if it were one world."""
+    from mujoco.mjx.third_party.mujoco_warp._src import io
+
+    return int(io._default_nconmax(model))

@@ -1,0 +1,85 @@
+"""MJX-Warp's private fields, and the repair that lets every model trace on it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from mujoco import mjx
+from mujoco.mjx import warp as mjx_warp
+from mujoco.mjx._src.types import tree_path_to_attr_str
+
+# Warp reports these in its overflow mask too, though nothing was dropped.
+_NOT_OVERFLOWS = ("ITERATIONS", "LS_ITERATIONS", "BADQACC")
+
+
+def is_warp_data(value: Any) -> bool:
+    return isinstance(value, mjx.Data) and value.impl == mjx.Impl.WARP
+
+
+def is_shared(path: jax.tree_util.KeyPath) -> bool:
+    """Whether the leaf at `path` of Warp's `Data` serves all worlds at once."""
+    return tree_path_to_attr_str(path) in mjx_warp.types.DATA_NON_VMAP
+
+
+def overflow_flags() -> Any:
+    """Warp's `OverflowType`, the meaning of the bits in `info["overflow"]`."""
+    return mjx_warp.mjwp_types.OverflowType  # type: ignore[attr-defined]
+
+
+def dropping_bits() -> int:
+    flags = overflow_flags()
+    return int(flags.ALL) & ~sum(int(flags[name]) for name in _NOT_OVERFLOWS)
+
+
+def with_warnings(model: mjx.Model, bits: int) -> Any:
+    """Limits Warp's printed warnings, which come once per world and step, to `bits`."""
+    return model.tree_replace({"opt._impl.warn_overflow": bits})
+
+
+def overflow_of(data: Any) -> jax.Array:
+    return data._impl.overflow & dropping_bits()
+
+
+def without_overflow(data: Any) -> Any:
+    """Clears the mask, which Warp only ever adds to."""
+    return data.tree_replace({"_impl.overflow": jnp.zeros_like(data._impl.overflow)})
+
+
+def demand_of(data: Any) -> dict[str, jax.Array]:
+    """What the last physics step asked of the buffers, whether or not it fitted."""
+    impl = data._impl
+    return {"pairs": impl.ncollision.max(), "contacts": impl.nacon.max(), "rows": impl.nefc}
+
+
+def capacity_of(data: Any) -> dict[str, int]:
+    return {"naconmax": int(data._impl.naconmax), "njmax": int(data._impl.njmax)}
+
+
+def repair_large_scalars() -> None:
+    """Lets models trace whose sensor-type bitmask does not fit in an int32.
+
+    Warp hands its static scalars to JAX as operands too. It reads their values from its own copy,
+    so it does not matter that JAX narrows an `np.int64`. The repair lasts for the process, because
+    `vmap` traces these calls again after the env has returned.
+    """
+    from warp._src.jax.ffi import FfiCallable
+
+    original = FfiCallable.__call__
+    if hasattr(original, "__wrapped__"):
+        return
+
+    @functools.wraps(original)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        widened = (np.int64(x) if type(x) is int and abs(x) >= 2**31 else x for x in args)
+        return original(self, *widened, **kwargs)
+
+    FfiCallable.__call__ = call  # type: ignore[method-assign]
+
+
+def hide_kernel_log() -> None:
+    """Drops Warp's greeting and its line for each kernel that it loads."""
+    import warp
+
+    warp.config.log_level = warp.LOG_ERROR

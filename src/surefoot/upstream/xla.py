@@ -1,0 +1,35 @@
+"""XLA's flags, which count only before the backend starts and kill the process if unknown."""
+
+import os
+import subprocess
+import sys
+
+import jax
+from jax._src import xla_bridge
+
+
+def backend_has_started() -> bool:
+    return xla_bridge.backends_are_initialized()
+
+
+def flags_in_force() -> list[str]:
+    return os.environ.get("XLA_FLAGS", "").split()
+
+
+def flag_name(flag: str) -> str:
+    return flag.partition("=")[0]
+
+
+def accepts(flags: list[str]) -> bool:
+    """Whether this jaxlib survives `flags`. A child process takes the risk."""
+    code = "import jax; jax.jit(lambda x: x + 1)(1)"
+    environment = os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
+    probe = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
+    return probe.returncode == 0
+
+
+def has_tf32(device: jax.Device) -> bool:  # type: ignore[name-defined]
+    """Whether the device's default float32 matmul keeps only 10 bits: Ampere and later GPUs."""
+    capability = str(getattr(device, "compute_capability", "0"))
+    major = capability.partition(".")[0]
+    return device.platform == "gpu" and major.isdigit() and int(major) >= 8

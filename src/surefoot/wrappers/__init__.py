@@ -1,0 +1,38 @@
+"""The wrappers. Each works alone, and `wrap` stacks them."""
+
+from surefoot.wrappers.autoreset import AutoReset
+from surefoot.wrappers.base import Wrapper
+from surefoot.wrappers.batch import Batch
+from surefoot.wrappers.differentiable import Differentiable
+from surefoot.wrappers.episode import Episode
+from surefoot.wrappers.faults import Bounds, Fault
+from surefoot.wrappers.inject import InjectFaults
+from surefoot.wrappers.monitor import Incident, Monitor
+from surefoot.wrappers.overflow import ReportOverflow
+from surefoot.wrappers.precision import Precision
+from surefoot.wrappers.recorder import FaultRecorder
+from surefoot.wrappers.sanitize import Sanitize
+from surefoot.wrappers.stack import staggered, wrap
+from surefoot.wrappers.terminate import TerminateOnFault
+from surefoot.wrappers.tune import TunePhysics
+
+__all__ = [
+    "AutoReset",
+    "Batch",
+    "Bounds",
+    "Differentiable",
+    "Episode",
+    "Fault",
+    "FaultRecorder",
+    "Incident",
+    "InjectFaults",
+    "Monitor",
+    "Precision",
+    "ReportOverflow",
+    "Sanitize",
+    "TerminateOnFault",
+    "TunePhysics",
+    "Wrapper",
+    "staggered",
+    "wrap",
+]

@@ -1,0 +1,111 @@
+"""Gradients that exist, and that one env cannot spoil for the rest."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from surefoot.errors import SurefootWarning, require_positive
+from surefoot.physics.implicit import implicit_gradients, require_differentiable
+from surefoot.upstream import envs
+from surefoot.upstream.cotangents import filter_cotangents
+from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.host import call_when
+from surefoot.wrappers.state import State
+
+
+class Differentiable(SingleEnvWrapper):
+    """Differentiates an unmodified env's physics implicitly, and isolates its gradient.
+
+    In reverse mode, nothing passes through a step whose gradient is not finite. Under `vmap` that
+    is decided env by env, so the other envs' gradients are exact.
+
+    Args:
+        env: a single env on the JAX backend.
+        max_cotangent_norm: scale each env's cotangent down to this norm at every step.
+        remat: recompute each step in the backward pass, and store only the state between steps.
+        on_dropped: called on the host with the number of envs dropped at a step. By default, the
+            first drop gives a warning.
+
+    Attributes:
+        dropped_gradients: the env steps dropped so far. Call `jax.effects_barrier()` first.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        max_cotangent_norm: float | None = None,
+        remat: bool = False,
+        on_dropped: Callable[[int], None] | None = None,
+    ) -> None:
+        super().__init__(env)
+        require_differentiable(envs.model_of(env))
+        if max_cotangent_norm is not None:
+            require_positive("max_cotangent_norm", max_cotangent_norm)
+        self._max_norm = max_cotangent_norm
+        self._remats = remat
+        self._on_dropped = on_dropped
+        self._lock = threading.Lock()
+        self.dropped_gradients = 0
+
+    def reset(self, rng: jax.Array) -> State:
+        with implicit_gradients():
+            return super().reset(rng)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        inner_step = super().step
+        # The model is included for those who differentiate with respect to it.
+        inputs = filter_cotangents((state, action, envs.model_of(self.env)), self._isolate)
+        state, action, model = inputs
+
+        def step(state: State, action: jax.Array) -> State:
+            with implicit_gradients():
+                if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(model)):
+                    return inner_step(state, action)
+                with envs.using_model(self.env, model):
+                    return inner_step(state, action)
+
+        return (jax.checkpoint(step) if self._remats else step)(state, action)
+
+    def _isolate(self, cotangents: list[jax.Array], env_axes: int) -> list[jax.Array]:
+        def per_env(x: jax.Array) -> jax.Array:
+            return x.reshape(*x.shape[:env_axes], -1)
+
+        def spread(value: jax.Array, x: jax.Array) -> jax.Array:
+            return value.reshape(value.shape + (1,) * (x.ndim - env_axes))
+
+        finite = functools.reduce(
+            jnp.logical_and, (jnp.isfinite(per_env(c)).all(-1) for c in cotangents)
+        )
+        call_when(~finite.all(), self._count, (~finite).sum())
+        cotangents = [jnp.where(spread(finite, c), c, 0) for c in cotangents]
+        if self._max_norm is None:
+            return cotangents
+        scale = _shrinkage(jnp.concatenate([per_env(c) for c in cotangents], -1), self._max_norm)
+        return [c * spread(scale, c).astype(c.dtype) for c in cotangents]
+
+    def _count(self, dropped: Any) -> None:
+        with self._lock:
+            is_first = self.dropped_gradients == 0
+            self.dropped_gradients += int(dropped)
+        if self._on_dropped:
+            self._on_dropped(int(dropped))
+        elif is_first:
+            warnings.warn(
+                f"Dropped the gradient of {dropped} env(s) at one step, because it was not finite. "
+                "`env.dropped_gradients` keeps the count, and `surefoot check` finds the cause.",
+                SurefootWarning,
+                stacklevel=1,
+            )
+
+
+def _shrinkage(vectors: jax.Array, max_norm: float) -> jax.Array:
+    """The factor that brings each vector within `max_norm`, without squaring huge values."""
+    peak = jnp.maximum(jnp.abs(vectors).max(-1), jnp.finfo(vectors.dtype).tiny)
+    relative_norm = jnp.linalg.norm(vectors / peak[..., None], axis=-1)
+    return jnp.minimum(1, max_norm / peak / relative_norm)

@@ -1,0 +1,113 @@
+"""The clock and the books of an episode."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from surefoot.errors import SurefootError, require_count
+from surefoot.physics.worlds import select
+from surefoot.upstream import envs
+from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.state import State, with_info, without
+
+_STAGGER_STREAM = 0x57A66E12  # Far from the small numbers that `jax.random.split` folds in.
+
+
+class Episode(SingleEnvWrapper):
+    """Limits an episode's length, repeats actions and keeps Brax's totals in `info`.
+
+    Args:
+        env: a single env.
+        episode_length: the time limit, in steps of `env`.
+        action_repeat: steps of `env` for each action. Rewards and metrics are summed over them,
+            and they stop where the episode ends.
+        stagger: cut the first episode at a random time, so that a batch of envs covers every phase
+            of the task. The cut is a truncation, and is not logged as an episode. For training
+            envs only.
+    """
+
+    def __init__(
+        self, env: Any, episode_length: int = 1000, action_repeat: int = 1, *, stagger: bool = False
+    ) -> None:
+        super().__init__(env)
+        require_count("episode_length", episode_length)
+        require_count("action_repeat", action_repeat)
+        self.episode_length = episode_length
+        self.action_repeat = action_repeat
+        self._staggers = stagger
+
+    def reset(self, rng: jax.Array) -> State:
+        state = super().reset(rng)
+        totals = without(state.metrics, {"reward"})
+        totals |= {"sum_reward": state.reward, "length": state.done}
+        books = dict.fromkeys(("steps", "truncation", "episode_done"), state.done)
+        books = jax.tree.map(jnp.zeros_like, books | {"episode_metrics": totals})
+        if self.action_repeat > 1:
+            books["substep_metrics"] = jax.tree.map(jnp.copy, state.metrics)
+        if self._staggers:
+            books["time_limit"] = self._first_time_limit(rng)
+        return with_info(state, **books)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        if self.action_repeat == 1:
+            return self._step_once(state, action)
+
+        def repeat(carry: tuple[State, Any, jax.Array], _: None) -> tuple[Any, None]:
+            state, sums, ended = carry
+            new = self._step_once(state, action)
+            sums = select(ended, sums, jax.tree.map(jnp.add, sums, (new.reward, new.metrics)))
+            if "overflow" in new.info:
+                new = with_info(new, overflow=new.info["overflow"] | state.info["overflow"])
+            return (select(ended, state, new), sums, ended | (new.done != 0)), None
+
+        # The env gets back its own last metrics, not their sums.
+        own_metrics = state.info["substep_metrics"]
+        state = state.replace(metrics=state.metrics | own_metrics)
+        if "overflow" in state.info:
+            state = with_info(state, overflow=jnp.zeros_like(state.info["overflow"]))
+        sums = jax.tree.map(jnp.zeros_like, (state.reward, state.metrics))
+        start = (state, sums, jnp.zeros_like(state.done, bool))
+        (state, (reward, metrics), _), _ = jax.lax.scan(repeat, start, length=self.action_repeat)
+        state = with_info(state, substep_metrics={key: state.metrics[key] for key in own_metrics})
+        return state.replace(reward=reward, metrics=metrics)
+
+    def _step_once(self, state: State, action: jax.Array) -> State:
+        info = state.info
+        new = super().step(with_info(state, truncation=jnp.zeros_like(info["truncation"])), action)
+
+        steps = info["steps"] + 1
+        limit = info["time_limit"] if self._staggers else self.episode_length
+        ended = new.done != 0
+        timed_out = ~ended & (steps >= limit)
+        done = ended | timed_out
+        gains = new.metrics | {"sum_reward": new.reward, "length": 1}
+        # Cleared with `where`: 0 * NaN is NaN, so a product would never recover.
+        totals = jax.tree.map(
+            lambda total, gain: jnp.where(info["steps"] == 0, 0, total) + gain,
+            info["episode_metrics"],
+            {key: gains[key] for key in info["episode_metrics"]},
+        )
+        truncated = timed_out | (ended & (new.info["truncation"] != 0))
+        cut_short = timed_out & (steps < self.episode_length)
+        books = {
+            "steps": steps,
+            "truncation": truncated.astype(info["truncation"].dtype),
+            "episode_done": (done & ~cut_short).astype(info["episode_done"].dtype),
+            "episode_metrics": totals,
+        }
+        if self._staggers:
+            books["time_limit"] = jnp.where(done, self.episode_length, limit)
+        return with_info(new, **books).replace(done=done.astype(new.done.dtype))
+
+    def _first_time_limit(self, rng: jax.Array) -> jax.Array:
+        if envs.called_by_evaluator():
+            raise SurefootError(
+                "Brax is evaluating an env with stagger=True, which would cut its episodes short. "
+                "Wrap the training and evaluation envs apart: "
+                "`ppo.train(**surefoot.staggered(env, episode_length), ...)`."
+            )
+        actions = -(-self.episode_length // self.action_repeat)
+        key = jax.random.fold_in(rng, _STAGGER_STREAM)
+        limit = self.action_repeat * jax.random.randint(key, (), 1, actions + 1, jnp.int32)
+        return jnp.minimum(limit, self.episode_length)

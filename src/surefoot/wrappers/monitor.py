@@ -1,0 +1,112 @@
+"""Tells the host about faults and overflows, and stays out of the way on healthy steps."""
+
+import functools
+import operator
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from surefoot.errors import SurefootWarning
+from surefoot.physics import buffers
+from surefoot.upstream import envs, warp
+from surefoot.wrappers.base import Wrapper
+from surefoot.wrappers.batch import Batch
+from surefoot.wrappers.host import call_when
+from surefoot.wrappers.recorder import FaultRecorder
+from surefoot.wrappers.state import State, physics_of, with_info, without
+
+
+class Incident(NamedTuple):
+    """A step on which some env of one device had a fault or an overflow."""
+
+    fault: np.ndarray  # Each env's `Fault` mask.
+    overflow: np.ndarray  # Each env's overflow mask.
+    episodes: int  # Episodes that ended on this device since its last incident, these included.
+    advice: str | None  # With the first overflow: the sizes that would be enough.
+
+
+class Monitor(Wrapper):
+    """Reports incidents from inside compiled code. It goes between `Batch` and `AutoReset`.
+
+    Args:
+        env: a batched env, with `TerminateOnFault` and `ReportOverflow` inside.
+        listener: called on the host with each `Incident`. Without one, the first overflow gives a
+            warning.
+        recorder: saves what is needed to replay faults.
+        settings: how the env is wrapped, for the records.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        listener: Callable[[Incident], None] | None = None,
+        recorder: FaultRecorder | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(env if envs.is_batched(env) else Batch(env))
+        self._listener = listener
+        self._recorder = recorder
+        self._settings = settings or {}
+        self._first_overflow = threading.Lock()
+
+    def reset(self, rng: jax.Array) -> State:
+        state = super().reset(rng)
+        if self._recorder:
+            state = with_info(state, **self._recorder.begin(state, rng, self.env))
+        return with_info(state, episodes_ended=jnp.zeros(len(rng), jnp.int32))
+
+    def step(self, state: State, action: jax.Array) -> State:
+        own = FaultRecorder.INFO_KEYS if self._recorder else ()
+        new = super().step(state.replace(info=without(state.info, own)), action)
+        healthy = jnp.zeros_like(state.info["episodes_ended"])
+        fault, overflow = (new.info.get(key, healthy) for key in ("fault", "overflow"))
+        due = (overflow | (fault if self._listener or self._recorder else 0)).any()
+        episodes = state.info["episodes_ended"] + (new.done != 0)
+
+        data = physics_of(new)
+        on_warp = warp.is_warp_data(data)
+        report = {"fault": fault, "overflow": overflow, "episodes": episodes}
+        report["demand"] = warp.demand_of(data) if on_warp else {}
+        if self._recorder:
+            report["evidence"] = self._recorder.evidence(state, action)
+            new = with_info(new, **self._recorder.advance(state, action))
+        receive = functools.partial(self._receive, warp.capacity_of(data) if on_warp else {})
+        call_when(due, receive, report, self._condensed)
+        return with_info(new, episodes_ended=jnp.where(due, 0, episodes))
+
+    def _condensed(self, report: dict[str, Any]) -> dict[str, Any]:
+        """Runs on the device, so that only a few envs' states travel to the host."""
+        if not self._recorder:
+            return report
+        # A full contact buffer marks every env, so the busiest is the one worth keeping.
+        load = jnp.where(report["overflow"] != 0, 1 + report["demand"].get("rows", 0), 0)
+        interest = jnp.where(report["fault"] != 0, jnp.iinfo(jnp.int32).max, load)
+        index = jax.lax.top_k(interest, min(len(interest), self._recorder.PER_STEP))[1]
+        evidence = jax.tree.map(lambda x: x[index], report["evidence"])
+        return report | {"index": index, "evidence": evidence}
+
+    def _receive(self, capacity: dict[str, int], report: dict[str, Any]) -> None:
+        demand = advice = None
+        if report["overflow"].any():
+            asked = report["demand"]
+            demand = buffers.Demand(
+                overflow=int(functools.reduce(operator.or_, np.unique(report["overflow"]))),
+                num_envs=len(report["overflow"]),
+                contacts=int(max(asked["pairs"], asked["contacts"])),
+                rows=int(asked["rows"].max()),
+                **capacity,
+            )
+            if self._first_overflow.acquire(blocking=False):
+                advice = buffers.advice(envs.mj_model_of(self.env), demand)
+        if self._recorder:
+            self._recorder.save(self.env, self._settings, report, demand)
+        if self._listener:
+            episodes = int(report["episodes"].sum())
+            self._listener(Incident(report["fault"], report["overflow"], episodes, advice))
+        elif advice:
+            warnings.warn(advice, SurefootWarning, stacklevel=1)

@@ -1,0 +1,49 @@
+"""Applies a precision policy to an env, and to nothing else."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from surefoot.physics.precision import (
+    PrecisionPolicy,
+    cast_floats,
+    matmul_precision,
+    require_ready,
+)
+from surefoot.upstream import envs
+from surefoot.wrappers.base import Wrapper
+from surefoot.wrappers.state import State
+
+
+class Precision(Wrapper):
+    """Sets the precision of the physics, and leaves the networks' alone.
+
+    Args:
+        env: any env.
+        policy: "default" is the device's own, which is TF32 on Ampere and later GPUs. "float32"
+            makes the env's matmuls true float32. "float64" needs JAX's x64 mode, and hands the
+            learner float32 observations, rewards and metrics.
+    """
+
+    def __init__(self, env: Any, policy: PrecisionPolicy = "float32") -> None:
+        super().__init__(env)
+        require_ready(policy, envs.model_of(env))
+        self._policy = policy
+
+    def reset(self, rng: jax.Array) -> State:
+        with matmul_precision(self._policy):
+            return self._with_signals_as(jnp.float32, super().reset(rng))
+
+    def step(self, state: State, action: jax.Array) -> State:
+        if self._policy == "float64":
+            action = cast_floats(action, jnp.float64)
+        with matmul_precision(self._policy):
+            state = super().step(self._with_signals_as(jnp.float64, state), action)
+        return self._with_signals_as(jnp.float32, state)
+
+    def _with_signals_as(self, dtype: Any, state: State) -> State:
+        if self._policy != "float64":
+            return state
+        signals = {name: getattr(state, name) for name in ("obs", "reward", "done", "metrics")}
+        return state.replace(**cast_floats(signals, dtype))

@@ -1,0 +1,192 @@
+"""Decides what to save about a fault, and saves it."""
+
+import dataclasses
+import hashlib
+import inspect
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco import mjx
+
+from surefoot import storage
+from surefoot.errors import SurefootWarning, one_line, require_count
+from surefoot.physics.buffers import Demand
+from surefoot.physics.worlds import per_world
+from surefoot.upstream import envs
+from surefoot.wrappers import records
+from surefoot.wrappers.state import BOOKS, State, physics_of, without
+
+# MuJoCo computes every other field of `Data` from these.
+INPUT_FIELDS = (
+    "time",
+    "qpos",
+    "qvel",
+    "act",
+    "qacc_warmstart",
+    "ctrl",
+    "qfrc_applied",
+    "xfrc_applied",
+    "eq_active",
+    "mocap_pos",
+    "mocap_quat",
+    "userdata",
+)
+
+
+class FaultRecorder:
+    """Saves fault records for `surefoot explain`. Pass it to `wrap` as `record_faults`.
+
+    Args:
+        folder: where the records go. It is made at the first fault.
+        limit: the most records that the folder may hold. One of them can be a mere overflow.
+        history: how many earlier steps' positions, velocities and actions to include.
+    """
+
+    INFO_KEYS = ("start_key", "fault_history")
+    PER_STEP = 4
+
+    def __init__(self, folder: str | os.PathLike[str], limit: int = 10, history: int = 0) -> None:
+        require_count("limit", limit, minimum=0)
+        require_count("history", history, minimum=0)
+        self.folder = Path(folder).absolute()
+        self._history = history
+        self._room = limit - len(list(self.folder.glob(records.PATTERN)))
+        self._has_overflow = False
+        self._lock = threading.Lock()
+
+    def begin(self, state: State, rng: jax.Array, env: Any) -> dict[str, Any]:
+        """The `info` entries that a start needs for its records."""
+        entries = {"start_key": jnp.copy(_plain(rng))}
+        if self._history:
+            action = jnp.zeros((len(rng), env.action_size), state.reward.dtype)
+            entries["fault_history"] = jax.tree.map(
+                lambda x: jnp.zeros((len(x), self._history, *x.shape[1:]), x.dtype),
+                _frame(state, action),
+            )
+        return entries
+
+    def advance(self, state: State, action: jax.Array) -> dict[str, Any]:
+        entries = {"start_key": state.info["start_key"]}
+        if self._history:
+            entries["fault_history"] = jax.tree.map(
+                lambda past, now: jnp.concatenate([past[:, 1:], now[:, None]], 1, past.dtype),
+                state.info["fault_history"],
+                _frame(state, action),
+            )
+        return entries
+
+    def evidence(self, state: State, action: jax.Array) -> dict[str, jax.Array]:
+        """Every env's inputs to a step, by name."""
+        tree = replay_inputs(state) | {
+            "action": action,
+            "steps": state.info.get("steps"),
+            "history": state.info.get("fault_history"),
+        }
+        return {name: _plain(leaf) for name, leaf in named_leaves(per_world(tree)).items()}
+
+    def save(
+        self, env: Any, settings: dict[str, Any], report: dict[str, Any], demand: Demand | None
+    ) -> None:
+        with self._lock:
+            for row, index in enumerate(report["index"]):
+                fault, overflow = int(report["fault"][index]), int(report["overflow"][index])
+                if self._room <= 0 or not (fault or (overflow and not self._has_overflow)):
+                    continue
+                self._room -= 1
+                self._has_overflow |= bool(overflow)
+                header = {
+                    "fault": fault,
+                    "overflow": overflow,
+                    "env_index": int(index),
+                    "num_envs": len(report["fault"]),
+                    "demand": demand and dataclasses.asdict(demand),
+                    "recipe": recipe_of(env),
+                    "settings": settings,
+                    "device": jax.local_devices()[0].device_kind,
+                    "x64": bool(jax.config.jax_enable_x64),
+                    "versions": storage.versions(),
+                }
+                self._write(env, header, {k: v[row] for k, v in report["evidence"].items()})
+
+    def _write(self, env: Any, header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            records.write_record(self.folder, header | {"model": self._saved_model(env)}, arrays)
+        except OSError as error:  # An exception here would take the training run down with it.
+            self._room = 0
+            message = f"Cannot save fault records in {self.folder}: {one_line(error)}"
+            warnings.warn(message, SurefootWarning, stacklevel=1)
+
+    def _saved_model(self, env: Any) -> str | None:
+        model = envs.mj_model_of(env)
+        if not isinstance(model, mujoco.MjModel):
+            return None
+        contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+        mujoco.mj_saveModel(model, None, contents)
+        path = self.folder / f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb"
+        if not path.exists():
+            storage.write_atomically(path, contents.tobytes())
+        return path.name
+
+
+def replay_inputs(state: State) -> dict[str, Any]:
+    """The parts of a state that a record holds."""
+    physics = physics_of(state)
+    if isinstance(physics, mjx.Data):
+        # Brax's subclass adds the link poses and velocities that its envs read.
+        added = {f.name for f in physics.fields()} - {f.name for f in mjx.Data.fields()}
+        names = (*INPUT_FIELDS, "sensordata", *sorted(added - {"contact"}))
+        physics = {name: getattr(physics, name) for name in names}
+    info = without(state.info, BOOKS | {"fault_history"})
+    return {"physics": physics, "obs": state.obs, "metrics": state.metrics, "info": info}
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def path_name(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def recipe_of(env: Any) -> dict[str, Any]:
+    """Says how to build the env again, and lists the user's wrappers, which cannot be rebuilt."""
+    recipe: dict[str, Any] = {}
+    skipped = []
+    for layer in envs.layers(env):
+        if own := vars(layer).get("surefoot_recipe"):
+            recipe |= own
+            if "env" in own:
+                return recipe | {"unknown_wrappers": skipped}
+        elif not type(layer).__module__.startswith("surefoot.wrappers."):
+            skipped.append(type(layer).__name__)
+    base, model = envs.innermost(env), envs.model_of(env)
+    try:
+        source = f"{Path(inspect.getfile(type(base))).absolute()}:{type(base).__qualname__}"
+    except (TypeError, OSError):  # The class was typed into a notebook.
+        source = type(base).__qualname__
+    config = envs.config_of(env)
+    return recipe | {
+        "env": source,
+        "impl": model.impl.value if isinstance(model, mjx.Model) else None,
+        "overrides": without(config.to_dict(), {"impl"}) if hasattr(config, "to_dict") else {},
+        "unknown_wrappers": skipped[:-1],
+    }
+
+
+def _frame(state: State, action: jax.Array) -> dict[str, jax.Array]:
+    physics = physics_of(state)
+    names = ("qpos", "qvel", "act") if isinstance(physics, mjx.Data) else ()
+    return {"action": action} | {name: getattr(physics, name) for name in names}
+
+
+def _plain(leaf: jax.Array) -> jax.Array:
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf

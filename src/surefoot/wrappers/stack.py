@@ -1,0 +1,127 @@
+"""The whole stack."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from surefoot.errors import SurefootError
+from surefoot.physics.precision import PrecisionPolicy
+from surefoot.upstream import envs, replicate
+from surefoot.wrappers.autoreset import AutoReset, Starts
+from surefoot.wrappers.batch import Batch, Randomize
+from surefoot.wrappers.differentiable import Differentiable
+from surefoot.wrappers.episode import Episode
+from surefoot.wrappers.faults import Bounds, checked_bounds
+from surefoot.wrappers.monitor import Incident, Monitor
+from surefoot.wrappers.overflow import ReportOverflow
+from surefoot.wrappers.precision import Precision
+from surefoot.wrappers.randomization import RandomizationFn
+from surefoot.wrappers.recorder import FaultRecorder
+from surefoot.wrappers.sanitize import Sanitize
+from surefoot.wrappers.terminate import OnFault, TerminateOnFault
+
+
+def wrap(
+    env: Any,
+    episode_length: int = 1000,
+    action_repeat: int = 1,
+    randomization_fn: RandomizationFn | None = None,
+    *,
+    keep: Iterable[str] = (),
+    starts: Starts = "fresh",
+    stagger: bool = False,
+    randomize: Randomize = "once",
+    precision: PrecisionPolicy = "float32",
+    bounds: Bounds | None = None,
+    on_fault: OnFault = "terminate",
+    end_on_overflow: bool = False,
+    metrics_by_source: bool = False,
+    record_faults: str | os.PathLike[str] | FaultRecorder | None = None,
+    on_incident: Callable[[Incident], None] | None = None,
+    differentiable: bool = False,
+    max_cotangent_norm: float | None = None,
+    remat: bool = False,
+    on_dropped: Callable[[int], None] | None = None,
+) -> AutoReset:
+    """Makes a Playground or Brax env safe to train on. Pass it to Brax as `wrap_env_fn`.
+
+    The first call also restores `jax.device_put_replicated` for Brax, where JAX has removed it.
+
+    Args:
+        env: a single env, with any wrappers of your own.
+        episode_length: the time limit, in steps of `env`.
+        action_repeat: steps of `env` for each action.
+        randomization_fn: Brax's `model -> (batched model, in_axes)`.
+        keep: `info` keys that survive a reset.
+        starts: "fresh" for a new start every episode, or "cached" to replay each env's first.
+        stagger: end the first episodes at spread-out times. For training only; see `staggered`.
+        randomize: draw each env's model "once", or for every "episode".
+        precision: "float32" matmuls in the physics, the device's "default", or "float64" physics.
+        bounds: the largest magnitudes that count as healthy.
+        on_fault: whether a fault should "terminate" or "truncate" its episode.
+        end_on_overflow: treat a step on which Warp dropped contacts or constraints as a fault.
+        metrics_by_source: add a metric for each source of faults.
+        record_faults: a folder, or a `FaultRecorder`, for records that `surefoot explain` replays.
+        on_incident: called on the host for each step with a fault or an overflow.
+        differentiable: implicit solver gradients, isolated env by env.
+        max_cotangent_norm: bound each env's cotangent at every step.
+        remat: recompute steps in the backward pass, to save memory.
+        on_dropped: called on the host with the number of envs whose gradient was dropped.
+
+    Returns:
+        A batched env. Its `reset` takes one key for each env.
+    """
+    envs.refuse_vision(envs.config_of(env))
+    if not differentiable and (max_cotangent_norm is not None or remat or on_dropped):
+        raise SurefootError("max_cotangent_norm, remat and on_dropped need differentiable=True.")
+    if isinstance(record_faults, str | os.PathLike):
+        record_faults = FaultRecorder(record_faults)
+    replicate.repair()
+
+    env = Precision(env, precision)
+    env = ReportOverflow(env)
+    if differentiable:
+        env = Differentiable(
+            env, max_cotangent_norm=max_cotangent_norm, remat=remat, on_dropped=on_dropped
+        )
+    env = TerminateOnFault(
+        env, bounds, on_fault, end_on_overflow=end_on_overflow, metrics_by_source=metrics_by_source
+    )
+    env = Sanitize(env, bounds)
+    env = Episode(env, episode_length, action_repeat, stagger=stagger)
+    env = Batch(env, randomization_fn, randomize)
+    if record_faults or on_incident or envs.uses_warp(env):
+        settings = {
+            "precision": precision,
+            "action_repeat": action_repeat,
+            "bounds": dataclasses.asdict(checked_bounds(bounds)),
+        }
+        env = Monitor(env, on_incident, record_faults, settings)
+    return AutoReset(env, keep, starts)
+
+
+def staggered(
+    env: Any,
+    episode_length: int = 1000,
+    action_repeat: int = 1,
+    randomization_fn: RandomizationFn | None = None,
+    *,
+    train_episode_length: int | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Returns Brax's env arguments for staggered training and whole evaluation episodes.
+
+    Use it as `ppo.train(**surefoot.staggered(env, 1000), num_timesteps=...)`. Leave the `rng` of
+    `randomization_fn` unbound. `options` go to `wrap`.
+    """
+    train_length = episode_length if train_episode_length is None else train_episode_length
+    shared = (action_repeat, randomization_fn)
+    return {
+        "environment": wrap(env, train_length, *shared, stagger=True, **options),
+        # Brax evaluates only each env's first episode, so later starts need not be made.
+        "eval_env": wrap(env, episode_length, *shared, **options | {"starts": "cached"}),
+        "wrap_env": False,
+        "episode_length": episode_length,
+        "action_repeat": action_repeat,
+    }

@@ -1,0 +1,94 @@
+"""Helpers for Playground's and Brax's `State`."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from surefoot.errors import SurefootError
+from surefoot.physics.precision import is_float
+
+State = Any  # Playground's or Brax's; they share fields but no base class.
+
+# These `info` entries describe the step that ended, or count across episodes. A reset keeps them.
+BOOKS = frozenset(
+    {
+        "episode_done",
+        "episode_metrics",
+        "episodes_ended",
+        "fault",
+        "final_obs",
+        "overflow",
+        "steps",
+        "time_limit",
+        "time_out",
+        "truncation",
+    }
+)
+
+
+def physics_of(state: State) -> Any:
+    return state.data if hasattr(state, "data") else state.pipeline_state
+
+
+def with_physics(state: State, physics: Any) -> State:
+    return state.replace(**{"data" if hasattr(state, "data") else "pipeline_state": physics})
+
+
+def with_info(state: State, **entries: Any) -> State:
+    return state.replace(info={**state.info, **entries})
+
+
+def without(mapping: Mapping[str, Any], keys: Container[str]) -> dict[str, Any]:
+    return {key: value for key, value in mapping.items() if key not in keys}
+
+
+def fresh_containers(state: State) -> State:
+    """Copies every dict and list, because envs change `info` and `metrics` in place."""
+    return jax.tree.map(lambda leaf: leaf, state)
+
+
+def regularized(state: State) -> State:
+    """Gives a start the types that Brax needs: arrays, none weak, and float signals."""
+
+    def as_float(leaf: Any) -> Any:
+        return leaf if is_float(leaf) else jnp.asarray(leaf, float)
+
+    reward, done, metrics = jax.tree.map(as_float, (state.reward, state.done, state.metrics))
+    state = state.replace(reward=reward, done=done, metrics=metrics)
+    return jax.tree.map(lambda leaf: _as_type(leaf, jax.typeof(leaf).dtype), state)
+
+
+def conformed(new: State, old: State) -> State:
+    """Gives the result of a step the structure and dtypes of its input, or says why it can't."""
+    # An env that builds its dicts afresh drops the entries that wrappers have added.
+    new = new.replace(info={**old.info, **new.info}, metrics={**old.metrics, **new.metrics})
+    if jax.tree.structure(new) != jax.tree.structure(old):
+        before, after = (
+            {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)}
+            for state in (old, new)
+        )
+        changed = ", ".join(f"state{path}" for path in sorted(before ^ after))
+        raise SurefootError(
+            f"The env's reset and step disagree on the structure of {changed or 'the state'}. "
+            "Create in reset every entry that step sets."
+        )
+    return jax.tree.map_with_path(_conform_leaf, new, old)
+
+
+def _conform_leaf(path: jax.tree_util.KeyPath, new: Any, old: Any) -> Any:
+    after, before = jax.typeof(new), jax.typeof(old)
+    if after.shape != before.shape or (is_float(new) and not is_float(old)):
+        raise SurefootError(
+            f"state{jax.tree_util.keystr(path)} is {before.dtype}{list(before.shape)} before the "
+            f"env's step and {after.dtype}{list(after.shape)} after it. Create it in reset with "
+            "the shape and dtype that step gives it."
+        )
+    return _as_type(new, before.dtype)
+
+
+def _as_type(leaf: Any, dtype: Any) -> Any:
+    if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not jax.typeof(leaf).weak_type:
+        return leaf
+    return jnp.asarray(leaf, dtype)

@@ -1,0 +1,106 @@
+"""Ends an episode on the step where a bad value appears."""
+
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from mujoco import mjx
+
+from surefoot.errors import require_choice
+from surefoot.physics.precision import is_float
+from surefoot.physics.worlds import filled_from, per_world, select
+from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.faults import Bounds, Fault, checked_bounds, find_faults, flag
+from surefoot.wrappers.state import BOOKS, State, physics_of, with_info, without
+
+OnFault = Literal["terminate", "truncate"]
+
+
+class TerminateOnFault(SingleEnvWrapper):
+    """Sets `done` where a value is not finite or is beyond `bounds`.
+
+    That step has reward 0, metrics of 0 and the last healthy observation, and `info["fault"]` says
+    what went bad. The physics state is left for `AutoReset` to replace.
+
+    Args:
+        env: a single env.
+        bounds: the largest healthy magnitudes.
+        on_fault: "truncate" also sets `info["truncation"]`. Use it where rewards are negative,
+            because there a termination pays the policy for breaking the simulator.
+        end_on_overflow: treat `info["overflow"]`, from `ReportOverflow`, as a fault.
+        metrics_by_source: beside `metrics["fault"]`, add `metrics["fault/qpos"]` and so on.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        bounds: Bounds | None = None,
+        on_fault: OnFault = "terminate",
+        *,
+        end_on_overflow: bool = False,
+        metrics_by_source: bool = False,
+    ) -> None:
+        super().__init__(env)
+        require_choice("on_fault", on_fault, get_args(OnFault))
+        self._bounds = checked_bounds(bounds)
+        self._truncates = on_fault == "truncate"
+        self._ends_on_overflow = end_on_overflow
+        self._metrics_by_source = metrics_by_source
+
+    def reset(self, rng: jax.Array) -> State:
+        state = super().reset(rng)
+        fault = find_faults(state, self._bounds)
+        fault = jnp.where(fault != 0, fault | int(Fault.RESET), 0)
+        state = state.replace(metrics=state.metrics | self._metrics(0 * fault, state.reward.dtype))
+        if self._truncates:
+            state = with_info(state, truncation=jnp.zeros_like(state.done))
+        # Trainers only look at steps, so a bad start is reported again by its first one.
+        return with_info(state, fault=fault, start_fault=jnp.copy(fault))
+
+    def step(self, state: State, action: jax.Array) -> State:
+        # Warp turns a NaN action into a control limit, and MJX silently skips a NaN warm start.
+        fault = flag(Fault.ACTION, action, self._bounds)
+        action = select(fault, jax.tree.map(jnp.zeros_like, action), action)
+        if isinstance(physics := physics_of(state), mjx.Data):
+            fault |= flag(Fault.QACC_WARMSTART, physics.qacc_warmstart, self._bounds)
+        if self._truncates:
+            state = with_info(state, truncation=jnp.zeros_like(state.info["truncation"]))
+
+        new = super().step(state, action)
+        fault |= find_faults(new, self._bounds) | state.info["start_fault"]
+        if self._ends_on_overflow and "overflow" in new.info:
+            fault |= jnp.where(new.info["overflow"] != 0, jnp.int32(Fault.OVERFLOW), 0)
+
+        faulted = fault != 0
+        reward, metrics = jax.tree.map(
+            lambda x: jnp.where(faulted, 0, x), (new.reward, new.metrics)
+        )
+        return new.replace(
+            obs=select(faulted, state.obs, new.obs),
+            reward=reward,
+            done=jnp.where(faulted, 1, new.done),
+            metrics=metrics | self._metrics(fault, reward.dtype),
+            info=self._info(new.info, state.info, fault),
+        )
+
+    def _info(self, new: dict[str, Any], old: dict[str, Any], fault: jax.Array) -> dict[str, Any]:
+        faulted = fault != 0
+
+        def mend(after: jax.Array, before: jax.Array) -> jax.Array:
+            spoiled = faulted & ~jnp.isfinite(after) if is_float(after) else None
+            return after if spoiled is None else jnp.where(spoiled, before, after)
+
+        # Some entries outlive the reset, and a NaN in one would end every later step.
+        own, previous = without(new, BOOKS), without(old, BOOKS)
+        info = new | filled_from(jax.tree.map(mend, per_world(own), per_world(previous)), own)
+        if "time_out" in info:  # Brax would add the critic's value to the reward.
+            info["time_out"] = select(faulted, jnp.zeros_like(info["time_out"]), info["time_out"])
+        if self._truncates:
+            info["truncation"] = jnp.where(faulted, 1, info["truncation"])
+        return info | {"fault": fault, "start_fault": jnp.zeros_like(fault)}
+
+    def _metrics(self, fault: jax.Array, dtype: Any) -> dict[str, jax.Array]:
+        flags = {"fault": fault}
+        if self._metrics_by_source:
+            flags |= {f"fault/{Fault.names(source)[0]}": fault & int(source) for source in Fault}
+        return {name: (value != 0).astype(dtype) for name, value in flags.items()}

@@ -1,0 +1,92 @@
+"""Changes the physics settings of an env that has no option for them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from mujoco import mjx
+
+from surefoot.errors import SurefootError, require_choice, require_count
+from surefoot.upstream import envs, stepping
+from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.state import State
+
+INTEGRATORS = ("euler", "rk4", "implicitfast")
+
+
+class TunePhysics(SingleEnvWrapper):
+    """Overrides solver, integrator and buffer settings. None leaves the env's own.
+
+    Args:
+        env: a single env.
+        iterations: solver iterations.
+        ls_iterations: line-search iterations.
+        integrator: "euler", "rk4" or "implicitfast".
+        substeps: split each of the env's physics steps into this many shorter ones.
+        naconmax: the size of Warp's contact buffer, which all envs on a device share.
+        njmax: Warp's constraint rows for each env.
+        num_envs: where neither the env nor `naconmax` sizes the contact buffer, size it for this
+            many envs.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        iterations: int | None = None,
+        ls_iterations: int | None = None,
+        integrator: str | None = None,
+        substeps: int | None = None,
+        naconmax: int | None = None,
+        njmax: int | None = None,
+        num_envs: int | None = None,
+    ) -> None:
+        super().__init__(env)
+        self._options = _given(iterations=iterations, ls_iterations=ls_iterations)
+        self._buffers = _given(naconmax=naconmax, njmax=njmax)
+        counts = self._options | self._buffers | _given(substeps=substeps)
+        for name, value in (counts | _given(num_envs=num_envs)).items():
+            require_count(name, value)
+        if integrator is not None:
+            require_choice("integrator", integrator, INTEGRATORS)
+            self._options["integrator"] = stepping.integrator_named(integrator)
+        if not isinstance(envs.model_of(env), mjx.Model):
+            raise SurefootError("Physics settings need an env with an `mjx_model` or a `sys`.")
+        self._substeps = substeps or 1
+        self._num_envs = num_envs
+        self.surefoot_recipe = {"physics": counts | _given(integrator=integrator)}
+
+    def reset(self, rng: jax.Array) -> State:
+        with self._tuned():
+            return super().reset(rng)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        with self._tuned():
+            return super().step(state, action)
+
+    @contextlib.contextmanager
+    def _tuned(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._options:
+                model = envs.model_of(self.env)
+                tuned = model.replace(opt=model.opt.replace(**self._options))
+                stack.enter_context(envs.using_model(self.env, tuned))
+            if self._substeps > 1:
+                stack.enter_context(stepping.around("step", self._split_step))
+            if envs.uses_warp(self.env):
+                stack.enter_context(stepping.around("make_data", self._make_data))
+            yield
+
+    def _split_step(self, step: Callable[..., Any], model: Any, data: Any) -> Any:
+        model = model.tree_replace({"opt.timestep": model.opt.timestep / self._substeps})
+        return jax.lax.scan(lambda d, _: (step(model, d), None), data, length=self._substeps)[0]
+
+    def _make_data(self, make_data: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+        if kw.get("naconmax") is None and self._num_envs:
+            kw["naconmax"] = self._num_envs * stepping.default_contacts_per_world(model)
+        return make_data(model, *args, **kw | self._buffers)
+
+
+def _given(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
