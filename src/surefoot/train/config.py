@@ -44,7 +44,7 @@ def resolve(algorithm: str, given: dict[str, Any]) -> ConfigDict:
         del given["num_resets_per_eval"]
     overrides = _env_overrides(given)
 
-    values = {key: None if isinstance(x, defaults.Maybe) else x for key, x in schema.items()}
+    values = defaults.values(algorithm)
     if algorithm == "ppo":
         tuned = nested.flatten(playground.tuned_ppo(str(given.get("env"))))
         given = {k: v for k, v in tuned.items() if k not in _NOT_TAKEN_FROM_PLAYGROUND} | given

@@ -129,3 +129,7 @@ def schema(algorithm: str) -> dict[str, Any]:
 
     bounds = nested.flatten(dataclasses.asdict(Bounds()), "faults.bounds.")
     return nested.flatten(_SHARED) | bounds | nested.flatten(ALGORITHMS[algorithm])
+
+
+def values(algorithm: str) -> dict[str, Any]:
+    return {key: None if isinstance(x, Maybe) else x for key, x in schema(algorithm).items()}

@@ -26,15 +26,23 @@ def for_training(env: Any, config: ConfigDict, **options: Any) -> Any:
     return _wrapped(env, config, config.train_episode_length, starts=config.starts, **options)
 
 
+def for_evaluation(env: Any, config: ConfigDict, **options: Any) -> Any:
+    # Only each env's first episode counts, so later starts need not be made.
+    return _wrapped(
+        env, config, config.episode_length, starts="cached", metrics_by_source=True, **options
+    )
+
+
+def observation_shapes(env: Any) -> Any:
+    obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
+    return jax.tree.map(lambda leaf: leaf.shape, obs)
+
+
 def evaluator(
     env: Any, config: ConfigDict, make_policy: Callable[..., Any], seed: int, **options: Any
 ) -> trainers.Evaluator:
-    # Only each env's first episode counts, so later starts need not be made.
-    env = _wrapped(
-        env, config, config.episode_length, starts="cached", metrics_by_source=True, **options
-    )
     return trainers.Evaluator(
-        env,
+        for_evaluation(env, config, **options),
         functools.partial(make_policy, deterministic=config.deterministic_eval),
         num_eval_envs=config.num_eval_envs,
         # Brax rounds down to whole actions, and would then miss the end of the episode.

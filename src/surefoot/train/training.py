@@ -38,7 +38,7 @@ def train(config: ConfigDict, folder: Path, resume: bool = False) -> None:
         on_incident=counts.on_incident,
         **algorithms.wrap_options(config, counts.on_dropped),
     )
-    obs_shapes = _observation_shapes(env)
+    obs_shapes = environments.observation_shapes(env)
     nets = networks.build(config, obs_shapes, env.action_size)
 
     with contextlib.ExitStack() as stack:
@@ -94,11 +94,6 @@ def _build_envs(config: ConfigDict) -> tuple[Any, Any]:
     config.episode_length = config.episode_length or own_length
     config.train_episode_length = config.train_episode_length or config.episode_length
     return env, eval_env
-
-
-def _observation_shapes(env: Any) -> networks.Shapes:
-    obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
-    return jax.tree.map(lambda leaf: leaf.shape, obs)
 
 
 def _starting_params(

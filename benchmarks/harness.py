@@ -1,0 +1,68 @@
+"""What the benchmarks share: compiling, interleaved timing and tables."""
+
+import os
+import platform
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from surefoot import storage
+
+
+class Program(NamedTuple):
+    run: Any
+    compile_seconds: float  # Tracing included.
+    peak_bytes: int  # XLA's plan: arguments, results and temporaries, with donated buffers once.
+
+
+def compiled(fn: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
+    start = time.perf_counter()
+    executable = jax.jit(fn, donate_argnums=(0,) if donate else ()).lower(*args).compile()
+    seconds = time.perf_counter() - start
+    use: Any = executable.memory_analysis()
+    peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+    return Program(executable, seconds, peak - use.alias_size_in_bytes)
+
+
+def seconds_of(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(fn(*args))
+    return time.perf_counter() - start, result
+
+
+def interleaved(samplers: dict[str, Callable[[], float]], rounds: int) -> dict[str, np.ndarray]:
+    """Samples each in turn, in a new order every round, after one round to warm up."""
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
+    order = np.random.default_rng(0)
+    for _ in range(rounds + 1):
+        for name in order.permutation(list(samplers)):
+            samples[name].append(samplers[name]())
+    return {name: np.array(values[1:]) for name, values in samples.items()}
+
+
+def spread(values: np.ndarray) -> str:
+    """The median, and the quartiles."""
+    low, median, high = np.percentile(values, [25, 50, 75])
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def print_machine() -> None:
+    device = jax.devices()[0].device_kind
+    if device == "cpu":
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        device = f"{names[0] if names else platform.processor()}, {cores} cores"
+    shown = ("python", "jax", "mujoco", "warp-lang", "brax", "playground")
+    print(f"{device}; " + ", ".join(f"{name} {storage.versions()[name]}" for name in shown))

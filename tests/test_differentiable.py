@@ -1,0 +1,129 @@
+import jax
+import jax.numpy as jnp
+import mujoco_playground as playground
+import numpy as np
+import pytest
+from commands import ROOT, finish, log_of, start
+from toys import assert_finite, assert_same, keys
+
+import surefoot
+
+
+class Linear:
+    """x <- gain * x + action, from x = 0."""
+
+    action_size = 2
+
+    def __init__(self, reward, gain=1.0):
+        self.reward, self.gain = reward, gain
+
+    def reset(self, rng):
+        x = jnp.zeros(2)
+        return playground.State(x, x, 0.0, 0.0, {"distance": 0.0}, {"total": x})
+
+    def step(self, state, action):
+        x = self.gain * state.data + action
+        metrics = {"distance": jnp.linalg.norm(0 * x)}  # Its gradient is NaN, but nobody asks.
+        info = {"total": state.info["total"] + x}
+        return state.replace(data=x, obs=x, reward=self.reward(x), metrics=metrics, info=info)
+
+
+def total_reward(env):
+    def total(actions):
+        def step(state, action):
+            state = env.step(state, action)
+            return state, state.reward
+
+        return jax.lax.scan(step, env.reset(keys(actions.shape[1])), actions)[1].sum()
+
+    return total
+
+
+def gradient(env, actions):
+    result = jax.block_until_ready(jax.jit(jax.grad(total_reward(env)))(actions))
+    jax.effects_barrier()
+    return np.asarray(result)
+
+
+@pytest.mark.parametrize("remat", [False, True])
+def test_one_bad_step_is_dropped_and_reported_and_the_rest_is_exact(remat):
+    actions = jnp.ones((3, 64, 2)).at[1, 5].set(-1)  # Env 5 is at zero after its second step.
+    plain = gradient(surefoot.wrap(Linear(jnp.linalg.norm)), actions)
+    assert np.isnan(plain[:2, 5]).all()
+
+    env = surefoot.wrap(Linear(jnp.linalg.norm), differentiable=True, remat=remat)
+    with pytest.warns(surefoot.SurefootWarning, match="gradient of 1 env"):
+        guarded = gradient(env, actions)
+    assert env.dropped_gradients == 1
+    assert_same(np.delete(guarded, 5, axis=1), np.delete(plain, 5, axis=1))
+    np.testing.assert_allclose(guarded[:, 5, 0], [0.5**0.5, 0, 0.5**0.5], rtol=1e-6)
+
+
+def test_a_forward_fault_leaves_the_gradient_finite():
+    dropped = []
+    env = Linear(lambda x: jnp.sqrt(x[0]))
+    env = surefoot.wrap(env, differentiable=True, on_dropped=dropped.append)
+    assert gradient(env, jnp.ones((1, 2, 2)).at[0, 1].set(-1))[0, :, 0].tolist() == [0.5, 0]
+    assert dropped == [1]
+
+
+def test_a_cotangent_bound_tames_a_gain_of_three():
+    actions = jnp.zeros((100, 4, 2))
+    assert not np.isfinite(gradient(surefoot.wrap(Linear(jnp.sum, 3.0)), actions)).all()
+    env = surefoot.wrap(Linear(jnp.sum, 3.0), differentiable=True, max_cotangent_norm=10.0)
+    bounded = gradient(env, actions)
+    assert 0 < bounded.min() and np.linalg.norm(bounded, axis=-1).max() <= 10
+    assert_same(bounded[-1], np.ones((4, 2)))
+    assert env.dropped_gradients == 0
+
+
+def test_no_gradient_crosses_a_reset():
+    env = surefoot.wrap(Linear(jnp.sum), 2, differentiable=True, keep=("total",))
+    assert gradient(env, jnp.ones((4, 1, 2)))[:, 0, 0].tolist() == [2, 1, 2, 1]
+
+    def kept(action):
+        return env.step(env.step(env.reset(keys(1)), action), action).info["total"].sum()
+
+    assert not jax.jit(jax.grad(kept))(jnp.ones((1, 2))).any()
+
+
+def test_alone_per_env_and_in_forward_mode():
+    env = surefoot.Differentiable(Linear(jnp.linalg.norm), on_dropped=lambda _: None)
+
+    def reward(action):
+        return env.step(env.reset(keys(1)[0]), action).reward
+
+    actions = jnp.array([[3.0, 4.0], [0.0, 0.0]])
+    np.testing.assert_allclose(jax.jit(jax.vmap(jax.grad(reward)))(actions), [[0.6, 0.8], [0, 0]])
+    np.testing.assert_allclose(jax.jacfwd(reward)(actions[0]), [0.6, 0.8])
+
+
+def test_remat_stores_only_the_carried_state():
+    def stored_floats(remat, steps):
+        env = surefoot.wrap(surefoot.envs.load("PushPuck", "jax"), differentiable=True, remat=remat)
+        backward = jax.eval_shape(
+            lambda a: jax.vjp(total_reward(env), a)[1], jnp.ones((steps, 1, 2))
+        )
+        arrays = [x for x in jax.tree.leaves(backward) if x.shape[:1] == (steps,)]
+        return sum(x.size * x.dtype.itemsize for x in arrays) / 4 / steps
+
+    assert 10 <= stored_floats(True, 77) < 60
+    assert stored_floats(False, 77) > 600
+
+
+@pytest.mark.slow
+def test_an_unconverged_cg_body_trains_with_finite_gradients(tmp_path):
+    flags = ["--config.policy_updates=24", "--config.num_envs=4", "--config.num_eval_envs=4"]
+    command = ["--config", ROOT / "configs/tentacle_apg.py", "--out", tmp_path, *flags]
+    finish(start(command, [ROOT / "train/apg.py"]))
+    log = log_of(tmp_path)
+    assert_finite(log)
+    assert log[-1]["training/grad_norm"] > 0 and "training/dropped_gradients" not in log[-1]
+    assert log[-1]["eval/episode_reward"] > log[0]["eval/episode_reward"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["recover_state", "identify_parameters"])
+def test_the_examples_reach_their_answers(example):
+    output = finish(start([], [ROOT / f"examples/{example}.py"]))
+    assert float(output.rpartition("error: ")[2]) < 1e-3
