@@ -1,5 +1,6 @@
 """What the benchmarks share: compiling, interleaved timing and tables."""
 
+import itertools
 import os
 import platform
 import time
@@ -52,7 +53,7 @@ def spread(values: np.ndarray) -> str:
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 

@@ -10,10 +10,11 @@ import gradients
 import harness
 import overhead
 import precision
+import startup
 
 from surefoot.upstream import warp
 
-SECTIONS = (*overhead.CASES, "gradients", "precision")
+SECTIONS = (*overhead.CASES, "gradients", "precision", "startup")
 
 
 def main() -> None:
@@ -34,6 +35,8 @@ def main() -> None:
             gradients.run(options.rounds, options.num_envs)
         elif section == "precision":
             precision.run(options.rounds, options.num_envs)
+        elif section == "startup":
+            startup.run()
         else:
             for impl in [options.impl] if options.impl else ["jax", "warp"]:
                 overhead.run(section, impl, options.rounds, options.num_envs, options.only)

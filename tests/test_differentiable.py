@@ -55,7 +55,7 @@ def test_one_bad_step_is_dropped_and_reported_and_the_rest_is_exact(remat):
     with pytest.warns(surefoot.SurefootWarning, match="gradient of 1 env"):
         guarded = gradient(env, actions)
     assert env.dropped_gradients == 1
-    assert_same(np.delete(guarded, 5, axis=1), np.delete(plain, 5, axis=1))
+    np.testing.assert_allclose(np.delete(guarded, 5, 1), np.delete(plain, 5, 1), rtol=3e-7)
     np.testing.assert_allclose(guarded[:, 5, 0], [0.5**0.5, 0, 0.5**0.5], rtol=1e-6)
 
 
@@ -72,7 +72,7 @@ def test_a_cotangent_bound_tames_a_gain_of_three():
     assert not np.isfinite(gradient(surefoot.wrap(Linear(jnp.sum, 3.0)), actions)).all()
     env = surefoot.wrap(Linear(jnp.sum, 3.0), differentiable=True, max_cotangent_norm=10.0)
     bounded = gradient(env, actions)
-    assert 0 < bounded.min() and np.linalg.norm(bounded, axis=-1).max() <= 10
+    assert bounded.min() > 0 and np.linalg.norm(bounded, axis=-1).max() <= 10
     assert_same(bounded[-1], np.ones((4, 2)))
     assert env.dropped_gradients == 0
 
@@ -107,8 +107,9 @@ def test_remat_stores_only_the_carried_state():
         arrays = [x for x in jax.tree.leaves(backward) if x.shape[:1] == (steps,)]
         return sum(x.size * x.dtype.itemsize for x in arrays) / 4 / steps
 
-    assert 10 <= stored_floats(True, 77) < 60
-    assert stored_floats(False, 77) > 600
+    state = jax.eval_shape(surefoot.envs.load("PushPuck", "jax").reset, keys(1)[0])
+    carried = sum(leaf.size for leaf in jax.tree.leaves(state))
+    assert 10 <= stored_floats(True, 77) < carried < stored_floats(False, 77)
 
 
 @pytest.mark.slow

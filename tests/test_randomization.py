@@ -86,8 +86,8 @@ def test_randomizers_that_cannot_work_are_refused():
 def test_a_curriculum_shapes_the_next_start(impl):
     box = surefoot.envs.load("BoxLevels", impl, num_envs=ENVS, promote_after=0.05, max_level=2)
     _, states = rollout(surefoot.wrap(surefoot.Wrapper(box), 3), jnp.ones((9, ENVS, 1)))
-    assert (states.info["level"].T == np.array([0, 0, 1, 1, 1, 2, 2, 2, 2])).all()
-    assert (states.data.qvel[2::3, :, 2].T == np.array([-0.25, -0.5, -0.5])).all()
+    assert (np.array([0, 0, 1, 1, 1, 2, 2, 2, 2]) == states.info["level"].T).all()
+    assert (np.array([-0.25, -0.5, -0.5]) == states.data.qvel[2::3, :, 2].T).all()
     assert len(np.unique(states.data.qpos[2::3, :, 2])) == 3 * ENVS
 
 

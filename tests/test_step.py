@@ -21,7 +21,7 @@ XML = """<mujoco>
   <default><geom contype="0" conaffinity="0"/><joint axis="0 1 0" damping="0.1"/></default>
   <worldbody>
     <geom type="plane" size="5 5 1" conaffinity="1" friction="0.1"/>
-    <body pos="0 0 0.098"><freejoint/><geom name="ball" size="0.1" contype="1" friction="0.4"/></body>
+    <body pos="0 0 0.098"><freejoint/><geom size="0.1" contype="1" friction="0.4"/></body>
     <body name="bob" pos="2 0 1">
       <joint type="ball" stiffness="5"/><geom size="0.1" pos="0.1 0.05 0"/>
     </body>
@@ -35,7 +35,9 @@ XML = """<mujoco>
     </body>
   </worldbody>
   <tendon>
-    <fixed range="-0.1 0.1" frictionloss="0.1"><joint joint="a" coef="1"/><joint joint="c" coef="1"/></fixed>
+    <fixed range="-0.1 0.1" frictionloss="0.1">
+      <joint joint="a" coef="1"/><joint joint="c" coef="1"/>
+    </fixed>
   </tendon>
   <equality><joint joint1="b" joint2="c"/>{equality}</equality>
   <actuator><motor joint="b"/></actuator>

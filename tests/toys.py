@@ -67,6 +67,8 @@ class Slider:
         reward = 1 - jnp.sum((x - 100) ** 2)
         if self.defect == "nan_reward":
             reward = jnp.sqrt(-1 - reward**2)  # The square root of a negative number.
+        elif self.defect == "nan_gradient":
+            reward += jnp.where(x > 100, jnp.sqrt(x - 100), 0)[0]
         elif self.defect == "constant":
             reward = jnp.ones(())
         return state.replace(data=x, obs=self._observe(x), reward=reward)

@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from surefoot import envs, wrappers
+    from surefoot.diagnose.checks import check
+    from surefoot.diagnose.explanation import explain
+    from surefoot.diagnose.provenance import explain_gradient
     from surefoot.errors import SurefootError, SurefootWarning
     from surefoot.physics.implicit import step
     from surefoot.physics.worlds import select
+    from surefoot.train.policy import load_policy
     from surefoot.wrappers import (
         AutoReset,
         Batch,
@@ -53,7 +57,11 @@ __all__ = [
     "TerminateOnFault",
     "TunePhysics",
     "Wrapper",
+    "check",
     "envs",
+    "explain",
+    "explain_gradient",
+    "load_policy",
     "select",
     "staggered",
     "step",
@@ -65,6 +73,10 @@ __all__ = [
 _HOMES = {
     "SurefootError": "surefoot.errors",
     "SurefootWarning": "surefoot.errors",
+    "check": "surefoot.diagnose.checks",
+    "explain": "surefoot.diagnose.explanation",
+    "explain_gradient": "surefoot.diagnose.provenance",
+    "load_policy": "surefoot.train.policy",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",
 }

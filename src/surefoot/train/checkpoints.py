@@ -40,6 +40,12 @@ class Checkpoint:
         return self.header["step"]
 
     @property
+    def run(self) -> Path:
+        """The run's folder, or the checkpoint's own if it was copied out of the run."""
+        in_run = self.path.parent.name == run_folder.CHECKPOINTS
+        return self.path.parents[1] if in_run else self.path
+
+    @property
     def score(self) -> float:
         score = (self.header["metrics"] or {}).get(RETURN)
         return -np.inf if score is None else score

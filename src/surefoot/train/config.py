@@ -34,7 +34,7 @@ _SHARES = ("discounting", "gae_lambda", "faults.max_share", "faults.inject.rate"
 _NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
 
 
-def resolve(algorithm: str, given: dict[str, Any]) -> ConfigDict:
+def resolve(algorithm: str, given: dict[str, Any], check_sizes: bool = True) -> ConfigDict:
     """Lays the user's dotted settings over Playground's tuned ones and the defaults."""
     schema = defaults.schema(algorithm)
     given = dict(given)
@@ -54,7 +54,8 @@ def resolve(algorithm: str, given: dict[str, Any]) -> ConfigDict:
     config = ConfigDict(nested.unflatten(values) | {"algorithm": algorithm})
     config.env_overrides = nested.unflatten(overrides)
     _settle_choices(config)
-    _check_sizes(config)
+    if check_sizes:
+        _check_sizes(config)
     return config.lock()
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from surefoot import nested
 from surefoot.envs import recipes
 from surefoot.errors import SurefootError
 from surefoot.train import checkpoints, environments, networks, video
@@ -16,19 +15,22 @@ from surefoot.upstream import envs
 from surefoot.wrappers.state import physics_of
 
 
-def evaluate(
-    checkpoint: checkpoints.Checkpoint, overrides: dict[str, Any], video_path: Path | None = None
-) -> dict[str, Any]:
-    """Runs `num_eval_envs` episodes. `overrides` are dotted config keys, such as `impl`."""
-    policy = Policy(checkpoint)
-    trained = nested.flatten(policy.config)
-    if "impl" not in overrides and overrides.get("precision") == "float64":
+def settings_for(trained: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Lays dotted overrides over a run's settings. Float64 and Warp give way to each other."""
+    trained = dict(trained)
+    if overrides.get("precision") == "float64":
         trained["impl"] = "jax"
-    if "precision" not in overrides and overrides.get("impl") == "warp":
-        trained["precision"] = trained["precision"].replace("float64", "float32")
-    # The training batch need not fit this machine's devices.
-    settings = trained | {"max_devices_per_host": 1} | overrides
-    config = configs.resolve(policy.config.algorithm, settings)
+    if overrides.get("impl") == "warp" and trained["precision"] == "float64":
+        trained["precision"] = "float32"
+    return trained | overrides
+
+
+def evaluate(
+    checkpoint: checkpoints.Checkpoint, settings: dict[str, Any], video_path: Path | None = None
+) -> dict[str, Any]:
+    """Runs `num_eval_envs` episodes with deterministic actions."""
+    policy = Policy(checkpoint)
+    config = configs.resolve(policy.config.algorithm, settings, check_sizes=False)
     env = recipes.build(configs.recipe(config, config.num_eval_envs))
     if env.action_size != policy.action_size:
         raise SurefootError(

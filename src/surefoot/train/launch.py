@@ -37,9 +37,7 @@ def launch(
     runtime.join(cluster or runtime.Cluster())
     # Imported only now, so that nothing they do can start JAX's backend too early.
     from surefoot.train import config, training
-    from surefoot.upstream import warp
 
-    warp.hide_kernel_log()
     resolved = config.resolve(algorithm, settings)
     folder = out or _new_folder(resolved.env, algorithm)
     training.train(resolved, folder, resume)

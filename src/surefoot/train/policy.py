@@ -75,7 +75,7 @@ class Policy:
         return self._act(obs)
 
     def make_env(self) -> Any:
-        """Returns one unbatched env with the run's precision and guard. It does not reset itself."""
+        """Returns one unbatched env with the run's precision and guard, and no autoreset."""
         env = recipes.build(recipe(self.config, 1) | {"inject": {}})
         options = environments.guard_options(self.config)
         env = ReportOverflow(Precision(env, self.config.precision))

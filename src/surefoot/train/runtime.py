@@ -9,7 +9,7 @@ import jax
 
 from surefoot.errors import SurefootError, SurefootWarning, require_choice
 from surefoot.train.config_sources import parsed
-from surefoot.upstream import xla
+from surefoot.upstream import warp, xla
 
 # For XLA's "results do not match the reference", mildest first. Each includes those before it.
 AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
@@ -53,6 +53,7 @@ def prepare(settings: dict[str, Any]) -> None:
         jax.config.update("jax_enable_compilation_cache", False)
     # Warp allocates outside XLA's pool, which would otherwise take three quarters of the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    warp.hide_kernel_log()
 
 
 def use_compilation_cache() -> None:

@@ -39,7 +39,9 @@ class Schedule(NamedTuple):
     def updates_per_epoch(self) -> int:
         updates = math.ceil(self.total_steps / self.steps_per_update)
         longest = min(max(updates // (2 * self.intervals), 1), _MAX_UPDATES_PER_EPOCH)
-        return min(range(longest, longest // 2, -1), key=lambda length: -updates % length)
+        between_evals = math.ceil(updates / self.intervals)
+        lengths = range(longest, longest // 2, -1)
+        return min(lengths, key=lambda length: (-updates % length, -between_evals % length))
 
     @property
     def steps_per_epoch(self) -> int:

@@ -113,7 +113,7 @@ def _starting_params(
     if last and theirs["env"].rpartition(":")[2] != config.env.rpartition(":")[2]:
         raise SurefootError(
             f"This run trains {theirs['env']}, not {config.env}. To carry its policy over, start a "
-            f"new run with --config.init_from={last.path.parents[1]}"
+            f"new run with --config.init_from={last.run}"
         )
     return source.fill(blank)
 

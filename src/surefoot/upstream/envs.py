@@ -64,6 +64,12 @@ def config_of(env: Any) -> Any:
     return config if hasattr(config, "get") else {}
 
 
+def substeps_of(env: Any) -> int:
+    """How many physics steps Playground or Brax takes for each env step."""
+    base = innermost(env)
+    return int(getattr(base, "n_substeps", getattr(base, "_n_frames", 1)))
+
+
 def uses_warp(env: Any) -> bool:
     model = model_of(env)
     return isinstance(model, mjx.Model) and model.impl == mjx.Impl.WARP

@@ -17,3 +17,16 @@ def _unpinned_dot(dot: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 # MJX's convex collisions pin `HIGH`, which is TF32 on a GPU.
 unpinned_dots = TracePatch((jnp, "dot", _unpinned_dot))
+
+
+def _tf32_dot(bind: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+    if params["precision"] != (jax.lax.Precision.HIGHEST,) * 2:
+        operands = tuple(
+            jax.lax.reduce_precision(x, 8, 10) if jax.typeof(x).dtype == jnp.float32 else x
+            for x in operands
+        )
+    return bind(*operands, **params)
+
+
+# Rounds the inputs of every float32 matmul that a GPU would be free to run in TF32.
+emulated_tf32 = TracePatch((jax.lax.dot_general_p, "bind", _tf32_dot))

@@ -73,7 +73,7 @@ class Monitor(Wrapper):
         report = {"fault": fault, "overflow": overflow, "episodes": episodes}
         report["demand"] = warp.demand_of(data) if on_warp else {}
         if self._recorder:
-            report["evidence"] = self._recorder.evidence(state, action)
+            report["evidence"] = self._recorder.evidence(state, action, new)
             new = with_info(new, **self._recorder.advance(state, action))
         receive = functools.partial(self._receive, warp.capacity_of(data) if on_warp else {})
         call_when(due, receive, report, self._condensed)

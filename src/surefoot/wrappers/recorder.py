@@ -1,5 +1,6 @@
 """Decides what to save about a fault, and saves it."""
 
+import contextlib
 import dataclasses
 import hashlib
 import inspect
@@ -19,7 +20,7 @@ from surefoot import storage
 from surefoot.errors import SurefootWarning, one_line, require_count
 from surefoot.physics.buffers import Demand
 from surefoot.physics.worlds import per_world
-from surefoot.upstream import envs
+from surefoot.upstream import envs, xla
 from surefoot.wrappers import records
 from surefoot.wrappers.state import BOOKS, State, physics_of, without
 
@@ -82,10 +83,11 @@ class FaultRecorder:
             )
         return entries
 
-    def evidence(self, state: State, action: jax.Array) -> dict[str, jax.Array]:
+    def evidence(self, state: State, action: jax.Array, after: State) -> dict[str, jax.Array]:
         """Every env's inputs to a step, by name."""
         tree = replay_inputs(state) | {
             "action": action,
+            "applied_ctrl": getattr(physics_of(after), "ctrl", None),
             "steps": state.info.get("steps"),
             "history": state.info.get("fault_history"),
         }
@@ -110,7 +112,8 @@ class FaultRecorder:
                     "recipe": recipe_of(env),
                     "settings": settings,
                     "device": jax.local_devices()[0].device_kind,
-                    "x64": bool(jax.config.jax_enable_x64),
+                    "tf32": xla.has_tf32(jax.local_devices()[0]),
+                    "substeps": envs.substeps_of(env),
                     "versions": storage.versions(),
                 }
                 self._write(env, header, {k: v[row] for k, v in report["evidence"].items()})
@@ -168,10 +171,11 @@ def recipe_of(env: Any) -> dict[str, Any]:
         elif not type(layer).__module__.startswith("surefoot.wrappers."):
             skipped.append(type(layer).__name__)
     base, model = envs.innermost(env), envs.model_of(env)
-    try:
-        source = f"{Path(inspect.getfile(type(base))).absolute()}:{type(base).__qualname__}"
-    except (TypeError, OSError):  # The class was typed into a notebook.
-        source = type(base).__qualname__
+    source = None
+    # Importing the main script to get at its class would start the training again.
+    if type(base).__module__ != "__main__":
+        with contextlib.suppress(TypeError, OSError):
+            source = f"{Path(inspect.getfile(type(base))).absolute()}:{type(base).__qualname__}"
     config = envs.config_of(env)
     return recipe | {
         "env": source,

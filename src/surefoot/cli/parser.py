@@ -1,4 +1,4 @@
-"""The `surefoot` command. Each subcommand imports what it needs, so that `--help` is quick."""
+"""The command line: its arguments, its errors and its exit status."""
 
 import argparse
 import contextlib
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from surefoot.cli import actions
 from surefoot.errors import SurefootError, SurefootWarning, suggest
 from surefoot.train.config_sources import split_overrides
 
@@ -17,7 +18,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _plain_warnings():
             options = _parse(list(sys.argv[1:] if arguments is None else arguments))
-            return options.run(options) or 0
+            return options.action(options) or 0
     except (SurefootError, OSError) as error:
         print(f"surefoot: error: {error}", file=sys.stderr)
         return 2
@@ -31,20 +32,22 @@ class _Parser(argparse.ArgumentParser):
         raise SurefootError(f"{message}. See `{self.prog} --help`.")
 
 
-def _parse(arguments: list[str]) -> argparse.Namespace:
+def _parsers() -> tuple[argparse.ArgumentParser, Any]:
     parser = _Parser(prog="surefoot", description="Train on MJX and MJX-Warp, safely.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: Any, summary: str, takes_overrides: bool = False) -> Any:
+    def command(name: str, action: Any, summary: str, takes_overrides: bool = False) -> Any:
         epilog = "Override any config key with --config.KEY=VALUE." if takes_overrides else None
         sub = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
         )
-        sub.set_defaults(run=run, command=name, takes_overrides=takes_overrides)
+        sub.set_defaults(action=action, command=name, takes_overrides=takes_overrides)
         return sub
 
     for name in ("ppo", "apg"):
-        sub = command(name, _train, f"Train with Brax's {name.upper()}.", takes_overrides=True)
+        sub = command(
+            name, actions.train, f"Train with Brax's {name.upper()}.", takes_overrides=True
+        )
         sub.add_argument("--config", metavar="FILE_OR_ENV", help="a config file, or an env's name")
         sub.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder in runs/")
         sub.add_argument("--resume", action="store_true", help="go on with the run in --out")
@@ -53,8 +56,48 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         sub.add_argument("--num-processes", type=int, metavar="N")
         sub.add_argument("--process-id", type=int, metavar="I")
 
-    command("envs", _list_envs, "List the envs that load by name.")
+    sub = command("eval", actions.evaluate, "Evaluate a run's policy.", takes_overrides=True)
+    _add_run_arguments(sub)
+    sub.add_argument("--episodes", type=int, metavar="N", help="default: as in training")
+    sub.add_argument("--impl", help="jax or warp; default: as in training")
+    sub.add_argument("--precision", help="default, float32 or float64; default: as in training")
+    sub.add_argument(
+        "--video", nargs="?", const=True, type=Path, metavar="FILE", help="default: RUN/video.mp4"
+    )
+    sub.add_argument("--json", action="store_true")
 
+    sub = command("export", actions.export, "Write a run's policy as ONNX, and check it.")
+    _add_run_arguments(sub)
+    sub.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/policy.onnx")
+
+    sub = command("plot", actions.plot, "Plot the curves of one or more runs together.")
+    sub.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    sub.add_argument("--out", type=Path, default=Path("curves.png"), metavar="FILE")
+
+    sub = command("explain", actions.explain, "Replay a fault, find its cause and try the cures.")
+    sub.add_argument("path", type=Path, metavar="RUN_OR_RECORD")
+    sub.add_argument("--env", help="the env's name, if the record cannot rebuild it")
+    sub.add_argument("--view", action="store_true", help="open the state in MuJoCo's viewer")
+    sub.add_argument("--json", action="store_true")
+
+    sub = command("check", actions.check, "Try an env before a long run.", takes_overrides=True)
+    sub.add_argument("env", metavar="ENV", help="an env's name, or a config file")
+    sub.add_argument("--impl", help="jax or warp")
+    sub.add_argument("--num-envs", type=int, default=16, metavar="N")
+    sub.add_argument("--steps", type=int, default=100, metavar="N")
+    sub.add_argument("--no-gradient", action="store_true", help="skip the gradient")
+    sub.add_argument("--no-precision", action="store_true", help="skip comparing the precisions")
+    sub.add_argument("--json", action="store_true")
+
+    sub = command("doctor", actions.doctor, "Examine the installation and the devices.")
+    sub.add_argument("--json", action="store_true")
+
+    command("envs", actions.list_envs, "List the envs that load by name.")
+    return parser, commands
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser, commands = _parsers()
     if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
         wrong = arguments[0]
         raise SurefootError(f"There is no command {wrong!r}. {suggest(wrong, commands.choices)}")
@@ -70,6 +113,11 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         raise SurefootError(f"Unknown argument {flag}. {suggest(flag, ['--help', *flags])}{hint}")
     options.overrides = overrides
     return options
+
+
+def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one checkpoint")
+    parser.add_argument("--checkpoint", choices=("latest", "best"), default="latest")
 
 
 @contextlib.contextmanager
@@ -88,27 +136,3 @@ def _plain_warnings() -> Iterator[None]:
         warnings.showwarning = show
         warnings.simplefilter("always", SurefootWarning)
         yield
-
-
-def _train(options: argparse.Namespace) -> None:
-    from surefoot.train.launch import launch
-    from surefoot.train.runtime import Cluster
-
-    launch(
-        options.command,
-        options.config,
-        options.overrides,
-        options.out,
-        resume=options.resume,
-        trial=options.trial,
-        cluster=Cluster(options.coordinator, options.num_processes, options.process_id),
-    )
-
-
-def _list_envs(_options: argparse.Namespace) -> None:
-    from surefoot.envs import catalogue
-
-    for entry in catalogue().values():
-        note = "needs Menagerie, or placeholder_meshes" if entry.needs_assets else ""
-        note = note if entry.tested else "needs Menagerie; untested"
-        print(f"{entry.name:<38}{entry.suite:<18}{note}".rstrip())

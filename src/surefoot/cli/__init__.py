@@ -1,0 +1,5 @@
+"""The `surefoot` command."""
+
+from surefoot.cli.parser import main
+
+__all__ = ["main"]

@@ -1,0 +1,148 @@
+"""What each subcommand does. Each imports what it needs, so `--help` and `doctor` need no JAX."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import SurefootError
+
+
+def train(options: Namespace) -> None:
+    from surefoot.train.launch import launch
+    from surefoot.train.runtime import Cluster
+
+    launch(
+        options.command,
+        options.config,
+        options.overrides,
+        options.out,
+        resume=options.resume,
+        trial=options.trial,
+        cluster=Cluster(options.coordinator, options.num_processes, options.process_id),
+    )
+
+
+def evaluate(options: Namespace) -> None:
+    from surefoot import nested
+    from surefoot.train import checkpoints, evaluation, runtime
+
+    checkpoint = checkpoints.find(options.run, options.checkpoint)
+    flags = {"impl": options.impl, "precision": options.precision}
+    overrides = _given(flags | {"num_eval_envs": options.episodes}) | options.overrides
+    settings = evaluation.settings_for(nested.flatten(checkpoint.header["config"]), overrides)
+    runtime.prepare(settings)
+    video = checkpoint.run / "video.mp4" if options.video is True else options.video
+    with _only_json_on_stdout(options):
+        report = evaluation.evaluate(checkpoint, settings, video)
+    _show(options, report, evaluation.describe(report))
+
+
+def export(options: Namespace) -> None:
+    from surefoot.train import export
+    from surefoot.train.policy import load_policy
+
+    policy = load_policy(options.run, options.checkpoint)
+    path = options.out or policy.checkpoint.run / "policy.onnx"
+    difference = export.export(policy, path)
+    print(f"Wrote {path}, from step {policy.step:,}. It is within {difference:.1e} of JAX.")
+
+
+def plot(options: Namespace) -> None:
+    from surefoot.train import curves, run_folder
+
+    logs = {str(run): run_folder.read_metrics(run) for run in options.runs}
+    for run, log in logs.items():
+        if not log:
+            raise SurefootError(f"{run} has no {run_folder.METRICS}. Name a run's folder.")
+    curves.draw(logs, options.out)
+    print(f"Wrote {options.out}")
+
+
+def explain(options: Namespace) -> None:
+    from surefoot.diagnose import explanation, referee
+    from surefoot.train import dropped_gradients, runtime
+
+    runtime.prepare({})
+    records = explanation.find_records(options.path)
+    with _only_json_on_stdout(options):
+        gradient = dropped_gradients.explain(options.path)
+        report = explanation.explain(records[0], options.env) if records else None
+    parts = [str(x) for x in (report, gradient) if x] or [f"{options.path} holds no fault records."]
+    if len(records) > 1:
+        parts.append(
+            f"There are {len(records) - 1} more in {records[0].parent}; name one to see it."
+        )
+    data = dataclasses.asdict(report) if report else {}
+    _show(options, data | {"records": records, "gradient": gradient}, "\n\n".join(parts))
+    if options.view and records:
+        referee.view(records[0])
+
+
+def check(options: Namespace) -> int:
+    from surefoot.train import config_sources, runtime
+
+    settings = config_sources.read_source(options.env) | _given({"impl": options.impl})
+    settings |= options.overrides
+    runtime.prepare(settings | {"precision": "float32"})
+
+    from surefoot.diagnose import checks
+    from surefoot.envs import recipes
+    from surefoot.train import config
+
+    with _only_json_on_stdout(options):
+        resolved = config.resolve(settings.get("algorithm", "ppo"), settings, check_sizes=False)
+        report = checks.check(
+            recipes.build(config.recipe(resolved, options.num_envs)),
+            num_envs=options.num_envs,
+            steps=options.steps,
+            gradient=not options.no_gradient,
+            precision=not options.no_precision,
+        )
+    _show(options, report.to_dict(), str(report))
+    return 0 if report.ok else 1
+
+
+def doctor(options: Namespace) -> int:
+    from surefoot.diagnose.doctor import examine
+
+    report = examine()
+    _show(options, report.to_dict(), str(report))
+    return 0 if report.ok else 1
+
+
+def list_envs(_options: Namespace) -> None:
+    from surefoot.envs import catalogue
+
+    for entry in catalogue().values():
+        note = "needs Menagerie, or placeholder_meshes" if entry.needs_assets else ""
+        note = note if entry.tested else "needs Menagerie; untested"
+        print(f"{entry.name:<38}{entry.suite:<18}{note}".rstrip())
+
+
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def _only_json_on_stdout(options: Namespace) -> contextlib.AbstractContextManager[Any]:
+    """Envs and libraries print as they please."""
+    return contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout)
+
+
+def _show(options: Namespace, data: dict[str, Any], text: str) -> None:
+    print(json.dumps(_plain(data), indent=2) if options.json else text)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    is_unspellable = isinstance(value, float) and not math.isfinite(value)
+    return str(value) if is_unspellable or isinstance(value, Path) else value

@@ -1,0 +1,1 @@
+"""Finds out why an env blew up, or whether it will."""

@@ -1,0 +1,213 @@
+"""`surefoot check`: tries an env before a long run does."""
+
+import dataclasses
+import tempfile
+import traceback
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from mujoco import mjx
+
+from surefoot.diagnose import explanation, gradients, precisions, variants
+from surefoot.diagnose.findings import Report
+from surefoot.envs import recipes
+from surefoot.errors import SurefootError, one_line, require_count
+from surefoot.physics import buffers
+from surefoot.upstream import envs, warp
+from surefoot.wrappers import Fault, FaultRecorder, Precision, TerminateOnFault, wrap
+from surefoot.wrappers.state import physics_of
+
+_HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
+_TIGHT = 0.9
+
+
+def check(
+    env: Any, *, num_envs: int = 16, steps: int = 100, gradient: bool = True, precision: bool = True
+) -> Report:
+    """Examines an env. In a test: `report = surefoot.check(env); assert report.ok, report`.
+
+    Args:
+        env: a single env, or its name.
+        num_envs: the size of the batched rollouts.
+        steps: their length, under random actions and again under extreme ones.
+        gradient: also try a gradient.
+        precision: also compare the precision policies.
+    """
+    require_count("num_envs", num_envs)
+    require_count("steps", steps)
+    if isinstance(env, str):
+        env = recipes.build({"env": env, "num_envs": num_envs})
+    report = Report()
+    if not _check_contract(env, report):
+        return report
+    _check_rollouts(env, report, num_envs, steps)
+
+    twin = variants.on_jax_backend(env) if gradient or precision else env
+    if twin is None:
+        report.add("gradient, precision", "note", "not tried: they need this env on impl='jax'")
+        return report
+    if gradient:
+        _check_gradient(twin, report)
+    if precision and isinstance(envs.model_of(twin), mjx.Model):
+        _compare_precisions(twin, report, num_envs, steps)
+    return report
+
+
+def _check_contract(env: Any, report: Report) -> bool:
+    def trace(keys: jax.Array) -> Any:
+        wrapped = wrap(env, 10, starts="cached")
+        return wrapped.step(wrapped.reset(keys), jnp.zeros((2, env.action_size)))
+
+    attributes = [dict(vars(layer)) for layer in envs.layers(env)]
+    try:
+        with jax.checking_leaks():
+            state = jax.eval_shape(trace, jax.random.split(jax.random.PRNGKey(0), 2))
+        for name in ("reward", "done"):
+            if shape := getattr(state, name).shape[1:]:
+                raise SurefootError(f"{name} must be a scalar; it has shape {shape}.")
+        sizes = jax.tree.leaves(getattr(env, "observation_size", None))
+        actual = [size for leaf in jax.tree.leaves(state.obs) for size in leaf.shape[1:]]
+        if sizes and sizes != actual and isinstance(state.obs, jax.ShapeDtypeStruct):
+            raise SurefootError(f"observation_size is {sizes}, but obs has shape {actual}.")
+    except Exception as error:  # Whatever the env raises is a finding.
+        leaked = [
+            f"self.{name}"
+            for layer in envs.layers(env)
+            for name, value in vars(layer).items()
+            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
+        ]
+        for layer, saved in zip(envs.layers(env), attributes, strict=True):
+            vars(layer).clear()
+            vars(layer).update(saved)
+        detail = str(error) if isinstance(error, SurefootError) else _with_place(error, env)
+        if leaked:
+            detail = f"a tracer leaked into {', '.join(leaked)}. Keep per-env state in `info`."
+        report.add("contract", "defect", detail)
+        return False
+    report.add("contract", "ok", "reset and step agree in structure and dtypes; no tracer leaks")
+    return True
+
+
+def _with_place(error: Exception, env: Any) -> str:
+    names = {type(layer).__module__ for layer in envs.layers(env)}
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [
+        (f.f_code.co_filename, line) for f, line in frames if f.f_globals.get("__name__") in names
+    ]
+    return one_line(error) + (f" ({own[-1][0]}:{own[-1][1]})" if own else "")
+
+
+def _check_rollouts(env: Any, report: Report, num_envs: int, steps: int) -> None:
+    random = np.random.default_rng(0)
+    shape = (steps, num_envs, env.action_size)
+    signs = random.choice([-1.0, 1.0], shape)[np.arange(steps) // _HOLD]
+    actions = {"random": random.uniform(-1, 1, shape), "extreme": signs}
+    actions = {kind: values.astype(np.float32) for kind, values in actions.items()}
+    keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
+    single = TerminateOnFault(Precision(env))
+    batched, alone = [], jax.jit(single.step)
+
+    with tempfile.TemporaryDirectory() as folder:
+        recorder = FaultRecorder(folder, limit=1)
+        wrapped = wrap(
+            env, steps, starts="cached", record_faults=recorder, on_incident=lambda _: None
+        )
+        first, step = jax.jit(wrapped.reset)(keys), jax.jit(wrapped.step)
+        for kind, sequence in actions.items():
+            state, masks, ended = first, [], 0
+            for action in sequence:
+                state = step(state, action)
+                masks.append(np.asarray(state.info["fault"]))
+                ended += int(np.sum(state.done))
+                if warp.is_warp_data(data := physics_of(state)):
+                    batched.append(jax.device_get((state.info["overflow"], warp.demand_of(data))))
+            _add_faults(report, f"{kind} actions, batched", np.array(masks), ended)
+        jax.effects_barrier()
+        if not report.ok and explanation.find_records(folder):
+            report.add("cause", "note", explanation.locate(folder, env).where)
+
+    first = jax.jit(single.reset)(keys[0])
+    for kind, sequence in actions.items():
+        state, masks, ended = first, [], 1
+        for action in sequence[:, 0]:
+            state = alone(state, action)
+            masks.append(np.asarray(state.info["fault"]))
+            if state.done:
+                state, ended = first, ended + 1
+        _add_faults(report, f"{kind} actions, unbatched", np.array(masks), ended)
+    if batched:
+        _add_headroom(env, report, batched, warp.capacity_of(data), num_envs)
+
+
+def _add_faults(report: Report, name: str, masks: np.ndarray, episodes: int) -> None:
+    if not masks.any():
+        report.add(name, "ok", f"no fault in {masks.size} steps")
+        return
+    sources = ", ".join(Fault.names(np.bitwise_or.reduce(masks.ravel())))
+    report.add(name, "defect", f"{np.count_nonzero(masks)} of {episodes} episodes: bad {sources}")
+
+
+def _add_headroom(
+    env: Any, report: Report, seen: list[Any], capacity: dict[str, int], num_envs: int
+) -> None:
+    demand = buffers.Demand(
+        overflow=int(np.bitwise_or.reduce(np.ravel([overflow for overflow, _ in seen]))),
+        num_envs=num_envs,
+        contacts=int(max(max(asked["pairs"], asked["contacts"]) for _, asked in seen)),
+        rows=int(max(asked["rows"].max() for _, asked in seen)),
+        **capacity,
+    )
+    report.data["warp_buffers"] = dataclasses.asdict(demand)
+    detail = (
+        f"the peak was {demand.contacts} contacts of {demand.naconmax} for {num_envs} envs, and "
+        f"{demand.rows} constraint rows of {demand.njmax}"
+    )
+    if demand.overflow:
+        report.add("Warp buffers", "defect", buffers.advice(envs.mj_model_of(env), demand))
+    else:
+        tight = demand.contacts > _TIGHT * demand.naconmax or demand.rows > _TIGHT * demand.njmax
+        report.add("Warp buffers", "warning" if tight else "ok", detail)
+
+
+def _check_gradient(env: Any, report: Report) -> None:
+    random = np.random.default_rng(0)
+
+    def actor(_number: int, obs: Any) -> np.ndarray:
+        actions = random.uniform(-1, 1, (len(jax.tree.leaves(obs)[0]), env.action_size))
+        actions[0] = 0  # Norms and square roots fail at zero, where a new policy starts.
+        return actions.astype(np.float32)
+
+    try:
+        found = gradients.probe(env, actor)
+    except (NotImplementedError, ValueError) as error:
+        report.add("gradient", "warning", f"there is none, so APG cannot run: {one_line(error)}")
+        return
+    if found.bad:
+        # A library's env is not the user's to mend, and PPO does not need the gradient.
+        is_ours = found.origin is None or not found.origin.in_library
+        detail = f"not finite in {found.bad} of {found.tried} steps, which APG would drop"
+        detail += f"; from {found.origin}" if found.origin else ""
+        report.add("gradient", "defect" if is_ours else "warning", detail)
+    elif found.is_zero:
+        report.add("gradient", "warning", "the reward's is exactly zero, so APG cannot learn")
+    elif found.tried:
+        report.add("gradient", "ok", f"finite in {found.tried} steps")
+    else:
+        report.add("gradient", "note", "not tried: no step had finite values")
+
+
+def _compare_precisions(env: Any, report: Report, num_envs: int, steps: int) -> None:
+    try:
+        results = precisions.compare(env, num_envs, steps)
+    except (TypeError, ValueError) as error:
+        report.add("precision", "warning", f"this env cannot run in float64: {one_line(error)}")
+        return
+    for result in results:
+        detail = f"{result.label}: drift {result.drift:.1e}, faults in {result.fault_rate:.0%}"
+        report.add(f"precision={result.policy}", "ok" if result.holds else "note", detail)
+    choice = next((result.policy for result in results if result.holds), "float64")
+    report.add("recommended", "note", f"--config.precision={choice} is the cheapest that holds")
+    report.data["precisions"] = [dataclasses.asdict(result) for result in results]
+    report.data["recommended_precision"] = choice

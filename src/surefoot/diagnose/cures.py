@@ -1,0 +1,116 @@
+"""Tries each cure on a recorded fault."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from surefoot.diagnose import variants
+from surefoot.diagnose.replay import Outcome, Replay, Starts
+from surefoot.errors import one_line
+from surefoot.physics import buffers
+from surefoot.upstream import envs
+from surefoot.wrappers.records import FaultRecord
+from surefoot.wrappers.tune import INTEGRATORS
+
+_STEP_DIVISORS = (4, 16, 64)
+_MANY_ITERATIONS = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Cure:
+    """One change, and what it did.
+
+    Attributes:
+        name: the change, in words.
+        config: the config keys that make it.
+        same_step: whether the recorded step became healthy. None if the change was not tried.
+        whole_episode: whether the episode became healthy from its start. None if that replay has no
+            fault to cure. It is the better test: the last healthy state is often already diverging.
+        note: why it was not tried.
+    """
+
+    name: str
+    config: dict[str, Any]
+    same_step: bool | None = None
+    whole_episode: bool | None = None
+    note: str | None = None
+
+    @property
+    def works(self) -> bool:
+        return bool(self.same_step if self.whole_episode is None else self.whole_episode)
+
+
+class Trials:
+    """Tries changes against the outcome of the unchanged replay."""
+
+    def __init__(self, env: Any, record: FaultRecord, starts: Starts, baseline: Outcome) -> None:
+        self._env, self._record = env, record
+        self._starts, self._baseline = starts, baseline
+
+    def of_precision(self) -> Iterator[Cure]:
+        current = self._record.header["settings"].get("precision", "float32")
+        name, config = "float32 matmuls", {"precision": "float32"}
+        if envs.uses_warp(self._env):
+            yield Cure(name, config, note="Warp has no TF32")
+        elif current != "default":
+            yield Cure(name, config, note="already in force")
+        else:
+            yield self._try(name, config)
+
+        name, config = "float64 physics", {"precision": "float64"}
+        if current == "float64":
+            yield Cure(name, config, note="already in force")
+        elif (twin := variants.on_jax_backend(self._env)) is None:
+            yield Cure(name, config, note="it needs this env on the JAX backend")
+        else:
+            yield self._try(name, config | ({} if twin is self._env else {"impl": "jax"}), twin)
+
+    def of_physics(self) -> Iterator[Cure]:
+        options = envs.model_of(self._env).opt
+        tuned = self._record.header["recipe"].get("physics", {})
+        counts = {
+            f"physics.{name}": max(
+                _MANY_ITERATIONS, 2 * tuned.get(name, int(getattr(options, name)))
+            )
+            for name in ("iterations", "ls_iterations")
+        }
+        yield self._try("more solver iterations", counts)
+        for divisor in _STEP_DIVISORS:
+            substeps = {"physics.substeps": divisor * tuned.get("substeps", 1)}
+            yield (cure := self._try(f"a time step {divisor} times smaller", substeps))
+            if cure.works:
+                break
+        for name in INTEGRATORS:
+            if name != tuned.get("integrator", options.integrator.name.lower()):
+                yield self._try(f"the {name} integrator", {"physics.integrator": name})
+
+    def of_buffers(self) -> Iterator[Cure]:
+        name, demand = "larger Warp buffers", self._record.header["demand"]
+        if not self._record.header["overflow"]:
+            yield Cure(name, {}, note="nothing overflowed")
+            return
+        sizes = buffers.enough(envs.mj_model_of(self._env), buffers.Demand(**demand))
+        grown = {f"physics.{key}": size for key, size in sizes.items() if size > demand[key]}
+        yield self._try(name, grown, reuse=False)
+
+    def _try(self, name: str, config: dict[str, Any], env: Any = None, reuse: bool = True) -> Cure:
+        env = env or self._env
+        physics = {k.removeprefix("physics."): v for k, v in config.items() if "physics." in k}
+        if "substeps" in physics:  # The env already splits its steps as the record says.
+            physics["substeps"] //= (
+                self._record.header["recipe"].get("physics", {}).get("substeps", 1)
+            )
+        try:
+            replay = Replay(env, self._record, config.get("precision"), **physics)
+            outcome = replay.run(self._starts if reuse and env is self._env else None)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            return Cure(name, config, note=f"this env cannot run so ({one_line(error)[:100]})")
+        whole = not outcome.whole_episode if self._baseline.whole_episode else None
+        return Cure(name, config, not outcome.same_step, whole)
+
+
+def best(cures: list[Cure]) -> Cure | None:
+    """The cheapest that works: float64 and RK4 are dear, and a smaller step cures the most."""
+    order = ("buffers", "float32", "iterations", "implicitfast", "smaller", "euler", "rk4", "64")
+    working = [cure for cure in cures if cure.works]
+    return min(working, key=lambda c: [word in c.name for word in order].index(True), default=None)

@@ -1,0 +1,104 @@
+"""Compares the precision policies on one env, from the same starts and under the same actions."""
+
+import dataclasses
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from surefoot.diagnose import variants
+from surefoot.physics.precision import POLICIES
+from surefoot.wrappers import Batch, Precision, TerminateOnFault
+from surefoot.wrappers.state import State, physics_of
+
+DRIFT_STEPS = 10  # Over longer, chaos hides what the arithmetic did.
+DRIFT_LIMIT = 1e-3
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyResult:
+    """How one policy did.
+
+    Attributes:
+        policy: the value for `precision`.
+        label: what the arithmetic was, and whether it was emulated.
+        drift: the median over envs of the largest `qpos` difference from float64, early on.
+        final_drift: the same, at the end of the rollout.
+        fault_rate: the share of envs that had a fault.
+        seconds: for each timed rollout. Empty where emulation makes a time meaningless.
+        peak_bytes: XLA's plan for the rollout.
+        holds: whether it drifts little, and faults no more than float64 does.
+    """
+
+    policy: str
+    label: str
+    drift: float
+    final_drift: float
+    fault_rate: float
+    seconds: list[float]
+    peak_bytes: int
+    holds: bool
+
+
+def compare(env: Any, num_envs: int = 16, steps: int = 50, rounds: int = 3) -> list[PolicyResult]:
+    """Returns the cheapest policy first. The env must be on the JAX backend."""
+    keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
+    random = np.random.default_rng(0)
+    actions = random.uniform(-1, 1, (steps, num_envs, env.action_size)).astype(np.float32)
+    emulates = not variants.device_has_tf32()
+    start = jax.jit(Batch(TerminateOnFault(Precision(env))).reset)(keys)
+
+    programs = {}
+    for policy in POLICIES:
+        with variants.arithmetic(env, policy, emulates and policy == "default"):
+            batch = Batch(TerminateOnFault(Precision(env, policy)))
+            first = variants.recast(start, jax.eval_shape(batch.reset, keys))
+            programs[policy] = (_rollout(batch).lower(first, actions).compile(), first)
+
+    results, seconds = {}, {policy: [] for policy in POLICIES}  # type: ignore[var-annotated]
+    for _ in range(rounds + 1):
+        for policy, (program, first) in programs.items():
+            with variants.arithmetic(env, policy):
+                began = time.perf_counter()
+                results[policy] = jax.device_get(program(first, actions))
+                seconds[policy].append(time.perf_counter() - began)
+
+    def fault_rate(policy: str) -> float:
+        _, fault, done = results[policy]
+        first_end = np.argmax(done, axis=0)
+        return float(np.mean(fault[first_end, np.arange(num_envs)] != 0))
+
+    def drift(policy: str, step: int) -> float:
+        gaps = np.abs(results[policy][0][step] - results["float64"][0][step]).max(axis=-1)
+        return float(np.median(np.nan_to_num(gaps, nan=np.inf)))
+
+    labels = {"default": "TF32, emulated" if emulates else "TF32"}
+    early = min(DRIFT_STEPS, steps) - 1
+    return [
+        PolicyResult(
+            policy,
+            labels.get(policy, policy),
+            drift(policy, early),
+            drift(policy, -1),
+            fault_rate(policy),
+            [] if emulates and policy == "default" else seconds[policy][1:],
+            _peak_bytes(program),
+            drift(policy, early) <= DRIFT_LIMIT and fault_rate(policy) <= fault_rate("float64"),
+        )
+        for policy, (program, _) in programs.items()
+    ]
+
+
+def _rollout(batch: Batch) -> Any:
+    def step(state: State, action: jax.Array) -> tuple[State, Any]:
+        state = batch.step(state, action)
+        return state, (jnp.asarray(physics_of(state).qpos), state.info["fault"], state.done)
+
+    return jax.jit(lambda state, actions: jax.lax.scan(step, state, actions)[1])
+
+
+def _peak_bytes(program: Any) -> int:
+    use = program.memory_analysis()
+    return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes

@@ -1,0 +1,54 @@
+"""The same env under another precision, for comparing the two from one state."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from surefoot.envs import recipes
+from surefoot.errors import SurefootError
+from surefoot.physics.precision import cast_floats
+from surefoot.upstream import envs, xla
+from surefoot.upstream.matmuls import emulated_tf32
+from surefoot.wrappers.recorder import recipe_of
+from surefoot.wrappers.state import State
+
+
+def device_has_tf32() -> bool:
+    return xla.has_tf32(jax.local_devices()[0])
+
+
+def on_jax_backend(env: Any) -> Any:
+    """Returns the env itself, a JAX twin of a Warp env, or None if there can be no twin."""
+    if not envs.uses_warp(env):
+        return env
+    recipe = recipe_of(env)
+    if recipe["unknown_wrappers"]:
+        return None
+    try:
+        twin = recipes.build(recipe | {"impl": "jax"})
+    except (SurefootError, NotImplementedError):  # MJX's JAX backend lacks some of Warp's features.
+        return None
+    return None if envs.uses_warp(twin) else twin
+
+
+@contextlib.contextmanager
+def arithmetic(env: Any, policy: str, emulate_tf32: bool = False) -> Iterator[None]:
+    """Build, trace and run the env's wrappers in this block to get `policy` in any process."""
+    with contextlib.ExitStack() as stack:
+        if policy == "float64":
+            stack.enter_context(jax.enable_x64(True))
+            if (model := envs.model_of(env)) is not None:
+                stack.enter_context(envs.using_model(env, cast_floats(model, jnp.float64)))
+        elif emulate_tf32:
+            stack.enter_context(emulated_tf32())
+        yield
+
+
+def recast(state: State, like: State) -> State:
+    """Gives a state the dtypes of another precision. A reset would draw other random numbers."""
+    leaves = zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True)
+    converted = [x if x.dtype == y.dtype else jnp.asarray(x, y.dtype) for x, y in leaves]
+    return jax.tree.unflatten(jax.tree.structure(like), converted)

@@ -1,0 +1,75 @@
+"""The insides of jaxprs: sub-programs, loop layouts and source locations."""
+
+import os
+from typing import Any, NamedTuple
+
+import jax
+import jaxlib
+from jax.extend.core import Literal
+
+_JAX_FOLDERS = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (jax, jaxlib))
+_CALLS = (
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "remat2",
+    "checkpoint",
+)
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+
+
+def is_literal(atom: Any) -> bool:
+    return isinstance(atom, Literal)
+
+
+def opened(program: Any) -> tuple[Any, list[Any]]:
+    """Returns a closed or open jaxpr's equations and constants."""
+    return getattr(program, "jaxpr", program), list(getattr(program, "consts", ()))
+
+
+def called_program(eqn: Any) -> Any:
+    """The program of an equation that only calls one, or None."""
+    if eqn.primitive.name not in _CALLS:
+        return None
+    return eqn.params.get("jaxpr") or eqn.params.get("call_jaxpr")
+
+
+def is_jax_function(program: Any) -> bool:
+    """JAX caches its own functions' traces, so the locations in them are of some earlier call."""
+    source = opened(program)[0].debug_info.func_src_info or ""
+    return source.partition(" at ")[2].startswith(_JAX_FOLDERS)
+
+
+def scan_layout(eqn: Any) -> tuple[int, int]:
+    """Returns how many operands are constants and how many are carried.
+
+    The parameters that say so differ between JAX releases; the shapes do not.
+    """
+    body = opened(eqn.params["jaxpr"])[0]
+
+    def unstacked(outer: Any, inner: Any) -> int:
+        return sum(a.aval.ndim == b.aval.ndim for a, b in zip(outer, inner, strict=True))
+
+    carried = unstacked(eqn.outvars, body.outvars)
+    return unstacked(eqn.invars, body.invars) - carried, carried
+
+
+def run(eqn: Any, inputs: list[Any]) -> list[Any]:
+    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    return list(outputs) if eqn.primitive.multiple_results else [outputs]
+
+
+def frames(eqn: Any) -> list[Frame]:
+    """The call stack that made an equation, innermost first, without JAX's own frames."""
+    traceback = eqn.source_info.traceback
+    return [
+        Frame(frame.file_name, frame.line_num)
+        for frame in (traceback.frames if traceback else ())
+        if not frame.file_name.startswith(_JAX_FOLDERS)
+    ]

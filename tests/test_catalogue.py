@@ -1,0 +1,140 @@
+import os
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from commands import ROOT, log_of
+from toys import assert_finite, keys, rollout, types_of
+
+import surefoot
+from surefoot import SurefootError
+from surefoot.cli import main
+from surefoot.envs import assets, catalogue, load
+from surefoot.upstream import playground
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
+
+ENTRIES = [entry for entry in catalogue().values() if entry.tested]
+PLAYGROUND = [entry.name for entry in ENTRIES if entry.suite not in ("brax", "surefoot")]
+QUICK = {("CartpoleBalance", "jax"), ("Go1JoystickRoughTerrain", "warp"), ("Linkage", "warp")}
+QUICK |= {("inverted_pendulum", "jax")}
+TRACED = [
+    pytest.param(x.name, impl, marks=() if (x.name, impl) in QUICK else pytest.mark.slow)
+    for x in ENTRIES
+    for impl in (("jax",) if x.suite == "brax" else ("jax", "warp"))
+]
+
+
+def test_the_list(capsys):
+    assert len(PLAYGROUND) == 32
+    assert main(["envs"]) == 0
+    lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert set(lines) == set(catalogue())
+    assert "untested" in lines["PandaPickCube"] and "untested" not in lines["Go1Getup"]
+
+
+@pytest.mark.parametrize(("name", "impl"), TRACED)
+def test_reset_and_step_trace_and_agree(name, impl):
+    env = load(name, impl, placeholder_meshes=True, num_envs=2)
+    randomizer = surefoot.envs.randomizer(name)
+    env = surefoot.wrap(env, 10, randomization_fn=randomizer, randomize="episode")
+    state = jax.eval_shape(env.reset, keys(2))
+    stepped = jax.eval_shape(env.step, state, jnp.zeros((2, env.action_size)))
+    assert types_of(stepped) == types_of(state)
+
+
+def test_a_brax_env_steps_and_resets():
+    env = surefoot.wrap(load("inverted_pendulum"), 50)
+    _, states = rollout(env, jnp.ones((20, 4, 1)))
+    assert states.done.any(axis=0).all() and not states.info["fault"].any()
+    restarted = np.asarray(states.done) > 0
+    assert (np.abs(states.info["final_obs"][restarted, 1]) > 0.2).all()
+    assert (np.abs(states.pipeline_state.q[restarted]) <= 0.01).all()
+
+
+def test_overrides_reach_the_config_nested_or_dotted():
+    scales = {"reward_config": {"scales": {"pose": 2}}, "reward_config.scales.energy": -1}
+    with pytest.warns(surefoot.SurefootWarning, match="placeholder meshes"):
+        env = load("Go1JoystickRoughTerrain", "warp", True, njmax=99, Kp=20, **scales)
+    config = env._config
+    assert (config.reward_config.scales.pose, config.reward_config.scales.energy) == (2, -1)
+    assert (config.njmax, env.mj_model.actuator_gainprm[0, 0]) == (99, 20)
+    assert env.mj_model.body_mass.sum() == pytest.approx(12.74, abs=0.01)
+
+
+@pytest.mark.parametrize("role", ['contype="1" density="0"', 'contype="0" conaffinity="0"'])
+def test_meshes_that_collide_or_weigh_are_no_placeholders(role):
+    def model(size):
+        mesh = f'<mesh name="m" vertex="0 0 0 {size} 0 0 0 {size} 0 0 0 {size}"/>'
+        body = f'<body><freejoint/><geom size="1"/><geom type="mesh" mesh="m" {role}/></body>'
+        xml = f"<mujoco><asset>{mesh}</asset><worldbody>{body}</worldbody></mujoco>"
+        return mujoco.MjModel.from_xml_string(xml)
+
+    with pytest.raises(SurefootError, match="geom 1" if "density" in role else "body_mass"):
+        assets.require_visual_only(model(1), model(2))
+
+
+def test_assets_come_from_a_named_folder_or_an_announced_download(tmp_path, monkeypatch, capsys):
+    with pytest.raises(SurefootError, match="lacks assets"):
+        load("Go1Getup", "jax", assets=tmp_path)
+    with pytest.raises(SurefootError, match="G1 and Go1 only"):
+        load("PandaPickCube", placeholder_meshes=True)
+    with assets._placeholders("go1", 0.01):
+        os.rename(playground.menagerie_folder() / "unitree_go1", tmp_path / "unitree_go1")
+    assert load("Go1Getup", "jax", assets=tmp_path).action_size == 12
+
+    def fail(*_):
+        assert "downloading it" in capsys.readouterr().err
+        raise subprocess.CalledProcessError(128, "git")
+
+    monkeypatch.setattr("mujoco_playground._src.mjx_env._clone_with_progress", fail)
+    monkeypatch.setattr("mujoco_playground._src.mjx_env.EXTERNAL_DEPS_PATH", tmp_path)
+    missing = playground.menagerie_at(tmp_path / "missing")
+    with missing, pytest.raises(SurefootError, match=r"Could not download.*placeholder_meshes"):
+        load("Go1Getup")
+
+
+def test_a_users_class_gets_only_what_it_takes(tmp_path):
+    (tmp_path / "neighbour.py").write_text("from surefoot.envs.box_drop import BoxDrop\n")
+    (tmp_path / "mine.py").write_text(
+        "from neighbour import BoxDrop\n"
+        "class Plain(BoxDrop):\n"
+        "    def __init__(self): super().__init__()\n"
+        "class Styled(BoxDrop):\n"
+        "    def __init__(self, config=BoxDrop.default_config(), config_overrides=None):\n"
+        "        super().__init__(config, config_overrides)\n"
+    )
+    assert load(f"{tmp_path}/mine.py:Plain", "jax", placeholder_meshes=True).action_size == 1
+    styled = load(f"{tmp_path}/mine.py:Styled", "warp", min_height=0.3)
+    assert (styled.mjx_model.impl.value, styled._config.min_height) == ("warp", 0.3)
+    assert load(f"{tmp_path}/mine.py:Styled", "jax")._config.min_height == 0.12
+    (tmp_path / "mine.py").write_text("\nimport no_such_module\n")
+    with pytest.raises(SurefootError, match="line 2: ModuleNotFoundError"):
+        load(f"{tmp_path}/mine.py:Plain")
+
+
+def test_the_linkage_is_a_stable_closed_loop_at_one_iteration():
+    model = load("Linkage", "jax").mj_model
+    data, random = mujoco.MjData(model), np.random.default_rng(0)
+    assert (model.neq, model.opt.iterations) == (2, 1)
+    contacts = []
+    for _ in range(100):
+        data.ctrl = random.uniform(-1, 1, 2)
+        mujoco.mj_step(model, data, 5)
+        contacts.append(data.ncon)
+        assert np.abs(data.efc_pos[: data.ne]).max() < 0.02
+    assert max(contacts) >= 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["g1_rough_ppo", "go1_flat_ppo"])
+def test_the_robot_configs_take_updates_on_warp(config, tmp_path):
+    command = ["ppo", "--config", f"{ROOT}/configs/{config}.py", "--trial", "--out", str(tmp_path)]
+    assert main([*command, "--config.placeholder_meshes", "--config.impl=warp"]) == 0
+    last = log_of(tmp_path)[-1]
+    assert_finite(last)
+    assert last["training/v_loss"] > 0 == last["training/faults"]
+    assert '"randomization": "episode"' in (tmp_path / "config.json").read_text()
