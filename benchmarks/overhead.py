@@ -23,12 +23,12 @@ class Case(NamedTuple):
     gpu_envs: int
     episode_length: int
     steps_per_call: int
-    calls: int  # For each sample.
+    calls: int  # For each sample, which spans an episode and so includes the refills.
     falls: bool = False
 
 
 CASES = {
-    "cartpole": Case("CartpoleBalance", 1024, 8192, 200, 200, 1),
+    "cartpole": Case("CartpoleBalance", 1024, 8192, 200, 50, 4),
     "cheetah": Case("CheetahRun", 32, 2048, 1000, 100, 10),
     "humanoid": Case("HumanoidStand", 32, 2048, 1000, 20, 4, falls=True),
     "go1": Case("Go1JoystickFlatTerrain", 32, 4096, 100, 50, 2),
@@ -99,28 +99,28 @@ class Runner:
             self._actions,
             donate=True,
         )
+        self._calls = 0
         self.episodes_per_env: list[float] = []
 
     def time_reset(self) -> float:
         return harness.seconds_of(self.reset.run, self._keys)[0]
 
-    def time_steps(self) -> float:
-        total = episodes = 0.0
-        for call in range(self._case.calls):
-            # Bare physics never resets, so it is put back, untimed, to stay in like states.
-            if self._restarts and (call == 0 or self._case.falls):
-                self._state = jax.block_until_ready(self.reset.run(self._keys))
-            seconds, result = harness.seconds_of(self.rollout.run, self._state, self._actions)
-            self._state, (done, *_) = result
-            total += seconds
-            episodes += float(np.sum(done)) / len(self._keys)
-        self.episodes_per_env.append(episodes)
-        return total
+    def time_call(self) -> float:
+        # Bare physics never resets, so it is put back, untimed, to stay in like states.
+        if self._restarts and (self._calls % self._case.calls == 0 or self._case.falls):
+            self._state = jax.block_until_ready(self.reset.run(self._keys))
+        self._calls += 1
+        seconds, result = harness.seconds_of(self.rollout.run, self._state, self._actions)
+        self._state, (done, *_) = result
+        self.episodes_per_env.append(float(np.sum(done)) / len(self._keys))
+        return seconds
 
 
 def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str] | None) -> None:
     case = CASES[name]
     num_envs = num_envs or (case.gpu_envs if jax.default_backend() == "gpu" else case.cpu_envs)
+    if jax.default_backend() == "gpu" and not case.falls:  # Or launching a call would show.
+        case = case._replace(steps_per_call=case.steps_per_call * case.calls, calls=1)
     env = surefoot.envs.load(case.env, impl, placeholder_meshes=True, num_envs=num_envs)
     if impl == "warp":  # Printing is not what is being timed.
         envs.set_model(env, warp.with_warnings(env.mjx_model, 0))
@@ -134,12 +134,16 @@ def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str]
         with jax.default_matmul_precision("highest"):
             wrapped = wrapper(env, case.episode_length)
             runners[variant] = Runner(wrapped, case, num_envs, restarts=variant == BARE)
-    samplers = {variant: runner.time_steps for variant, runner in runners.items()}
-    times = harness.interleaved(samplers | {"reset": runners[BARE].time_reset}, rounds)
+    # The variants take turns call by call, so that a noisy moment hits them all.
+    samplers = {variant: runner.time_call for variant, runner in runners.items()}
+    samplers["reset"] = runners[BARE].time_reset
+    calls = harness.interleaved(samplers, rounds * case.calls)
+    times = {name: x.reshape(rounds, case.calls).sum(axis=1) for name, x in calls.items()}
 
-    resets = np.mean(runners.get("Surefoot", runners[CACHED]).episodes_per_env[1:])
-    floor = times[BARE] + resets * times["reset"]
     steps = case.steps_per_call * case.calls
+    ended = np.mean(runners.get("Surefoot", runners[CACHED]).episodes_per_env[1:])
+    resets = ended * case.calls
+    floor = times[BARE] + ended * times["reset"]
     harness.print_table(
         f"{case.env}{' (ending on a fall)' * case.falls} on {impl}: {num_envs} envs, "
         f"episodes of {steps / resets:.0f} steps",

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import imageio_ffmpeg
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +13,7 @@ from toys import assert_same, keys
 
 import surefoot
 from surefoot.cli import main
+from surefoot.extras import optional
 from surefoot.train import checkpoints, export, video
 
 STORED = ROOT / "tests/fixtures/run_v1"
@@ -126,7 +126,7 @@ def test_evaluation_on_the_other_backend_counts_faults_and_films(stored, capsys)
     if status:  # This machine has no GL library; CI installs one.
         assert "apt-get install libosmesa6" in capsys.readouterr().err
         pytest.skip("MuJoCo cannot render here.")
-    reader = imageio_ffmpeg.read_frames(str(stored / "video.mp4"))
+    reader = optional("imageio_ffmpeg", "video").read_frames(str(stored / "video.mp4"))
     assert next(reader)["size"] == (640, 480)
     frames = [np.frombuffer(frame, np.uint8) for frame in reader]
     assert len(frames) == 20 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()

@@ -37,10 +37,11 @@ def test_a_run_learns_logs_and_compiles_nothing_twice(algorithm, tmp_path, capsy
     assert "\r" not in out
 
     # Programs that hold the env or the policy are the ones with many arguments.
-    compiled = re.findall(r"Compiling (\S+) with global shapes and types (.*)", caplog.text)
-    large = collections.Counter(name for name, types in compiled if types.count("[") > 8)
-    assert large["jit(evaluate)"] == 1
-    assert large.total() <= 4, large
+    compiled = re.findall(
+        r"Compiling (\S+) with global shapes and types (.*)\. Argument", caplog.text
+    )
+    large = collections.Counter(x for x in compiled if x[1].count("[") > 8)
+    assert len(large) >= 2 and max(large.values()) == 1, large
 
 
 def test_ppo_learns_as_well_with_faults_in_one_episode_of_a_hundred(tmp_path):

@@ -57,7 +57,8 @@ def compare(env: Any, num_envs: int = 16, steps: int = 50, rounds: int = 3) -> l
             first = variants.recast(start, jax.eval_shape(batch.reset, keys))
             programs[policy] = (_rollout(batch).lower(first, actions).compile(), first)
 
-    results, seconds = {}, {policy: [] for policy in POLICIES}  # type: ignore[var-annotated]
+    results: dict[str, Any] = {}
+    seconds: dict[str, list[float]] = {policy: [] for policy in POLICIES}
     for _ in range(rounds + 1):
         for policy, (program, first) in programs.items():
             with variants.arithmetic(env, policy):

@@ -78,7 +78,7 @@ def explain_gradient(fn: Callable[..., Any], *args: Any) -> Origin | None:
     The outputs of `fn` are summed. Returns None if the gradient is finite.
     """
 
-    def total(*args: Any) -> jax.Array:
+    def total(*args: Any) -> Any:
         return sum(jnp.sum(leaf) for leaf in jax.tree.leaves(fn(*args)) if is_float(leaf))
 
     origin = origin_of_value(jax.grad(total, allow_int=True), *args)

@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import gzip
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -68,9 +70,10 @@ def saved_model(record: FaultRecord) -> mujoco.MjModel:
         raise SurefootError(f"{record.path} comes from an env with no MuJoCo model.")
     path = record.path.with_name(record.header["model"])
     try:
-        with _without_warnings():
-            return mujoco.MjModel.from_binary_path(str(path))
-    except ValueError as error:
+        with tempfile.TemporaryDirectory() as folder, _without_warnings():
+            Path(folder, "model.mjb").write_bytes(gzip.decompress(path.read_bytes()))
+            return mujoco.MjModel.from_binary_path(f"{folder}/model.mjb")
+    except (EOFError, OSError, ValueError) as error:
         raise SurefootError(
             f"Cannot load {path} ({one_line(error)}). It must lie beside its record, and needs "
             f"MuJoCo {record.header['versions']['mujoco']}."
@@ -79,8 +82,8 @@ def saved_model(record: FaultRecord) -> mujoco.MjModel:
 
 def save_for_viewer(model: mujoco.MjModel, env: Any, record: FaultRecord) -> Path:
     """Writes the model with the state as its keyframe "fault", or else just that keyframe's XML."""
-    state = {key: record.arrays.get(f"physics/{name}") for key, name in _KEY_FIELDS.items()}
-    state = {key: value.ravel() for key, value in state.items() if value is not None}
+    physics = record.group("physics")
+    state = {key: physics[name].ravel() for key, name in _KEY_FIELDS.items() if name in physics}
     keyed = _with_spare_keyframe(model, env)
     if keyed is None:
         values = " ".join(f'{k}="{" ".join(map(repr, v.tolist()))}"' for k, v in state.items())

@@ -170,7 +170,7 @@ class Replay:
         if value is None:
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf))
+            return jax.random.wrap_key_data(jnp.asarray(value), impl=jax.random.key_impl(leaf))
         if value.shape != leaf.shape:
             raise SurefootError(
                 f"The record's {name} has shape {value.shape}, and this env's has {leaf.shape}. "

@@ -142,7 +142,7 @@ def _owner_of_row(model: Any, after: Fields, kind: str, row: int) -> int:
     return int(owners[min(rank, len(owners) - 1)])
 
 
-def _row_owners(model: Any, kind: str) -> Iterator[int]:
+def _row_owners(model: Any, kind: str) -> Iterator[Any]:
     if kind == "EQUALITY":
         for index in np.argsort(model.eq_type, kind="stable"):
             rows = {int(mujoco.mjtEq.mjEQ_CONNECT): 3, int(mujoco.mjtEq.mjEQ_WELD): 6}

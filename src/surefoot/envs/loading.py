@@ -165,7 +165,7 @@ def _default_config(cls: Any, parameters: dict[str, inspect.Parameter]) -> Confi
         return None
     config = parameters["config"].default
     if not isinstance(config, ConfigDict):
-        owners = (cls, inspect.getmodule(cls))
+        owners: tuple[Any, ...] = (cls, inspect.getmodule(cls))
         factories = [owner.default_config for owner in owners if hasattr(owner, "default_config")]
         config = factories[0]() if factories else None
     return copy.deepcopy(config) if isinstance(config, ConfigDict) else None

@@ -10,6 +10,7 @@ from mujoco_playground import State
 from surefoot.envs.reference import ReferenceEnv
 
 _PADDLE, _PUCK = slice(0, 2), slice(2, 4)
+_TOUCHING = 0.09  # A little less than the sum of their radii.
 
 
 class PushPuck(ReferenceEnv):
@@ -43,7 +44,7 @@ class PushPuck(ReferenceEnv):
         goal = state.info["goal"]
         distance = _length(data.qpos[_PUCK] - goal)
         # A paddle that is not touching the puck gets no gradient from it, so it is drawn there.
-        gap = jnp.array([0.03, 0.0]) + data.qpos[_PUCK] - data.qpos[_PADDLE]
+        gap = data.qpos[_PUCK] - data.qpos[_PADDLE] - jnp.array([_TOUCHING, 0.0])
         is_last = jnp.abs(data.time / self.dt - self._config.episode_length) < 0.5
         success = is_last & (distance < self._config.tolerance)
         return state.replace(

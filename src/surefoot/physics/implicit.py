@@ -15,7 +15,7 @@ from mujoco import mjx
 
 from surefoot.errors import SurefootError
 from surefoot.physics import rotations
-from surefoot.upstream import solver
+from surefoot.upstream import jax_config, solver
 
 
 def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
@@ -47,7 +47,7 @@ def _solve(stock_solve: Callable[..., Any], model: Any, data: Any) -> Any:
     require_differentiable(model)
     solved = stock_solve(*jax.lax.stop_gradient((model, data)))
     # JAX traces the rule later, when the caller's precision block may have closed.
-    precision = jax.config.jax_default_matmul_precision
+    precision = jax_config.current("default_matmul_precision")
     solution = _as_solution(precision, solver.solution_of(solved), (model, data))
     return solver.with_solution(data, solution)
 
@@ -65,8 +65,8 @@ def _solution_jvp(precision: str | None, primals: Any, tangents: Any) -> Any:
     changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
 
     def forces_of_inputs(varied: dict[int, jax.Array]) -> Any:
-        problem = jax.tree.unflatten(structure, [varied.get(i, x) for i, x in enumerate(leaves)])
-        return solver.forces_at(*problem, qacc)
+        model, data = structure.unflatten(varied.get(i, x) for i, x in enumerate(leaves))
+        return solver.forces_at(model, data, qacc)
 
     with jax.default_matmul_precision(precision):
         inputs = {i: leaves[i] for i in changes}

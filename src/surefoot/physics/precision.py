@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from surefoot.errors import SurefootError, require_choice
+from surefoot.upstream import jax_config
 from surefoot.upstream.matmuls import unpinned_dots
 
 PrecisionPolicy = Literal["default", "float32", "float64"]
@@ -30,7 +31,7 @@ def require_ready(policy: str, model: Any) -> None:
     require_possible(policy, model.impl.value if is_mjx else None)
     if policy != "float64":
         return
-    if not jax.config.jax_enable_x64 or (is_mjx and model.body_mass.dtype != jnp.float64):
+    if not jax_config.current("enable_x64") or (is_mjx and model.body_mass.dtype != jnp.float64):
         raise SurefootError(
             "float64 physics needs JAX's x64 mode before the env is built. Call "
             '`jax.config.update("jax_enable_x64", True)` first, then build the env.'

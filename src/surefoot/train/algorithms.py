@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from surefoot.train import defaults, networks
 from surefoot.train.config import device_count
 from surefoot.train.supervisor import Schedule
-from surefoot.upstream import trainers
+from surefoot.upstream import jax_config, trainers
 from surefoot.wrappers import Wrapper
 from surefoot.wrappers.state import State, with_info, without
 
@@ -94,14 +94,15 @@ def run_apg(job: Job) -> None:
     key = config.network_factory.policy_obs_key
     (size,) = networks.shape_of(job.obs_shapes, key)
     with contextlib.ExitStack() as stack:
-        if job.restored:
-            job = job._replace(nets=networks.starting_from(job.nets, policy=job.restored["policy"]))
-            stack.enter_context(trainers.starting_normalizer(job.restored["normalizer"]))
+        stack.enter_context(trainers.steady_pmap())
+        if restored := job.restored:
+            job = job._replace(nets=networks.with_starting_policy(job.nets, restored["policy"]))
+            stack.enter_context(trainers.starting_normalizer(restored["normalizer"]))
         own = {
             "policy_updates": schedule.epochs * schedule.updates_per_epoch,
             "num_envs": config.num_envs // device_count(config),  # Brax's APG counts per device.
             "learning_rate": config.learning_rate * config.schedule_decay**updates_done,
-            "use_float64": bool(jax.config.jax_enable_x64),
+            "use_float64": bool(jax_config.current("enable_x64")),
         }
         apg.train(_OneObservation(job.env, key, size), **_arguments(job) | own)
 

@@ -80,7 +80,7 @@ def recipe(config: ConfigDict, num_envs: int) -> dict[str, Any]:
 
 def _env_overrides(given: dict[str, Any]) -> dict[str, Any]:
     """Takes them out of `given`. Their keys are checked when the env is loaded."""
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for key in [key for key in given if key.partition(".")[0] == "env_overrides"]:
         value = parsed(given.pop(key))
         if key == "env_overrides" and not isinstance(value, dict | None):

@@ -1,6 +1,7 @@
 """Learning curves, of one run or of several."""
 
 import itertools
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,18 @@ def draw(logs: dict[str, Log], path: Path) -> None:
     """Plots the logs, which are keyed by the runs' names."""
     figure = plotting.new_figure(9, 5.5)
     panels = dict(zip(_PANELS.values(), figure.subplots(2, 2, sharex=True).flat, strict=True))
-    runs, sources = [], []
+    runs: list[tuple[Any, str]] = []
+    sources: list[tuple[Any, str]] = []
     for number, (name, log) in enumerate(logs.items()):
         color = f"C{number % 10}"
         lines = [_plot(axes, log, key, color=color, marker=".") for key, axes in panels.items()]
         runs.append((lines[0], name))
         styles = itertools.cycle(("--", ":", "-."))
-        for key in (*ledger.SOURCES, ledger.OVERFLOWS):
-            if any(line.get(key) for line in log):
-                shade = color if len(logs) > 1 else f"C{1 + len(sources) % 9}"
-                line = _plot(panels[ledger.FAULTS], log, key, color=shade, linestyle=next(styles))
-                source = key.rpartition("/")[2]
-                sources.append((line, f"{name}: {source}" if len(logs) > 1 else source))
+        for keys in _alike(log, (*ledger.SOURCES, ledger.OVERFLOWS)):
+            shade = color if len(logs) > 1 else f"C{1 + len(sources) % 9}"
+            line = _plot(panels[ledger.FAULTS], log, keys[0], color=shade, linestyle=next(styles))
+            label = textwrap.fill(", ".join(key.rpartition("/")[2] for key in keys), 36)
+            sources.append((line, f"{name}: {label}" if len(logs) > 1 else label))
 
     plotting.legend(panels[checkpoints.RETURN], runs)
     plotting.legend(panels[ledger.FAULTS], sources)
@@ -44,6 +45,14 @@ def draw(logs: dict[str, Log], path: Path) -> None:
             axes.set_ylim(-0.03 * top, top)
     figure.supxlabel("Env steps", fontsize="medium")
     plotting.save_figure(figure, path)
+
+
+def _alike(log: Log, keys: tuple[str, ...]) -> list[list[str]]:
+    """Groups the counters that rose together, as one NaN makes several do."""
+    groups: dict[tuple[int, ...], list[str]] = {}
+    for key in keys:
+        groups.setdefault(tuple(line.get(key, 0) for line in log), []).append(key)
+    return [group for counts, group in groups.items() if any(counts)]
 
 
 def _plot(axes: Any, log: Log, key: str, **style: Any) -> Any:

@@ -69,13 +69,7 @@ def blank_params(network: Any) -> Any:
     return jax.eval_shape(network.init, jax.random.PRNGKey(0))
 
 
-def starting_from(networks: Any, **params: Any) -> Any:
-    """Makes the named networks, such as `policy`, initialize to the given parameters."""
-    return networks.replace(
-        **{
-            f"{name}_network": dataclasses.replace(
-                getattr(networks, f"{name}_network"), init=lambda _key, values=values: values
-            )
-            for name, values in params.items()
-        }
-    )
+def with_starting_policy(networks: Any, params: Any) -> Any:
+    """Makes the policy network initialize to `params`."""
+    policy = dataclasses.replace(networks.policy_network, init=lambda _key: params)
+    return networks.replace(policy_network=policy)

@@ -9,7 +9,7 @@ import jax
 
 from surefoot.errors import SurefootError, SurefootWarning, require_choice
 from surefoot.train.config_sources import parsed
-from surefoot.upstream import warp, xla
+from surefoot.upstream import jax_config, warp, xla
 
 # For XLA's "results do not match the reference", mildest first. Each includes those before it.
 AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
@@ -57,7 +57,7 @@ def prepare(settings: dict[str, Any]) -> None:
 
 
 def use_compilation_cache() -> None:
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax_config.current("compilation_cache_dir") is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "surefoot" / "xla"))
     # Start-up runs hundreds of tiny programs, and together they are not tiny.

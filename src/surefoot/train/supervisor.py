@@ -124,7 +124,7 @@ class Supervisor:
                 reached = self._report(params, counts, evaluate=evaluate, save=interrupted)
             failed = False
         finally:  # The other processes must hear of a failure, or they would wait for ever.
-            reached, failed = _from_all_processes([reached, failed]).any(axis=0)
+            reached, failed = _from_all_processes([reached, failed]).max(axis=0).tolist()
         if failed:
             raise SurefootError("Process 0 failed; its output says why.")
         if excess:
@@ -133,18 +133,22 @@ class Supervisor:
                 f"above faults.max_share={self._config.faults.max_share}. Bad values were in: "
                 f"{ledger.sources_in(counts)}. `surefoot explain` on this run finds the cause."
             )
+        self._stop_if(reached, interrupted)
+        self._mark = (time.monotonic(), self._clock.seconds)
+
+    def _stop_if(self, reached: bool, interrupted: bool) -> None:
         if reached:
             raise Stop(f"Reached the target return at step {self.step:,}.")
         if interrupted:
             raise Stop(f"Stopped at step {self.step:,}, with the policy saved. --resume goes on.")
-        self._mark = (time.monotonic(), self._clock.seconds)
 
     def _before_training(self, params: Any) -> None:
+        reached = False
         if not self._is_resumed:
             evaluate = self._schedule.evaluates_at(0) and not self._interrupted
-            self._report(params, dict(self._ledger.counts), evaluate=evaluate, save=True)
-        if self._interrupted and jax.process_count() == 1:
-            raise Stop("Stopped before training began. --resume goes on.")
+            reached = self._report(params, dict(self._ledger.counts), evaluate=evaluate, save=True)
+        if jax.process_count() == 1:  # Other processes are already in their first epoch.
+            self._stop_if(reached, self._interrupted)
         self._mark = (time.monotonic(), self._clock.seconds)
 
     def _note_epoch(self, metrics: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from surefoot.train.config import device_count, recipe
 from surefoot.train.journal import Journal
 from surefoot.train.ledger import Ledger
 from surefoot.train.supervisor import Stop, Supervisor
-from surefoot.upstream import envs, trainers
+from surefoot.upstream import envs, jax_config, trainers
 from surefoot.wrappers import FaultRecorder
 
 _FIXED_ON_RESUME = ("algorithm", "network_factory", "normalize_observations")
@@ -63,7 +63,7 @@ def train(config: ConfigDict, folder: Path, resume: bool = False) -> None:
         supervisor.header = {
             "obs_shapes": obs_shapes,
             "action_size": int(env.action_size),
-            "matmul_precision": jax.config.jax_default_matmul_precision,
+            "matmul_precision": jax_config.current("default_matmul_precision"),
         }
         supervisor.evaluator = environments.evaluator(
             eval_env,

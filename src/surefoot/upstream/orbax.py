@@ -11,6 +11,8 @@ import orbax.checkpoint as ocp
 def save_arrays(folder: Path, arrays: dict[str, np.ndarray]) -> None:
     with _checkpointer() as checkpointer:
         checkpointer.save(folder.absolute(), args=ocp.args.PyTreeSave(arrays))
+    for marker in folder.glob("commit_success.txt"):
+        marker.write_text("")  # It names the folder, whose path is about to change.
 
 
 def load_arrays(folder: Path) -> dict[str, np.ndarray]:

@@ -17,10 +17,13 @@ def repair() -> None:
         vars(jax)["device_put_replicated"] = _replicate
 
 
+def pmap_sharding(devices: Sequence[Any]) -> jax.NamedSharding:
+    """That of the results of Brax's `pmap`. An input with any other makes it compile twice."""
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("i",)), jax.P("i"))
+
+
 def _replicate(tree: Any, devices: Sequence[Any]) -> Any:
-    # The axis has the name of Brax's pmap axis; under any other, the epoch compiles twice.
-    mesh = jax.sharding.Mesh(np.array(devices), ("i",))
-    sharding = jax.NamedSharding(mesh, jax.P("i"))
+    sharding = pmap_sharding(devices)
 
     def stack(leaf: Any) -> jax.Array:
         leaf = np.asarray(leaf)

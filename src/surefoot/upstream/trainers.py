@@ -13,6 +13,7 @@ from brax.training.agents.ppo import train as ppo_train
 from brax.training.types import UInt64
 
 from surefoot.upstream.patching import replaced
+from surefoot.upstream.replicate import pmap_sharding
 
 # Gets the parameters and the training metrics; on processes other than 0, None and no metrics.
 EpochHook = Callable[[Any, dict[str, Any]], None]
@@ -67,6 +68,22 @@ def after_each_epoch(hook: EpochHook) -> Iterator[None]:
 
     with replaced(acting, "Evaluator", Relay), replaced(ppo_train, "_unpmap", unpmap_and_relay):
         yield
+
+
+def steady_pmap() -> contextlib.AbstractContextManager[None]:
+    """Gives APG's first epoch inputs like those of the later ones, so that it compiles once."""
+    pmap = jax.pmap
+
+    def steady(fn: Callable[..., Any], **kwargs: Any) -> Callable[..., Any]:
+        mapped = pmap(fn, **kwargs)
+
+        def call(*args: Any) -> Any:
+            sharding = pmap_sharding(jax.local_devices()[: len(jax.tree.leaves(args)[0])])
+            return mapped(*jax.device_put(args, sharding))
+
+        return call
+
+    return replaced(jax, "pmap", steady)
 
 
 def starting_normalizer(state: Any) -> contextlib.AbstractContextManager[None]:

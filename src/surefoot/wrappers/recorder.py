@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gzip
 import hashlib
 import inspect
 import os
@@ -133,9 +134,9 @@ class FaultRecorder:
             return None
         contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
         mujoco.mj_saveModel(model, None, contents)
-        path = self.folder / f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb"
+        path = self.folder / f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb.gz"
         if not path.exists():
-            storage.write_atomically(path, contents.tobytes())
+            storage.write_atomically(path, gzip.compress(contents.data, compresslevel=3))
         return path.name
 
 
@@ -162,7 +163,7 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 def recipe_of(env: Any) -> dict[str, Any]:
     """Says how to build the env again, and lists the user's wrappers, which cannot be rebuilt."""
     recipe: dict[str, Any] = {}
-    skipped = []
+    skipped: list[str] = []
     for layer in envs.layers(env):
         if own := vars(layer).get("surefoot_recipe"):
             recipe |= own

@@ -117,10 +117,11 @@ def staggered(
     """
     train_length = episode_length if train_episode_length is None else train_episode_length
     shared = (action_repeat, randomization_fn)
+    # Brax evaluates only each env's first episode, so later starts need not be made.
+    eval_options: dict[str, Any] = options | {"starts": "cached"}
     return {
         "environment": wrap(env, train_length, *shared, stagger=True, **options),
-        # Brax evaluates only each env's first episode, so later starts need not be made.
-        "eval_env": wrap(env, episode_length, *shared, **options | {"starts": "cached"}),
+        "eval_env": wrap(env, episode_length, *shared, **eval_options),
         "wrap_env": False,
         "episode_length": episode_length,
         "action_repeat": action_repeat,

@@ -64,7 +64,7 @@ def conformed(new: State, old: State) -> State:
     """Gives the result of a step the structure and dtypes of its input, or says why it can't."""
     # An env that builds its dicts afresh drops the entries that wrappers have added.
     new = new.replace(info={**old.info, **new.info}, metrics={**old.metrics, **new.metrics})
-    if jax.tree.structure(new) != jax.tree.structure(old):
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
         before, after = (
             {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)}
             for state in (old, new)
