@@ -19,7 +19,7 @@ MODELS = {
     "stiff contact": {
         "options": 'iterations="4" ls_iterations="4"',
         "extra": '<geom name="wall" type="plane" size="1 1 1" pos="0 0 0.95" condim="1"'
-        ' priority="1" solref="-1e11 0"/>',
+        ' priority="1" solref="-1e8 -1"/>',
     },
 }
 

@@ -116,6 +116,16 @@ def test_a_users_class_gets_only_what_it_takes(tmp_path):
         load(f"{tmp_path}/mine.py:Plain")
 
 
+def test_the_manipulation_envs_that_call_clip_by_old_names_are_repaired():
+    from mujoco_playground._src.manipulation.franka_emika_panda_robotiq import push_cube
+
+    env = object.__new__(push_cube.PandaRobotiqPushCube)  # Building it needs the real assets.
+    env._mjx_model = None
+    surefoot.Sanitize(env)
+    quat = jnp.array([1.0, 0, 0, 0])
+    assert env._orientation_error(quat, jnp.roll(quat, 1)) == pytest.approx(np.pi)
+
+
 def test_the_linkage_is_a_stable_closed_loop_at_one_iteration():
     model = load("Linkage", "jax").mj_model
     data, random = mujoco.MjData(model), np.random.default_rng(0)

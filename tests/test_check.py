@@ -59,14 +59,14 @@ def test_faults_are_found_and_located(capsys):
 
 
 def test_a_nan_gradient_is_a_defect():
-    found = defects(surefoot.check(planted.Planted("norm"), precision=False, **SMALL))
+    found = defects(surefoot.check(planted.Planted("norm"), precisions=False, **SMALL))
     assert (
         list(found) == ["gradient"] and f"planted.py:{planted.line_of('norm')}" in found["gradient"]
     )
 
 
 def test_warps_headroom():
-    options = {"gradient": False, "precision": False} | SMALL
+    options = {"gradient": False, "precisions": False} | SMALL
     assert "naconmax=" in defects(surefoot.check(Pile(naconmax=2), **options))["Warp buffers"]
     report = surefoot.check(Pile(naconmax=64), **options)
     assert report.ok and 4 <= report.data["warp_buffers"]["contacts"] <= 24

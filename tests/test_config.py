@@ -38,12 +38,17 @@ def test_overrides_take_their_keys_types():
     config = resolved(
         ROOT / "configs/cartpole_ppo.py",
         *("--config.seed", "3", "--config.num_timesteps=1e6", "--noconfig.stagger"),
-        *("--config.keep=level,goal", "--config.max_grad_norm=None", "--config.assets=2024"),
+        *(
+            "--config.keep=level,goal",
+            "--config.max_grad_norm=None",
+            "--config.log.wandb_project=2024",
+        ),
         "--config.network_factory.policy_hidden_layer_sizes=(8, 8)",
         "--config.env_overrides.reward_config.scales.pose=0.5",
     )
     assert (config.seed, config.num_timesteps, config.stagger) == (3, 10**6, False)
-    assert (config.keep, config.max_grad_norm, config.assets) == (("level", "goal"), None, "2024")
+    assert (config.keep, config.max_grad_norm) == (("level", "goal"), None)
+    assert config.log.wandb_project == "2024"
     assert config.network_factory.policy_hidden_layer_sizes == (8, 8)
     assert config.env_overrides.reward_config.scales.pose == 0.5
 

@@ -19,7 +19,7 @@ def test_wrap_on_two_devices():
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [
-        ("apg", {"env_overrides__dict_obs": True}),
+        ("apg", {"env_overrides__dict_obs": True, "num_envs": 14}),
         pytest.param("ppo", {"env": "BoxDrop", "impl": "jax"}, marks=pytest.mark.slow),
         pytest.param("ppo", {"env": "BoxDrop", "impl": "warp"}, marks=pytest.mark.slow),
     ],

@@ -115,7 +115,7 @@ def test_remat_stores_only_the_carried_state():
 @pytest.mark.slow
 def test_an_unconverged_cg_body_trains_with_finite_gradients(tmp_path):
     flags = ["--config.policy_updates=24", "--config.num_envs=4", "--config.num_eval_envs=4"]
-    command = ["--config", ROOT / "configs/tentacle_apg.py", "--out", tmp_path, *flags]
+    command = ["--config", ROOT / "configs/starfish_apg.py", "--out", tmp_path, *flags]
     finish(start(command, [ROOT / "train/apg.py"]))
     log = log_of(tmp_path)
     assert_finite(log)

@@ -186,6 +186,7 @@ class Changing(Counter):
         (lambda: surefoot.wrap(Counter(), bounds={"obs": 1}), r"surefoot\.Bounds"),
         (lambda: surefoot.wrap(Counter(), remat=True), "need differentiable=True"),
         (lambda: surefoot.wrap(surefoot.wrap(Counter())), "already batched"),
+        (lambda: surefoot.wrap(brax_wrappers.AutoResetWrapper(Counter())), "get_environment"),
         (lambda: surefoot.wrap("CartpoleBalance"), "needs an env"),
         (lambda: surefoot.wrap(Changing(extra=1.0)), "structure of .*extra"),
         (lambda: surefoot.wrap(Changing(phase=0.5)), "phase.* is int32"),
@@ -200,3 +201,18 @@ def test_repr_shows_the_stack():
     assert repr(surefoot.wrap(Counter())) == (
         "AutoReset(Batch(Episode(Sanitize(TerminateOnFault(ReportOverflow(Precision(Counter)))))))"
     )
+
+
+def test_a_users_wrapper_may_reshape_the_observation_around_ours():
+    class Doubled(surefoot.Wrapper):
+        def reset(self, rng):
+            return self.doubled(self.env.reset(rng))
+
+        def step(self, state, action):
+            return self.doubled(self.env.step(state, action))
+
+        def doubled(self, state):
+            return state.replace(obs=jnp.tile(state.obs, 2))
+
+    _, states = rollout(surefoot.wrap(Doubled(surefoot.Sanitize(Counter())), 2), idle(2, 1))
+    assert states.obs[:, 0].tolist() == [[1, 1], [0, 0]]

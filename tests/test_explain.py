@@ -73,7 +73,7 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
 
 def test_a_contact_is_named_by_its_pair(impl, tmp_path):
     env = surefoot.envs.load(PLANTED, impl, cause="stiff contact")
-    assert faults_of(env, tmp_path)
+    assert faults_of(env, tmp_path, bounds=surefoot.Bounds(qvel=100))
     assert "the contact between geom 'wall' and geom 'ball'" in locate(tmp_path, None).where
 
 

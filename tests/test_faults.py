@@ -200,3 +200,19 @@ def test_the_host_hears_only_of_faults_even_under_an_outer_vmap():
     jax.block_until_ready(step(state, actions.at[1, 2].set(NAN)))
     jax.effects_barrier()
     assert [(x.fault.tolist(), x.episodes) for x in incidents] == [([0, 0, Fault.ACTION], 4)]
+
+
+def test_a_cache_reports_a_bad_start_once():
+    _, states = rollout(surefoot.wrap(BadStarts(), 2, starts="cached"), jnp.zeros((6, 16, 1)))
+    assert states.info["fault"][0].any() and not states.info["fault"][1:].any()
+
+
+def test_a_wild_value_does_not_live_on_in_a_kept_entry():
+    class Remembering(Counter):
+        def step(self, state, action):
+            level = jnp.maximum(state.info["level"], 1e7 * action[0])
+            return state.replace(obs=level[None], info=state.info | {"level": level})
+
+    actions = jnp.zeros((3, 1, 1)).at[1].set(1)
+    _, states = rollout(surefoot.wrap(Remembering(), 9, keep="level"), actions)
+    assert states.info["fault"][:, 0].tolist() == [0, Fault.OBS, 0]

@@ -46,6 +46,18 @@ def test_the_matmuls_that_mjx_pins_are_reached_too():
         assert all("HIGHEST" in line for line in matmuls(mjx.collision, model, data))
 
 
+def test_the_outermost_physics_setting_wins():
+    class Reporting(surefoot.Wrapper):
+        def reset(self, rng):
+            seen.append((self.mjx_model.opt.iterations, self.mjx_model.opt.ls_iterations))
+            return self.env.reset(rng)
+
+    seen, env = [], Reporting(surefoot.envs.load("PushPuck", "jax"))
+    env = surefoot.TunePhysics(env, iterations=2, ls_iterations=3)
+    jax.eval_shape(surefoot.TunePhysics(env, iterations=40).reset, keys(1)[0])
+    assert seen == [(40, 3)]
+
+
 def test_the_default_policy_leaves_matmuls_alone():
     env = surefoot.Precision(surefoot.envs.load("PushPuck", "jax"), "default")
     assert any("DEFAULT" in line for line in matmuls(env.reset, keys(1)[0]))

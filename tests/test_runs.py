@@ -120,6 +120,24 @@ def test_damage_and_newer_formats_get_a_clear_error_and_change_nothing(run, dama
     assert contents(run) == before
 
 
+def test_a_failed_resume_keeps_the_config_and_a_rolled_back_one_keeps_the_log(run, capsys):
+    config, log = (run / "config.json").read_bytes(), (run / "metrics.jsonl").read_bytes()
+    assert "keep names" in error_of(
+        resume(run, "--config.num_timesteps=1e5", "--config.keep=x"), capsys
+    )
+    assert (run / "config.json").read_bytes() == config
+
+    shutil.rmtree(checkpoints.folders_in(run)[-1])
+    assert main(resume(run)) == 0
+    assert (run / "metrics.1.jsonl").read_bytes() == log
+    assert log_of(run)[-1] == checkpoints.find(run).header["metrics"]
+
+
+@pytest.mark.parametrize("name", ["checkpoints", "checkpoints/7"])
+def test_a_run_may_lie_in_a_folder_named_checkpoints(name, finished, tmp_path):
+    assert checkpoints.find(shutil.copytree(finished, tmp_path / name)).step == 12_800
+
+
 def test_a_full_disk_damages_nothing(run, monkeypatch, capsys):
     sync = os.fsync
 

@@ -1,19 +1,26 @@
 """Finds and runs users' Python files: their configs and their envs."""
 
+import contextlib
 import hashlib
 import importlib.util
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
 from surefoot.errors import SurefootError, one_line, suggest
 
 
+def found_path(name: str) -> Path:
+    """Reads `~`, and backslashes in a path that was written on Windows."""
+    path = Path(name).expanduser()
+    return path if path.exists() else Path(name.replace("\\", "/")).expanduser()
+
+
 def existing_file(name: str) -> Path:
-    for path in (Path(name).expanduser(), Path(name.replace("\\", "/"))):
-        if path.is_file():
-            return path
+    if (path := found_path(name)).is_file():
+        return path
     siblings = [str(other) for other in path.parent.glob(f"*{path.suffix}")]
     hint = suggest(name, siblings) if siblings else f"The working folder is {Path.cwd()}."
     raise SurefootError(f"There is no file {name}. {hint}")
@@ -32,14 +39,24 @@ def import_file(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # Last, so that it cannot shadow an installed package.
     try:
-        # From source: Python's bytecode cache misses an edit made within the same second.
-        exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    except Exception as error:
+        with explained(f"Could not run {path}", str(path)):
+            # From source: Python's bytecode cache misses an edit made within the same second.
+            exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except SurefootError:
         del sys.modules[name]
-        raise SurefootError(f"Could not run {_place(path, error)}: {one_line(error)}") from error
+        raise
     return module
 
 
-def _place(path: Path, error: Exception) -> str:
-    lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-    return f"{path}, line {lines[-1]}" if lines else str(path)
+@contextlib.contextmanager
+def explained(problem: str, file: str) -> Iterator[None]:
+    """Turns an exception from a user's file into one line that says where in the file it arose."""
+    try:
+        yield
+    except SurefootError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if Path(frame.filename).name == Path(file).name]
+        place = f", line {lines[-1]}" if lines else ""
+        raise SurefootError(f"{problem}{place}: {one_line(error)}") from error

@@ -70,7 +70,7 @@ def explain(options: Namespace) -> None:
     runtime.prepare({})
     records = explanation.find_records(options.path)
     with _only_json_on_stdout(options):
-        gradient = dropped_gradients.explain(options.path)
+        gradient = dropped_gradients.explain(options.path, options.env)
         report = explanation.explain(records[0], options.env) if records else None
     parts = [str(x) for x in (report, gradient) if x] or [f"{options.path} holds no fault records."]
     if len(records) > 1:
@@ -84,24 +84,18 @@ def explain(options: Namespace) -> None:
 
 
 def check(options: Namespace) -> int:
-    from surefoot.train import config_sources, runtime
+    from surefoot.train import config_sources, preflight, runtime
 
     settings = config_sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
-    runtime.prepare(settings | {"precision": "float32"})
-
-    from surefoot.diagnose import checks
-    from surefoot.envs import recipes
-    from surefoot.train import config
-
+    runtime.prepare(settings)
     with _only_json_on_stdout(options):
-        resolved = config.resolve(settings.get("algorithm", "ppo"), settings, check_sizes=False)
-        report = checks.check(
-            recipes.build(config.recipe(resolved, options.num_envs)),
-            num_envs=options.num_envs,
+        report = preflight.check_config(
+            settings,
+            options.num_envs,
             steps=options.steps,
             gradient=not options.no_gradient,
-            precision=not options.no_precision,
+            precisions=not options.no_precision,
         )
     _show(options, report.to_dict(), str(report))
     return 0 if report.ok else 1

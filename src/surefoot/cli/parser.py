@@ -49,7 +49,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, Any]:
             name, actions.train, f"Train with Brax's {name.upper()}.", takes_overrides=True
         )
         sub.add_argument("--config", metavar="FILE_OR_ENV", help="a config file, or an env's name")
-        sub.add_argument("--out", type=Path, metavar="RUN", help="default: a new folder in runs/")
+        sub.add_argument("--out", type=_path, metavar="RUN", help="default: a new folder in runs/")
         sub.add_argument("--resume", action="store_true", help="go on with the run in --out")
         sub.add_argument("--trial", action="store_true", help="shrink the run to try it on a CPU")
         sub.add_argument("--coordinator", metavar="HOST:PORT", help="process 0, for several hosts")
@@ -62,20 +62,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, Any]:
     sub.add_argument("--impl", help="jax or warp; default: as in training")
     sub.add_argument("--precision", help="default, float32 or float64; default: as in training")
     sub.add_argument(
-        "--video", nargs="?", const=True, type=Path, metavar="FILE", help="default: RUN/video.mp4"
+        "--video", nargs="?", const=True, type=_path, metavar="FILE", help="default: RUN/video.mp4"
     )
     sub.add_argument("--json", action="store_true")
 
     sub = command("export", actions.export, "Write a run's policy as ONNX, and check it.")
     _add_run_arguments(sub)
-    sub.add_argument("--out", type=Path, metavar="FILE", help="default: RUN/policy.onnx")
+    sub.add_argument("--out", type=_path, metavar="FILE", help="default: RUN/policy.onnx")
 
     sub = command("plot", actions.plot, "Plot the curves of one or more runs together.")
-    sub.add_argument("runs", nargs="+", type=Path, metavar="RUN")
-    sub.add_argument("--out", type=Path, default=Path("curves.png"), metavar="FILE")
+    sub.add_argument("runs", nargs="+", type=_path, metavar="RUN")
+    sub.add_argument("--out", type=_path, default=Path("curves.png"), metavar="FILE")
 
     sub = command("explain", actions.explain, "Replay a fault, find its cause and try the cures.")
-    sub.add_argument("path", type=Path, metavar="RUN_OR_RECORD")
+    sub.add_argument("path", type=_path, metavar="RUN_OR_RECORD")
     sub.add_argument("--env", help="the env's name, if the record cannot rebuild it")
     sub.add_argument("--view", action="store_true", help="open the state in MuJoCo's viewer")
     sub.add_argument("--json", action="store_true")
@@ -115,8 +115,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
+def _path(text: str) -> Path:
+    return Path(text).expanduser()  # The shell leaves the ~ of --out=~/runs alone.
+
+
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or one checkpoint")
+    parser.add_argument("run", type=_path, metavar="RUN", help="a run's folder, or one checkpoint")
     parser.add_argument("--checkpoint", choices=("latest", "best"), default="latest")
 
 

@@ -10,21 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
-from surefoot.diagnose import explanation, gradients, precisions, variants
+from surefoot.diagnose import explanation, gradients, variants
 from surefoot.diagnose.findings import Report
+from surefoot.diagnose.precisions import compare
 from surefoot.envs import recipes
 from surefoot.errors import SurefootError, one_line, require_count
 from surefoot.physics import buffers
-from surefoot.upstream import envs, warp
-from surefoot.wrappers import Fault, FaultRecorder, Precision, TerminateOnFault, wrap
+from surefoot.upstream import envs, stepping, warp
+from surefoot.wrappers import Bounds, Fault, FaultRecorder, Precision, TerminateOnFault, wrap
 from surefoot.wrappers.state import physics_of
 
 _HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
 _TIGHT = 0.9
+_CACHED: dict[str, Any] = {"starts": "cached"}  # It spares compiling the reset a second time.
 
 
 def check(
-    env: Any, *, num_envs: int = 16, steps: int = 100, gradient: bool = True, precision: bool = True
+    env: Any,
+    *,
+    num_envs: int = 16,
+    steps: int = 100,
+    gradient: bool = True,
+    precisions: bool = True,
+    **options: Any,
 ) -> Report:
     """Examines an env. In a test: `report = surefoot.check(env); assert report.ok, report`.
 
@@ -33,37 +41,42 @@ def check(
         num_envs: the size of the batched rollouts.
         steps: their length, under random actions and again under extreme ones.
         gradient: also try a gradient.
-        precision: also compare the precision policies.
+        precisions: also compare the precision policies.
+        **options: as you give them to `wrap`, such as `bounds` or `randomization_fn`.
     """
     require_count("num_envs", num_envs)
     require_count("steps", steps)
     if isinstance(env, str):
         env = recipes.build({"env": env, "num_envs": num_envs})
     report = Report()
-    if not _check_contract(env, report):
+    if not _check_contract(env, report, options):
         return report
-    _check_rollouts(env, report, num_envs, steps)
+    _check_rollouts(env, report, num_envs, steps, options)
 
-    twin = variants.on_jax_backend(env) if gradient or precision else env
+    twin = variants.on_jax_backend(env) if gradient or precisions else env
     if twin is None:
         report.add("gradient, precision", "note", "not tried: they need this env on impl='jax'")
         return report
     if gradient:
         _check_gradient(twin, report)
-    if precision and isinstance(envs.model_of(twin), mjx.Model):
-        _compare_precisions(twin, report, num_envs, steps)
+    if precisions and isinstance(envs.model_of(twin), mjx.Model):
+        _compare_precisions(twin, report, num_envs, steps, options.get("bounds"))
     return report
 
 
-def _check_contract(env: Any, report: Report) -> bool:
+def _check_contract(env: Any, report: Report, options: dict[str, Any]) -> bool:
     def trace(keys: jax.Array) -> Any:
-        wrapped = wrap(env, 10, starts="cached")
+        wrapped = wrap(env, 10, **options | _CACHED)
         return wrapped.step(wrapped.reset(keys), jnp.zeros((2, env.action_size)))
 
     attributes = [dict(vars(layer)) for layer in envs.layers(env)]
     try:
-        with jax.checking_leaks():
-            state = jax.eval_shape(trace, jax.random.split(jax.random.PRNGKey(0), 2))
+        keys = jax.random.split(jax.random.PRNGKey(0), 2)
+        state = jax.eval_shape(trace, keys)
+        # Looking for leaks turns off JAX's caches, and MJX would then take minutes to trace.
+        no_step, no_forward = (stepping.around(name, _skipped) for name in ("step", "forward"))
+        with no_step, no_forward, jax.checking_leaks():
+            jax.eval_shape(lambda keys: trace(keys), keys)
         for name in ("reward", "done"):
             if shape := getattr(state, name).shape[1:]:
                 raise SurefootError(f"{name} must be a scalar; it has shape {shape}.")
@@ -90,6 +103,10 @@ def _check_contract(env: Any, report: Report) -> bool:
     return True
 
 
+def _skipped(_physics: Any, _model: Any, data: Any) -> Any:
+    return data
+
+
 def _with_place(error: Exception, env: Any) -> str:
     names = {type(layer).__module__ for layer in envs.layers(env)}
     frames = traceback.walk_tb(error.__traceback__)
@@ -99,20 +116,24 @@ def _with_place(error: Exception, env: Any) -> str:
     return one_line(error) + (f" ({own[-1][0]}:{own[-1][1]})" if own else "")
 
 
-def _check_rollouts(env: Any, report: Report, num_envs: int, steps: int) -> None:
+def _check_rollouts(
+    env: Any, report: Report, num_envs: int, steps: int, options: dict[str, Any]
+) -> None:
     random = np.random.default_rng(0)
     shape = (steps, num_envs, env.action_size)
     signs = random.choice([-1.0, 1.0], shape)[np.arange(steps) // _HOLD]
     actions = {"random": random.uniform(-1, 1, shape), "extreme": signs}
     actions = {kind: values.astype(np.float32) for kind, values in actions.items()}
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
-    single = TerminateOnFault(Precision(env))
+    single = TerminateOnFault(
+        Precision(env, options.get("precision", "float32")), options.get("bounds")
+    )
     batched, alone = [], jax.jit(single.step)
 
     with tempfile.TemporaryDirectory() as folder:
         recorder = FaultRecorder(folder, limit=1)
         wrapped = wrap(
-            env, steps, starts="cached", record_faults=recorder, on_incident=lambda _: None
+            env, steps, record_faults=recorder, on_incident=lambda _: None, **options | _CACHED
         )
         first, step = jax.jit(wrapped.reset)(keys), jax.jit(wrapped.step)
         for kind, sequence in actions.items():
@@ -198,9 +219,11 @@ def _check_gradient(env: Any, report: Report) -> None:
         report.add("gradient", "note", "not tried: no step had finite values")
 
 
-def _compare_precisions(env: Any, report: Report, num_envs: int, steps: int) -> None:
+def _compare_precisions(
+    env: Any, report: Report, num_envs: int, steps: int, bounds: Bounds | None
+) -> None:
     try:
-        results = precisions.compare(env, num_envs, steps)
+        results = compare(env, num_envs, steps, bounds=bounds)
     except (TypeError, ValueError) as error:
         report.add("precision", "warning", f"this env cannot run in float64: {one_line(error)}")
         return

@@ -38,6 +38,8 @@ def examine() -> Report:
         lines = child.stderr.strip().splitlines() or [f"exit status {child.returncode}"]
         unknown = [line for line in lines if "XLA_FLAGS" in line]
         fix = "Remove it from XLA_FLAGS." if unknown else "Reinstall into a new environment."
+        if "JAX_PLATFORMS" in lines[-1]:
+            fix = "Unset JAX_PLATFORMS, or name a platform that this machine has."
         report.add("start-up", "defect", f"{(unknown or lines)[-1].rpartition('] ')[2]} {fix}")
     else:
         _add_runtime(report, json.loads(child.stdout.splitlines()[-1]))
@@ -64,7 +66,8 @@ def check_versions(
 
     report.add("NVIDIA driver", "note", driver or "none")
     if not plugins:
-        hint = "none, so JAX cannot use this GPU. Run: pip install 'jax[cuda13]'"
+        cuda = "13" if driver and _numbers(driver)[0] >= _MINIMUM_DRIVERS["13"] else "12"
+        hint = f"none, so JAX cannot use this GPU. Run: pip install 'jax[cuda{cuda}]'"
         report.add("CUDA plugin", "warning" if driver else "note", hint if driver else "none")
     for cuda, version in plugins.items():
         if version != versions["jaxlib"]:

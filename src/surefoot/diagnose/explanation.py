@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from surefoot import storage
 from surefoot.diagnose import cures, lead_up, referee, stages
 from surefoot.diagnose.provenance import Origin
 from surefoot.diagnose.recorded_model import RecordedModel
@@ -17,6 +18,7 @@ from surefoot.errors import SurefootError, one_line
 from surefoot.physics import buffers
 from surefoot.upstream import envs
 from surefoot.wrappers import Fault, records
+from surefoot.wrappers.recorder import model_file
 
 
 @dataclasses.dataclass
@@ -188,15 +190,30 @@ def _rebuilt(record: records.FaultRecord, name: str | None, report: Explanation)
     try:
         if recipe["env"] is None:
             raise SurefootError("its class is defined in a script or a notebook")
-        return recipes.build(recipe)
+        env = recipes.build(recipe)
+        if not name and _has_another_model(env, record):
+            raise SurefootError("its model is not the one that was recorded")
+        return env
     except SurefootError as error:
         if name or not (record.header["model"] and "physics/qpos" in record.arrays):
-            raise SurefootError(f"Cannot rebuild the env: {error} Name it with --env.") from error
+            raise SurefootError(f"Cannot rebuild the env ({error}). Name it with --env.") from error
         report.notes.append(
             f"Only the saved model was replayed, because the env could not be rebuilt ({error}). "
             "To replay its code too, name it with --env."
         )
         return RecordedModel(record)
+
+
+def _has_another_model(env: Any, record: records.FaultRecord) -> bool:
+    """Its XML may have been edited, or its constructor given arguments that no record holds."""
+    header, model = record.header, envs.mj_model_of(env)
+    if not header["model"] or header["versions"]["mujoco"] != storage.version_of("mujoco"):
+        return False
+    if model is not None and model_file(model)[0] == header["model"]:
+        return False
+    # Another processor can round a compiled model differently.
+    saved = referee.saved_model(record)
+    return model is None or not referee.are_alike(model, saved)
 
 
 def _save_files(env: Any, model: Any, record: records.FaultRecord, report: Explanation) -> None:

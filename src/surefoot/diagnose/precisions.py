@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.diagnose import variants
 from surefoot.physics.precision import POLICIES
-from surefoot.wrappers import Batch, Precision, TerminateOnFault
+from surefoot.wrappers import Batch, Bounds, Precision, TerminateOnFault
 from surefoot.wrappers.state import State, physics_of
 
 DRIFT_STEPS = 10  # Over longer, chaos hides what the arithmetic did.
@@ -42,18 +42,20 @@ class PolicyResult:
     holds: bool
 
 
-def compare(env: Any, num_envs: int = 16, steps: int = 50, rounds: int = 3) -> list[PolicyResult]:
+def compare(
+    env: Any, num_envs: int = 16, steps: int = 50, rounds: int = 3, bounds: Bounds | None = None
+) -> list[PolicyResult]:
     """Returns the cheapest policy first. The env must be on the JAX backend."""
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
     random = np.random.default_rng(0)
     actions = random.uniform(-1, 1, (steps, num_envs, env.action_size)).astype(np.float32)
     emulates = not variants.device_has_tf32()
-    start = jax.jit(Batch(TerminateOnFault(Precision(env))).reset)(keys)
+    start = jax.jit(Batch(TerminateOnFault(Precision(env), bounds)).reset)(keys)
 
     programs = {}
     for policy in POLICIES:
         with variants.arithmetic(env, policy, emulates and policy == "default"):
-            batch = Batch(TerminateOnFault(Precision(env, policy)))
+            batch = Batch(TerminateOnFault(Precision(env, policy), bounds))
             first = variants.recast(start, jax.eval_shape(batch.reset, keys))
             programs[policy] = (_rollout(batch).lower(first, actions).compile(), first)
 

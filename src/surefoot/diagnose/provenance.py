@@ -81,7 +81,8 @@ def explain_gradient(fn: Callable[..., Any], *args: Any) -> Origin | None:
     def total(*args: Any) -> Any:
         return sum(jnp.sum(leaf) for leaf in jax.tree.leaves(fn(*args)) if is_float(leaf))
 
-    origin = origin_of_value(jax.grad(total, allow_int=True), *args)
+    # Traced first, so that each operation of the derivative has the call stack of the original.
+    origin = origin_of_value(jax.grad(jax.jit(total), allow_int=True), *args)
     return origin and dataclasses.replace(origin, backward=True)
 
 
@@ -105,6 +106,7 @@ class _Tracker:
     def __init__(self, bound: float) -> None:
         self._bound = bound
         self.origins: list[Origin] = []
+        self._written_as: dict[Any, str] = {}  # The first operation with each call stack.
 
     def run(self, program: Any, inputs: list[_Value], within: Any) -> list[_Value]:
         """`within` is the call of a JAX function that this program implements, if any."""
@@ -129,6 +131,9 @@ class _Tracker:
         if name == "cond":
             return self.run(eqn.params["branches"][int(inputs[0].array)], inputs[1:], within)
 
+        moves = name in _MOVES or name == "convert_element_type"
+        if not moves:
+            self._written_as.setdefault(jaxprs.call_stack(eqn), eqn.params.get("name") or name)
         arrays = jaxprs.run(eqn, [value.array for value in inputs])
         masks = [self._bad(array) for array in arrays]
         if all(mask is None for mask in masks):
@@ -137,7 +142,6 @@ class _Tracker:
             return self._scan(eqn, inputs, within)
 
         inherited = _inherited(eqn, inputs, arrays)
-        moves = name in _MOVES or name == "convert_element_type"
         outputs = []
         for array, mask, origins in zip(arrays, masks, inherited, strict=True):
             if mask is not None:
@@ -171,7 +175,7 @@ class _Tracker:
         return mask if mask.any() else None
 
     def _new_origin(self, eqn: Any, within: Any) -> int:
-        operation = eqn.params.get("name") or eqn.primitive.name
+        operation = self._written_as.get(jaxprs.call_stack(eqn), eqn.primitive.name)
         if within is not None:
             function = within.params["name"].lstrip("_")
             operation = (

@@ -111,13 +111,23 @@ def _with_spare_keyframe(model: mujoco.MjModel, env: Any) -> mujoco.MjModel | No
         return None
     if (keyed.nq, keyed.nbody, keyed.ngeom) != (model.nq, model.nbody, model.ngeom):
         return None
-    for name in dir(model):
-        ours, theirs = getattr(model, name), getattr(keyed, name)
-        if isinstance(ours, np.ndarray) and ours.dtype.kind == "f" and ours.shape == theirs.shape:
-            theirs[...] = ours
+    for name in _float_arrays(model):
+        if getattr(model, name).shape == getattr(keyed, name).shape:
+            getattr(keyed, name)[...] = getattr(model, name)
     for name in (*OPTIONS, "gravity"):
         setattr(keyed.opt, name, getattr(model.opt, name))
     return keyed
+
+
+def are_alike(first: mujoco.MjModel, second: mujoco.MjModel) -> bool:
+    pairs = [(getattr(first, name), getattr(second, name)) for name in _float_arrays(first)]
+    pairs += [(getattr(first.opt, name), getattr(second.opt, name)) for name in OPTIONS]
+    return all(np.shape(a) == np.shape(b) and np.allclose(a, b, atol=1e-6) for a, b in pairs)
+
+
+def _float_arrays(model: mujoco.MjModel) -> list[str]:
+    values = {name: getattr(model, name) for name in dir(model)}
+    return [name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
 
 
 def _set(data: mujoco.MjData, fields: dict[str, np.ndarray], names: tuple[str, ...]) -> None:

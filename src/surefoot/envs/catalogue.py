@@ -1,6 +1,7 @@
 """The envs that load by name."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.envs import user_files
@@ -10,12 +11,12 @@ from surefoot.envs.box_levels import BoxLevels
 from surefoot.envs.linkage import Linkage
 from surefoot.envs.push import PushPuck
 from surefoot.envs.reference import ReferenceEnv
-from surefoot.envs.tentacle import Tentacle
+from surefoot.envs.starfish import Starfish
 from surefoot.errors import SurefootError, suggest
 from surefoot.upstream import brax_envs, playground
 
 REFERENCE_ENVS: dict[str, type[ReferenceEnv]] = {
-    env.__name__: env for env in (BoxDrop, BoxLevels, Linkage, PushPuck, Tentacle)
+    env.__name__: env for env in (BoxDrop, BoxLevels, Linkage, PushPuck, Starfish)
 }
 
 
@@ -46,13 +47,22 @@ def look_up(name: str) -> Entry:
     return entries[name]
 
 
-def randomizer(name: str) -> Callable[..., Any] | None:
+def randomizer(name: str, assets: str | None = None) -> Callable[..., Any] | None:
     """Returns an env's `(model, rng) -> (batched model, in_axes)`, if it has one.
 
-    That is Playground's, or the static method `domain_randomize` of the env's class.
+    That is Playground's, or the static method `domain_randomize` of the env's class. `assets` is
+    as for `load`: the hands' randomizers load their robot again.
     """
     if user_files.is_file_name(name):
         return getattr(user_files.find_class(name), "domain_randomize", None)
     if look_up(name).suite == "surefoot":
         return getattr(REFERENCE_ENVS[name], "domain_randomize", None)
-    return playground.randomizer(name)
+    stock = playground.randomizer(name)
+    if stock is None or assets is None:
+        return stock
+
+    def randomize(model: Any, rng: Any) -> Any:
+        with playground.menagerie_at(Path(assets).expanduser().absolute()):
+            return stock(model, rng)
+
+    return randomize

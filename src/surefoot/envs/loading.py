@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 import os
+import warnings
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ from surefoot import nested
 from surefoot.envs import assets as robot_assets
 from surefoot.envs import user_files
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
-from surefoot.errors import SurefootError, require_choice, require_count, suggest
+from surefoot.errors import SurefootError, SurefootWarning, require_choice, require_count, suggest
+from surefoot.python_files import explained
 from surefoot.upstream import brax_envs, envs, playground, warp
 
 IMPLS = ("jax", "warp")
@@ -42,8 +44,8 @@ def load(
         impl: "jax" or "warp". By default, Warp on a GPU and JAX otherwise.
         placeholder_meshes: load G1 or Go1 offline, with stand-ins for their visual meshes.
         assets: a clone of MuJoCo Menagerie. Without it, the first robot downloads one.
-        num_envs: how many envs will share a device. It sizes Warp's contact buffer, unless
-            `overrides` sets `naconmax`.
+        num_envs: how many envs will share a device. It sizes the Warp contact buffer of an env
+            from the catalogue, unless `overrides` sets `naconmax`.
         **overrides: for the env's config, nested or with dotted keys, or for its constructor.
     """
     if not isinstance(name, str):
@@ -54,7 +56,9 @@ def load(
         require_count("num_envs", num_envs)
 
     if user_files.is_file_name(name):
-        env = _construct(user_files.find_class(name), impl, overrides)
+        cls = user_files.find_class(name)
+        with explained(f"Could not build {name}", name.rpartition(":")[0]):
+            env = _construct(cls, impl, overrides)
     elif (entry := look_up(name)).suite == "brax":
         if impl == "warp":
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
@@ -72,18 +76,24 @@ def load(
         else:
             env = robot_assets.build_with_assets(name, build, assets)
         # Playground sizes the buffer for the thousands of envs that it was tuned with.
-        tuned_envs = playground.tuned_ppo(name).get("num_envs", 1)
-        per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
-        _size_contacts(env, per_env, num_envs, overrides)
+        if tuned_envs := playground.tuned_ppo(name).get("num_envs"):
+            per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
+            _size_contacts(env, per_env, num_envs, overrides)
+        if name in playground.KEPT_INFO:
+            env.keep = playground.KEPT_INFO[name]
 
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
-    if envs.uses_warp(env):
-        warp.repair_large_scalars()
+    envs.repair(env)
+    actual = "warp" if envs.uses_warp(env) else "jax"
+    if impl not in (None, actual) and envs.model_of(env) is not None:
+        message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
+        warnings.warn(message, SurefootWarning, stacklevel=2)
+    if actual == "warp":
         envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
     vars(env)["surefoot_recipe"] = {
         "env": user_files.absolute_name(name),
-        "impl": "warp" if envs.uses_warp(env) else "jax",
+        "impl": actual,
         "placeholder_meshes": placeholder_meshes,
         "assets": assets and os.path.abspath(os.path.expanduser(assets)),
         "num_envs": num_envs,
@@ -130,12 +140,7 @@ def _flat_overrides(config: ConfigDict, overrides: dict[str, Any]) -> dict[str, 
 
 def _construct(cls: Any, impl: str | None, overrides: dict[str, Any]) -> Any:
     signature = inspect.signature(cls)
-    named = {
-        key: parameter
-        for key, parameter in signature.parameters.items()
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    }
-    takes_any = any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values())
+    named, takes_any = _parameters(cls)
     arguments = {key: value for key, value in overrides.items() if key in named}
     rest = {key: value for key, value in overrides.items() if key not in named}
     if "impl" in named:
@@ -157,6 +162,21 @@ def _construct(cls: Any, impl: str | None, overrides: dict[str, Any]) -> Any:
     except TypeError as error:
         raise SurefootError(f"{cls.__name__} is {error}. Give it as an override.") from error
     return cls(**arguments)
+
+
+def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The arguments that a class takes, through `**kwargs` too, and whether it takes any at all."""
+    named: dict[str, inspect.Parameter] = {}
+    for owner in getattr(cls, "__mro__", (cls, object))[:-1]:
+        parameters = inspect.signature(owner).parameters.values()
+        starred = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+        own = {p.name: p for p in parameters if p.kind not in starred}
+        # Of a base class, only a default config is sure not to be passed by the subclass itself.
+        inherited = {k: p for k, p in own.items() if isinstance(p.default, ConfigDict)}
+        named = (own if owner is cls else inherited) | named
+        if not any(p.kind == p.VAR_KEYWORD for p in parameters):
+            return named, owner is not cls
+    return named, True
 
 
 def _default_config(cls: Any, parameters: dict[str, inspect.Parameter]) -> ConfigDict | None:

@@ -65,7 +65,8 @@ def _solution_jvp(precision: str | None, primals: Any, tangents: Any) -> Any:
     changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
 
     def forces_of_inputs(varied: dict[int, jax.Array]) -> Any:
-        model, data = structure.unflatten(varied.get(i, x) for i, x in enumerate(leaves))
+        merged = [varied.get(i, x) for i, x in enumerate(leaves)]
+        model, data = jax.tree.unflatten(structure, merged)
         return solver.forces_at(model, data, qacc)
 
     with jax.default_matmul_precision(precision):

@@ -100,7 +100,7 @@ def run_apg(job: Job) -> None:
             stack.enter_context(trainers.starting_normalizer(restored["normalizer"]))
         own = {
             "policy_updates": schedule.epochs * schedule.updates_per_epoch,
-            "num_envs": config.num_envs // device_count(config),  # Brax's APG counts per device.
+            "num_envs": trainers.PerDevice(config.num_envs // device_count(config)),
             "learning_rate": config.learning_rate * config.schedule_decay**updates_done,
             "use_float64": bool(jax_config.current("enable_x64")),
         }

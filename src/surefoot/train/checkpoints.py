@@ -117,8 +117,9 @@ def remove(checkpoint: Checkpoint) -> None:
 
 def folders_in(run: Path) -> list[Path]:
     """A run's checkpoint folders, oldest first."""
-    parent = run if run.name == run_folder.CHECKPOINTS else run / run_folder.CHECKPOINTS
-    folders = [path for path in parent.glob("*") if path.name.isdigit()]
+    is_inner = run.name == run_folder.CHECKPOINTS and not run_folder.holds_run(run)
+    parent = run if is_inner else run / run_folder.CHECKPOINTS
+    folders = [path for path in parent.glob("*") if _is_checkpoint(path)]
     return sorted(folders, key=lambda path: int(path.name))
 
 
@@ -130,7 +131,7 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
         path = path.parent
     if not path.is_dir():
         raise SurefootError(f"There is no run or checkpoint at {path}.")
-    if (path / _HEADER).exists() or path.parent.name == run_folder.CHECKPOINTS:
+    if (path / _HEADER).exists() or _is_checkpoint(path):
         return read(path)
     if (path / run_folder.CONFIG).exists():
         run_folder.require_readable(path)
@@ -149,6 +150,12 @@ def read(folder: Path) -> Checkpoint:
         raise _damaged(folder, f"{_HEADER} is unreadable") from error
     storage.require_format(folder, header, FORMAT_VERSION)
     return Checkpoint(folder, header)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """By its place and name alone, so that a damaged one is still recognized."""
+    is_placed = path.name.isdigit() and path.parent.name == run_folder.CHECKPOINTS
+    return is_placed and not run_folder.holds_run(path)
 
 
 def _damaged(folder: Path, how: str) -> SurefootError:

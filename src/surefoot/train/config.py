@@ -12,9 +12,10 @@ from surefoot.envs import loading, randomizer, user_files
 from surefoot.envs.catalogue import look_up
 from surefoot.errors import SurefootError, require_choice, require_count, require_positive, suggest
 from surefoot.physics.precision import require_possible
+from surefoot.python_files import found_path
 from surefoot.train import defaults
 from surefoot.train.config_sources import parsed
-from surefoot.upstream import playground
+from surefoot.upstream import envs, playground
 
 _CHOICES = {
     "impl": ("auto", *loading.IMPLS),
@@ -47,7 +48,8 @@ def resolve(algorithm: str, given: dict[str, Any], check_sizes: bool = True) -> 
     values = defaults.values(algorithm)
     if algorithm == "ppo":
         tuned = nested.flatten(playground.tuned_ppo(str(given.get("env"))))
-        given = {k: v for k, v in tuned.items() if k not in _NOT_TAKEN_FROM_PLAYGROUND} | given
+        skipped = {*_NOT_TAKEN_FROM_PLAYGROUND, *({"action_repeat"} & set(overrides))}
+        given = {key: value for key, value in tuned.items() if key not in skipped} | given
     values |= {key: _typed(key, value, schema) for key, value in given.items()}
     _check_values(values)
 
@@ -57,6 +59,21 @@ def resolve(algorithm: str, given: dict[str, Any], check_sizes: bool = True) -> 
     if check_sizes:
         _check_sizes(config)
     return config.lock()
+
+
+def settle_from_env(config: ConfigDict, env: Any) -> None:
+    """Fills in the keys that are left to the env."""
+    own = envs.config_of(env)
+    config.impl = "warp" if envs.uses_warp(env) else "jax"
+    config.episode_length = config.episode_length or int(own.get("episode_length", 1000))
+    config.train_episode_length = config.train_episode_length or config.episode_length
+    config.action_repeat = config.action_repeat or int(own.get("action_repeat", 1))
+    if config.algorithm == "apg" and config.horizon_length % config.action_repeat:
+        nearest = _nearest_multiple(config.horizon_length, config.action_repeat)
+        raise SurefootError(
+            f"action_repeat={config.action_repeat} must divide horizon_length="
+            f"{config.horizon_length}. The nearest that works is horizon_length={nearest}."
+        )
 
 
 def device_count(config: ConfigDict) -> int:
@@ -139,6 +156,8 @@ def _check_values(values: dict[str, Any]) -> None:
             require_positive(key, value)
         elif key in _SHARES and not 0 <= value <= 1:
             raise SurefootError(f"{key} must be from 0 to 1; got {value}.")
+        elif key == "adam_b" and not (len(value) == 2 and all(0 <= b < 1 for b in value)):
+            raise SurefootError(f"adam_b must be two numbers from 0 up to 1; got {value}.")
         elif key.endswith("layer_sizes"):
             for size in value:
                 require_count(f"Each of {key}", size)
@@ -152,7 +171,10 @@ def _settle_choices(config: ConfigDict) -> None:
     require_possible(config.precision, config.impl)
     if config.algorithm == "apg" and config.impl == "warp":
         raise SurefootError('APG needs gradients, and Warp has none. Use impl="jax".')
+    # So that the run opens from any working folder.
     config.env = user_files.absolute_name(config.env)
+    for key in ("assets", "init_from"):
+        config[key] = config[key] and str(found_path(config[key]).absolute())
 
     has_randomizer = randomizer(config.env) is not None
     if config.randomization == "auto":
@@ -166,15 +188,8 @@ def _settle_choices(config: ConfigDict) -> None:
 
 def _check_sizes(config: ConfigDict) -> None:
     devices = device_count(config)
-    if config.algorithm == "apg":
-        if jax.process_count() > 1:
-            raise SurefootError("Brax's APG runs on one host only. Start a single process.")
-        if config.horizon_length % config.action_repeat:
-            nearest = _nearest_multiple(config.horizon_length, config.action_repeat)
-            raise SurefootError(
-                f"action_repeat={config.action_repeat} must divide horizon_length="
-                f"{config.horizon_length}. The nearest that works is horizon_length={nearest}."
-            )
+    if config.algorithm == "apg" and jax.process_count() > 1:
+        raise SurefootError("Brax's APG runs on one host only. Start a single process.")
     if config.num_envs % devices:
         raise SurefootError(
             f"num_envs={config.num_envs} does not divide among {devices} devices. The nearest that "

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from surefoot import nested, storage
-from surefoot.errors import SurefootError, one_line
-from surefoot.python_files import existing_file, import_file
+from surefoot.errors import SurefootError
+from surefoot.python_files import existing_file, explained, import_file
 
 FORMAT_VERSION = 1
-_NOT_SETTINGS = ("format_version", "versions", "env_config")
+_NOT_SETTINGS = ("format_version", "versions")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
@@ -120,10 +120,8 @@ def _read_python(path: Path) -> dict[str, Any]:
         raise SurefootError(
             f"{path} has no get_config(). If it holds an env, name it as {path}:Class."
         )
-    try:
+    with explained(f"get_config() failed in {path}", str(path)):
         config = get_config()
-    except Exception as error:
-        raise SurefootError(f"get_config() in {path} failed: {one_line(error)}") from error
     if not hasattr(config, "items"):
         raise SurefootError(f"get_config() in {path} must return a ConfigDict; got {config!r}.")
     return nested.flatten(config)

@@ -24,7 +24,7 @@ _SHARED: dict[str, Any] = {
     "starts": "fresh",
     "episode_length": Maybe(0),
     "train_episode_length": Maybe(0),
-    "action_repeat": 1,
+    "action_repeat": Maybe(0),
     "num_evals": 10,
     "num_eval_envs": 128,
     "deterministic_eval": True,

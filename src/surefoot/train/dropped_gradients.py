@@ -9,13 +9,13 @@ from surefoot.train.config import recipe
 from surefoot.train.policy import Policy
 
 
-def explain(run: Path) -> str | None:
+def explain(run: Path, env_name: str | None = None) -> str | None:
     """Rolls out the run's latest policy. Returns None if the run dropped nothing."""
     log = run_folder.read_metrics(run) if run.is_dir() else []
     if not (log and log[-1].get(ledger.DROPPED)):
         return None
     policy = Policy(checkpoints.find(run))
-    env = recipes.build(recipe(policy.config, 1))
+    env = recipes.build(recipe(policy.config, 1) | {"env": env_name or policy.config.env})
     found = gradients.probe(
         env, lambda _, obs: policy(obs), num_envs=32, steps=policy.config.train_episode_length
     )

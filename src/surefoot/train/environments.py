@@ -53,15 +53,14 @@ def evaluator(
     )
 
 
-def _wrapped(env: Any, config: ConfigDict, episode_length: int, **options: Any) -> Any:
+def task_options(config: ConfigDict) -> dict[str, Any]:
+    """The arguments of `wrap` that training, evaluation and `check` share."""
+    options = guard_options(config) | {k: config[k] for k in ("action_repeat", "keep", "precision")}
     if config.randomization != "off":
-        options |= {"randomization_fn": randomizer(config.env), "randomize": config.randomization}
-    return wrap(
-        env,
-        episode_length,
-        config.action_repeat,
-        keep=config.keep,
-        precision=config.precision,
-        **guard_options(config),
-        **options,
-    )
+        options["randomization_fn"] = randomizer(config.env, config.assets)
+        options["randomize"] = config.randomization
+    return options
+
+
+def _wrapped(env: Any, config: ConfigDict, episode_length: int, **options: Any) -> Any:
+    return wrap(env, episode_length, **task_options(config), **options)

@@ -14,14 +14,27 @@ from surefoot.train import checkpoints, curves, run_folder, sinks
 class Journal(contextlib.AbstractContextManager["Journal"]):
     """Writes one run. Only process 0 has one, and it holds the run's lock."""
 
-    def __init__(self, folder: Path, config: ConfigDict, last: checkpoints.Checkpoint | None):
-        self._folder = folder
-        self._config = config
+    def __init__(
+        self,
+        folder: Path,
+        config: ConfigDict,
+        env_config: dict[str, Any],
+        last: checkpoints.Checkpoint | None,
+    ) -> None:
+        self._folder, self._config, self._env_config = folder, config, env_config
         self._own: list[checkpoints.Checkpoint] = []
         self._lines = run_folder.read_metrics(folder)
         self._sinks = sinks.open_sinks(folder, config)
+        if last is None:  # A resumed run keeps its old config until the new one has worked.
+            run_folder.write_config(folder, config.to_dict(), env_config)
+        valid = sum(line["step"] <= (last.step if last else -1) for line in self._lines)
+        if valid < len(self._lines):
+            copy = run_folder.set_aside_metrics(folder, self._lines, valid)
+            del self._lines[valid:]
+            message = f"The log ran past the last checkpoint. It was cut, and is whole in {copy}."
+            warnings.warn(message, SurefootWarning, stacklevel=1)
         # The checkpoint is written first and carries its log line, in case of a kill in between.
-        if last and last.header["metrics"] and last.step > self.last_logged_step:
+        if last and last.header["metrics"] and last.step > self._last_logged_step:
             self._log(last.header["metrics"])
 
     def __exit__(self, *_: object) -> None:
@@ -29,14 +42,16 @@ class Journal(contextlib.AbstractContextManager["Journal"]):
             sink.close()
 
     @property
-    def last_logged_step(self) -> int:
+    def _last_logged_step(self) -> int:
         return self._lines[-1]["step"] if self._lines else -1
 
     def record(self, params: dict[str, Any], header: dict[str, Any]) -> None:
         """Saves a checkpoint and, if it was evaluated, its log line."""
         header = header | {"config": self._config.to_dict()}
         self._own.append(checkpoints.save(self._folder, params, header))
-        if header["metrics"] and header["step"] > self.last_logged_step:
+        if len(self._own) == 1:
+            run_folder.write_config(self._folder, self._config.to_dict(), self._env_config)
+        if header["metrics"]:
             self._log(header["metrics"])
         # What earlier processes left is never removed.
         best = max(self._own, key=lambda checkpoint: (checkpoint.score, checkpoint.step))

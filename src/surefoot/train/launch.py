@@ -3,6 +3,7 @@
 import re
 import time
 from pathlib import Path
+from secrets import token_hex
 from typing import Any
 
 from surefoot.errors import SurefootError
@@ -46,9 +47,5 @@ def launch(
 
 def _new_folder(env: str, algorithm: str) -> Path:
     name = re.sub(r"\W", "_", env.rpartition(":")[2])
-    stem = f"{name}-{algorithm}-{time.strftime('%Y%m%d-%H%M%S')}"
-    folder, number = Path("runs", stem), 1
-    while folder.exists():
-        number += 1
-        folder = Path("runs", f"{stem}-{number}")
-    return folder
+    # The random part keeps runs that are launched together apart.
+    return Path("runs", f"{name}-{algorithm}-{time.strftime('%Y%m%d-%H%M%S')}-{token_hex(2)}")

@@ -14,7 +14,7 @@ from surefoot.envs import recipes
 from surefoot.errors import SurefootError
 from surefoot.train import algorithms, checkpoints, defaults, environments, networks
 from surefoot.train.config import recipe
-from surefoot.wrappers import Precision, ReportOverflow, Sanitize, TerminateOnFault
+from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
 from surefoot.wrappers.faults import representable
 
 
@@ -75,11 +75,12 @@ class Policy:
         return self._act(obs)
 
     def make_env(self) -> Any:
-        """Returns one unbatched env with the run's precision and guard, and no autoreset."""
+        """Returns one unbatched env with the run's precision, guard and action repeat."""
         env = recipes.build(recipe(self.config, 1) | {"inject": {}})
         options = environments.guard_options(self.config)
         env = ReportOverflow(Precision(env, self.config.precision))
-        return Sanitize(TerminateOnFault(env, **options), options["bounds"])
+        env = Sanitize(TerminateOnFault(env, **options), options["bounds"])
+        return Episode(env, self.config.episode_length, self.config.action_repeat)
 
     @property
     def obs_bound(self) -> float:

@@ -1,6 +1,7 @@
 """A run's folder: its lock, its config and its log."""
 
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -16,6 +17,7 @@ from surefoot.errors import SurefootError
 from surefoot.train.config_sources import FORMAT_VERSION
 
 CONFIG, METRICS, CHECKPOINTS, FAULTS = "config.json", "metrics.jsonl", "checkpoints", "faults"
+ENV_CONFIG = "env_config.json"
 
 
 def holds_run(folder: Path) -> bool:
@@ -59,18 +61,29 @@ def writing(folder: Path, resume: bool) -> Iterator[None]:
         except Exception:
             # A run that never began must not make the corrected command fail too.
             if is_new and not any((folder / name).exists() for name in (METRICS, CHECKPOINTS)):
-                (folder / CONFIG).unlink(missing_ok=True)
+                for name in (CONFIG, ENV_CONFIG):
+                    (folder / name).unlink(missing_ok=True)
             raise
     finally:
         lock.release()
 
 
 def write_config(folder: Path, config: dict[str, Any], env_config: dict[str, Any]) -> None:
-    """`env_config` and the versions are there for the reader; loading the file ignores them."""
-    stored = {"format_version": FORMAT_VERSION, **config}
-    stored |= {"env_config": _strict(env_config), "versions": storage.versions()}
-    text = json.dumps(stored, indent=2, ensure_ascii=False, default=str) + "\n"
-    storage.write_atomically(folder / CONFIG, text.encode())
+    """The env's config has a file of its own, where nobody will take it for something to edit."""
+    stored = {"format_version": FORMAT_VERSION, **config, "versions": storage.versions()}
+    for name, contents in ((ENV_CONFIG, _strict(env_config)), (CONFIG, stored)):
+        text = json.dumps(contents, indent=2, ensure_ascii=False, default=str) + "\n"
+        storage.write_atomically(folder / name, text.encode())
+
+
+def set_aside_metrics(folder: Path, lines: list[dict[str, Any]], keep: int) -> Path:
+    """Copies the whole log to a new file, and then cuts it to its first `keep` lines."""
+    names = (folder / f"metrics.{number}.jsonl" for number in itertools.count(1))
+    copy = next(path for path in names if not path.exists())
+    storage.write_atomically(copy, (folder / METRICS).read_bytes())
+    kept = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines[:keep])
+    storage.write_atomically(folder / METRICS, kept.encode())
+    return copy
 
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:

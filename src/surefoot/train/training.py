@@ -11,7 +11,7 @@ from surefoot import nested
 from surefoot.envs import recipes
 from surefoot.errors import SurefootError
 from surefoot.train import algorithms, checkpoints, environments, networks, run_folder
-from surefoot.train.config import device_count, recipe
+from surefoot.train.config import device_count, recipe, settle_from_env
 from surefoot.train.journal import Journal
 from surefoot.train.ledger import Ledger
 from surefoot.train.supervisor import Stop, Supervisor
@@ -47,14 +47,13 @@ def train(config: ConfigDict, folder: Path, resume: bool = False) -> None:
         last = checkpoints.find(folder) if resume and checkpoints.folders_in(folder) else None
         restored = _starting_params(config, last, algorithms.blank_params(config, nets, obs_shapes))
         schedule = algorithms.schedule_of(config, last.step if last else 0)
+        conclusion = _already_done(config, schedule, last)
         journal = None
         if is_writer:
-            journal = stack.enter_context(Journal(folder, config, last))
-            if schedule.epochs:
-                env_config = nested.unflatten(nested.flatten(envs.config_of(env)))
-                run_folder.write_config(folder, config.to_dict(), env_config)
-            print(_introduction(config, folder, schedule), flush=True)
-        if not schedule.epochs:
+            env_config = nested.unflatten(nested.flatten(envs.config_of(env)))
+            journal = stack.enter_context(Journal(folder, config, env_config, last))
+            print(conclusion or _introduction(config, folder, schedule), flush=True)
+        if conclusion:
             return
 
         # A resumed run must not replay the random numbers that it began with.
@@ -89,10 +88,7 @@ def _build_envs(config: ConfigDict) -> tuple[Any, Any]:
     env = eval_env = recipes.build(recipe(config, config.num_envs // device_count(config)))
     if envs.uses_warp(env):  # Its contact buffer is sized by the batch.
         eval_env = recipes.build(recipe(config, config.num_eval_envs))
-    config.impl = "warp" if envs.uses_warp(env) else "jax"
-    own_length = int(envs.config_of(env).get("episode_length", 1000))
-    config.episode_length = config.episode_length or own_length
-    config.train_episode_length = config.train_episode_length or config.episode_length
+    settle_from_env(config, env)
     return env, eval_env
 
 
@@ -118,10 +114,19 @@ def _starting_params(
     return source.fill(blank)
 
 
-def _introduction(config: ConfigDict, folder: Path, schedule: algorithms.Schedule) -> str:
+def _already_done(
+    config: ConfigDict, schedule: algorithms.Schedule, last: checkpoints.Checkpoint | None
+) -> str | None:
     if not schedule.epochs:
-        longer = "num_timesteps" if config.algorithm == "ppo" else "policy_updates"
-        return f"{folder} is complete at step {schedule.first_step:,}. Raise {longer} to go on."
+        limit = "num_timesteps" if config.algorithm == "ppo" else "policy_updates"
+    elif last and config.target_return is not None and last.score >= config.target_return:
+        limit = "target_return"
+    else:
+        return None
+    return f"The run is complete at step {schedule.first_step:,}. Raise {limit} to go on."
+
+
+def _introduction(config: ConfigDict, folder: Path, schedule: algorithms.Schedule) -> str:
     start = f", from step {schedule.first_step:,}" if schedule.first_step else ""
     return (
         f"{config.algorithm.upper()} on {config.env} ({config.impl}, {config.num_envs} envs, "

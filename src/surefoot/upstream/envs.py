@@ -8,13 +8,12 @@ from typing import Any
 from mujoco import mjx
 
 from surefoot.errors import SurefootError
+from surefoot.upstream import clip, warp
 from surefoot.upstream.patching import replaced
 
-_BATCHING_WRAPPERS = {
-    "VmapWrapper",
-    "DomainRandomizationVmapWrapper",
-    "BraxDomainRandomizationVmapWrapper",
-}
+_RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
+_BATCHING_WRAPPERS = {"VmapWrapper", *_RANDOMIZING_WRAPPERS}
+_EPISODE_WRAPPERS = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper"}
 
 
 def layers(env: Any) -> Iterator[Any]:
@@ -37,6 +36,31 @@ def is_batched(env: Any) -> bool:
         type(layer).__name__ in _BATCHING_WRAPPERS or getattr(type(layer), "batches", False)
         for layer in layers(env)
     )
+
+
+def refuse_own_episodes(env: Any) -> None:
+    """Their resets would come first, and hide the last state of each episode."""
+    for cls in map(type, layers(env)):
+        if cls.__name__ in _EPISODE_WRAPPERS and cls.__module__.startswith(("brax", "mujoco_play")):
+            raise SurefootError(
+                f"The env is already inside {cls.__name__}, which Surefoot replaces. Pass the bare "
+                "env: for Brax, use envs.get_environment instead of envs.create."
+            )
+
+
+def refuse_fixed_batch(env: Any) -> None:
+    """These take no key for each env, or tie each start to one env's model."""
+    for layer in layers(env):
+        name = type(layer).__name__
+        if name in _RANDOMIZING_WRAPPERS or (name == "VmapWrapper" and layer.batch_size):
+            raise SurefootError(f"AutoReset cannot make starts through this {name}. Use Batch.")
+
+
+def repair(env: Any) -> None:
+    """Applies the lasting repairs that this env needs in order to trace."""
+    clip.repair(type(innermost(env)))
+    if uses_warp(env):
+        warp.repair_large_scalars()
 
 
 def model_of(env: Any) -> Any:

@@ -65,9 +65,13 @@ def run(eqn: Any, inputs: list[Any]) -> list[Any]:
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 
+def call_stack(eqn: Any) -> Any:
+    return eqn.source_info.traceback
+
+
 def frames(eqn: Any) -> list[Frame]:
     """The call stack that made an equation, innermost first, without JAX's own frames."""
-    traceback = eqn.source_info.traceback
+    traceback = call_stack(eqn)
     return [
         Frame(frame.file_name, frame.line_num)
         for frame in (traceback.frames if traceback else ())

@@ -23,6 +23,8 @@ _SUITES = {
     "locomotion": (locomotion, locomotion_params),
     "manipulation": (manipulation, manipulation_params),
 }
+# Curricula that count on Playground's wrapper never resetting `info`.
+KEPT_INFO = {"PandaRobotiqPushCube": ("curriculum_id",)}
 DOWNLOAD_ERRORS = (OSError, subprocess.CalledProcessError)
 
 

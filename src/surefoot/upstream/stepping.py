@@ -16,11 +16,13 @@ def _through_hook(name: str) -> Callable[..., Any]:
     return replacement
 
 
-_hooks = {name: TracePatch((mjx, name, _through_hook(name))) for name in ("step", "make_data")}
+_hooks = {
+    name: TracePatch((mjx, name, _through_hook(name))) for name in ("step", "forward", "make_data")
+}
 
 
 def around(name: str, hook: Callable[..., Any]) -> Any:
-    """In a block, sends calls of `mjx.step` or `mjx.make_data` to `hook(original, ...)`."""
+    """In a block, sends calls of `mjx.step`, `forward` or `make_data` to `hook(original, ...)`."""
     outer = _hooks[name].setting
     if outer is None:
         return _hooks[name](hook)

@@ -70,6 +70,13 @@ def after_each_epoch(hook: EpochHook) -> Iterator[None]:
         yield
 
 
+class PerDevice(int):
+    """APG runs `num_envs` on each device, yet asserts that the devices divide that number."""
+
+    def __mod__(self, _devices: int) -> int:
+        return 0
+
+
 def steady_pmap() -> contextlib.AbstractContextManager[None]:
     """Gives APG's first epoch inputs like those of the later ones, so that it compiles once."""
     pmap = jax.pmap

@@ -40,6 +40,7 @@ class AutoReset(Wrapper):
 
     def __init__(self, env: Any, keep: Iterable[str] = (), starts: Starts = "fresh") -> None:
         super().__init__(env if envs.is_batched(env) else Batch(env))
+        envs.refuse_fixed_batch(env)
         require_choice("starts", starts, get_args(Starts))
         self._keep = tuple(dict.fromkeys(_names(keep) + _names(getattr(env, "keep", ()))))
         self._batch = next((x for x in envs.layers(self.env) if isinstance(x, Batch)), None)
@@ -65,11 +66,11 @@ class AutoReset(Wrapper):
                     + suggest(key, state.info)
                 )
         size = len(state.done)
-        starts = jax.tree.map(jnp.copy, self._start_of(state))  # Brax donates both.
+        starts, slots = self._start_of(state), jnp.arange(size, dtype=jnp.int32)
         if "start_fault" in state.info:
-            state = self._restarted(
-                state, starts, state.info["start_fault"] != 0, jnp.arange(size, dtype=jnp.int32)
-            )
+            state = self._restarted(state, starts, state.info["start_fault"] != 0, slots)
+            starts = rows(starts, _healthy(starts, slots))  # A cache must not replay a bad one.
+        starts = jax.tree.map(jnp.copy, starts)  # Brax donates both the state and the stock.
         # The stock begins used up, so that `reset` is traced and compiled here only once.
         keys = jax.vmap(lambda key: jax.random.fold_in(key, _RESET_STREAM))(rng)
         stock = Stock(starts, keys, used=jnp.ones(size, bool))
@@ -113,9 +114,9 @@ class AutoReset(Wrapper):
         if "start_fault" in starts["info"]:
             # A bad start must not be simulated. A healthy one stands in, for a single step that
             # ends with the fault of the bad one.
-            drawn, faults = start["info"], starts["info"]["start_fault"]
+            drawn = start["info"]
             spoiled = drawn["start_fault"] != 0
-            start = rows(starts, jnp.where(spoiled, jnp.argmin(faults), slots))
+            start = rows(starts, _healthy(starts, slots))
             start["info"] |= {key: drawn[key] for key in _PROVENANCE if key in drawn}
 
         info = {key: state.info[key] for key in start["info"]}
@@ -125,9 +126,15 @@ class AutoReset(Wrapper):
         for key in set(self._keep) & set(info):
             kept = jax.tree.map(_unless_nan, jax.lax.stop_gradient(info[key]), new_info[key])
             kept = select(done, kept, info[key])
-            # A curriculum's hook has the last word on what it was given.
-            new_info[key] = select(spoiled, kept, new_info[key]) if self._has_curriculum else kept
+            is_hooks = self._has_curriculum and self._batch and key in self._batch.hook_keys
+            new_info[key] = select(spoiled, kept, new_info[key]) if is_hooks else kept
         return with_physics(state, physics).replace(obs=obs, info=state.info | new_info)
+
+
+def _healthy(starts: Any, slots: jax.Array) -> jax.Array:
+    """Redirects the slots of bad starts to a good one."""
+    faults = starts["info"]["start_fault"]
+    return jnp.where(rows(faults, slots) != 0, jnp.argmin(faults), slots)
 
 
 def _as_the_env_expects(state: State, starts: Any, slots: jax.Array) -> State:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from surefoot.errors import SurefootError
-from surefoot.upstream import envs, warp
+from surefoot.upstream import envs
 from surefoot.wrappers.state import State, conformed, fresh_containers, regularized
 
 
@@ -24,8 +24,8 @@ class Wrapper:
             )
         self.env = env
         self._wraps_foreign_env = not type(env).__module__.startswith("surefoot.wrappers.")
-        if self._wraps_foreign_env and envs.uses_warp(env):
-            warp.repair_large_scalars()
+        if self._wraps_foreign_env:
+            envs.repair(env)
 
     def reset(self, rng: jax.Array) -> State:
         state = self.env.reset(rng)

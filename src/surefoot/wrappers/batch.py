@@ -39,6 +39,7 @@ class Batch(SingleEnvWrapper):
 
     Attributes:
         fixed_keys: the `info` entries that belong to an env rather than to an episode.
+        hook_keys: the `info` entries that the env's `reset_from` sets, once it has been traced.
     """
 
     batches = True
@@ -56,6 +57,7 @@ class Batch(SingleEnvWrapper):
             model = envs.model_of(env)
             self._randomizer = Randomizer(randomization_fn, model, randomize == "episode")
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
+        self.hook_keys: frozenset[str] = frozenset()
         self._carried: dict[str, Any] = {}
 
     def carrying(self, info: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -104,7 +106,9 @@ class Batch(SingleEnvWrapper):
 
         def reset(rng: jax.Array) -> State:
             with replaced(owner, "reset", plain_reset):  # The hook may well call it.
-                return owner.reset_from(rng, dict(kept))
+                state = owner.reset_from(rng, dict(kept))
+            self.hook_keys = frozenset(state.info)
+            return state
 
         with replaced(owner, "reset", reset):
             yield

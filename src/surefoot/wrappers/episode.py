@@ -46,7 +46,7 @@ class Episode(SingleEnvWrapper):
         if self.action_repeat > 1:
             books["substep_metrics"] = jax.tree.map(jnp.copy, state.metrics)
         if self._staggers:
-            books["time_limit"] = self._first_time_limit(rng)
+            books["stagger_limit"] = self._first_time_limit(rng)
         return with_info(state, **books)
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -77,7 +77,7 @@ class Episode(SingleEnvWrapper):
         new = super().step(with_info(state, truncation=jnp.zeros_like(info["truncation"])), action)
 
         steps = info["steps"] + 1
-        limit = info["time_limit"] if self._staggers else self.episode_length
+        limit = info["stagger_limit"] if self._staggers else self.episode_length
         ended = new.done != 0
         timed_out = ~ended & (steps >= limit)
         done = ended | timed_out
@@ -97,7 +97,7 @@ class Episode(SingleEnvWrapper):
             "episode_metrics": totals,
         }
         if self._staggers:
-            books["time_limit"] = jnp.where(done, self.episode_length, limit)
+            books["stagger_limit"] = jnp.where(done, self.episode_length, limit)
         return with_info(new, **books).replace(done=done.astype(new.done.dtype))
 
     def _first_time_limit(self, rng: jax.Array) -> jax.Array:

@@ -132,12 +132,18 @@ class FaultRecorder:
         model = envs.mj_model_of(env)
         if not isinstance(model, mujoco.MjModel):
             return None
-        contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
-        mujoco.mj_saveModel(model, None, contents)
-        path = self.folder / f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb.gz"
+        name, contents = model_file(model)
+        path = self.folder / name
         if not path.exists():
-            storage.write_atomically(path, gzip.compress(contents.data, compresslevel=3))
+            storage.write_atomically(path, gzip.compress(contents, compresslevel=3))
         return path.name
+
+
+def model_file(model: mujoco.MjModel) -> tuple[str, bytes]:
+    """Returns the name under which records keep a model, which is its digest, and its bytes."""
+    contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, contents)
+    return f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb.gz", contents.tobytes()
 
 
 def replay_inputs(state: State) -> dict[str, Any]:

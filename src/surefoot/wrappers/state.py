@@ -20,8 +20,8 @@ BOOKS = frozenset(
         "fault",
         "final_obs",
         "overflow",
+        "stagger_limit",
         "steps",
-        "time_limit",
         "time_out",
         "truncation",
     }
@@ -53,7 +53,10 @@ def regularized(state: State) -> State:
     """Gives a start the types that Brax needs: arrays, none weak, and float signals."""
 
     def as_float(leaf: Any) -> Any:
-        return leaf if is_float(leaf) else jnp.asarray(leaf, float)
+        if not is_float(leaf):
+            return jnp.asarray(leaf, float)
+        # In half precision, the clock and the totals would stop counting.
+        return _as_type(leaf, jnp.promote_types(jax.typeof(leaf).dtype, jnp.float32))
 
     reward, done, metrics = jax.tree.map(as_float, (state.reward, state.done, state.metrics))
     state = state.replace(reward=reward, done=done, metrics=metrics)
@@ -64,6 +67,8 @@ def conformed(new: State, old: State) -> State:
     """Gives the result of a step the structure and dtypes of its input, or says why it can't."""
     # An env that builds its dicts afresh drops the entries that wrappers have added.
     new = new.replace(info={**old.info, **new.info}, metrics={**old.metrics, **new.metrics})
+    if _shapes(new.obs) != _shapes(old.obs):  # A wrapper further out may be reshaping it.
+        old = old.replace(obs=new.obs)
     if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
         before, after = (
             {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)}
@@ -75,6 +80,18 @@ def conformed(new: State, old: State) -> State:
             "Create in reset every entry that step sets."
         )
     return jax.tree.map_with_path(_conform_leaf, new, old)
+
+
+def require_same_obs(new: State, old: State) -> None:
+    if _shapes(new.obs) != _shapes(old.obs):
+        raise SurefootError(
+            f"obs has the shape {_shapes(old.obs)} before the env's step and {_shapes(new.obs)} "
+            "after it. Make reset and step agree, and put wrappers that change it further in."
+        )
+
+
+def _shapes(tree: Any) -> Any:
+    return jax.tree.map(jnp.shape, tree)
 
 
 def _conform_leaf(path: jax.tree_util.KeyPath, new: Any, old: Any) -> Any:

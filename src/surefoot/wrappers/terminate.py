@@ -11,7 +11,7 @@ from surefoot.physics.precision import is_float
 from surefoot.physics.worlds import filled_from, per_world, select
 from surefoot.wrappers.base import SingleEnvWrapper
 from surefoot.wrappers.faults import Bounds, Fault, checked_bounds, find_faults, flag
-from surefoot.wrappers.state import BOOKS, State, physics_of, with_info, without
+from surefoot.wrappers.state import BOOKS, State, physics_of, require_same_obs, with_info, without
 
 OnFault = Literal["terminate", "truncate"]
 
@@ -67,6 +67,7 @@ class TerminateOnFault(SingleEnvWrapper):
             state = with_info(state, truncation=jnp.zeros_like(state.info["truncation"]))
 
         new = super().step(state, action)
+        require_same_obs(new, state)
         fault |= find_faults(new, self._bounds) | state.info["start_fault"]
         if self._ends_on_overflow and "overflow" in new.info:
             fault |= jnp.where(new.info["overflow"] != 0, jnp.int32(Fault.OVERFLOW), 0)
@@ -87,10 +88,9 @@ class TerminateOnFault(SingleEnvWrapper):
         faulted = fault != 0
 
         def mend(after: jax.Array, before: jax.Array) -> jax.Array:
-            spoiled = faulted & ~jnp.isfinite(after) if is_float(after) else None
-            return after if spoiled is None else jnp.where(spoiled, before, after)
+            return jnp.where(faulted, before, after) if is_float(after) else after
 
-        # Some entries outlive the reset, and a NaN in one would end every later step.
+        # Some entries outlive the reset, and a wild value in one would end every later step.
         own, previous = without(new, BOOKS), without(old, BOOKS)
         info = new | filled_from(jax.tree.map(mend, per_world(own), per_world(previous)), own)
         if "time_out" in info:  # Brax would add the critic's value to the reward.

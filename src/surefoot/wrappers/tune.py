@@ -9,8 +9,9 @@ from mujoco import mjx
 
 from surefoot.errors import SurefootError, require_choice, require_count
 from surefoot.upstream import envs, stepping
+from surefoot.upstream.patching import replaced
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.state import State
+from surefoot.wrappers.state import State, without
 
 INTEGRATORS = ("euler", "rk4", "implicitfast")
 
@@ -72,6 +73,10 @@ class TunePhysics(SingleEnvWrapper):
                 model = envs.model_of(self.env)
                 tuned = model.replace(opt=model.opt.replace(**self._options))
                 stack.enter_context(envs.using_model(self.env, tuned))
+                for inner in envs.layers(self.env):  # The outermost setting wins.
+                    if isinstance(inner, TunePhysics):
+                        rest = without(inner._options, self._options)
+                        stack.enter_context(replaced(inner, "_options", rest))
             if self._substeps > 1:
                 stack.enter_context(stepping.around("step", self._split_step))
             if envs.uses_warp(self.env):
@@ -85,7 +90,10 @@ class TunePhysics(SingleEnvWrapper):
     def _make_data(self, make_data: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
         if kw.get("naconmax") is None and self._num_envs:
             kw["naconmax"] = self._num_envs * stepping.default_contacts_per_world(model)
-        return make_data(model, *args, **kw | self._buffers)
+        kw |= self._buffers
+        if kw.get("naccdmax") and "naconmax" in self._buffers:  # It may not be the larger.
+            kw["naccdmax"] = kw["naconmax"]
+        return make_data(model, *args, **kw)
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""APG on a ten-jointed arm whose CG solver stops long before it converges."""
+"""APG on a twelve-jointed body whose CG solver stops long before it converges."""
 
 from ml_collections import ConfigDict
 
@@ -7,7 +7,7 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "algorithm": "apg",
-            "env": "Tentacle",
+            "env": "Starfish",
             "policy_updates": 100,
             "horizon_length": 25,
             "num_envs": 16,
