@@ -5,28 +5,50 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from surefoot import storage
 
-
-class Program(NamedTuple):
-    run: Any
-    compile_seconds: float  # Tracing included.
-    peak_bytes: int  # XLA's plan: arguments, results and temporaries, with donated buffers once.
+_COMPILERS = ThreadPoolExecutor(4)
 
 
-def compiled(fn: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
-    start = time.perf_counter()
-    executable = jax.jit(fn, donate_argnums=(0,) if donate else ()).lower(*args).compile()
-    seconds = time.perf_counter() - start
-    use: Any = executable.memory_analysis()
-    peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
-    return Program(executable, seconds, peak - use.alias_size_in_bytes)
+class Program:
+    """A function that is traced at once, and compiled in the background where cores are spare."""
+
+    def __init__(self, fn: Callable[..., Any], *args: Any, donate: bool = False) -> None:
+        start = time.perf_counter()
+        lowered = jax.jit(fn, donate_argnums=(0,) if donate else ()).lower(*args)
+        self._tracing = time.perf_counter() - start
+        self.out_types = lowered.out_info
+        self._compiled = _COMPILERS.submit(seconds_of, lowered.compile)
+        if cores() <= 2:
+            self.wait()
+
+    def wait(self) -> Any:
+        return self._compiled.result()[1]
+
+    def run(self, *args: Any) -> Any:
+        return self.wait()(*args)
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._tracing + self._compiled.result()[0]
+
+    @property
+    def peak_bytes(self) -> int:
+        """XLA's plan: arguments, results and temporaries, with donated buffers counted once."""
+        use = self.wait().memory_analysis()
+        peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+        return peak - use.alias_size_in_bytes
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def seconds_of(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:
@@ -63,7 +85,6 @@ def print_machine() -> None:
         info = Path("/proc/cpuinfo")
         lines = info.read_text().splitlines() if info.exists() else []
         names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        device = f"{names[0] if names else platform.processor()}, {cores} cores"
+        device = f"{names[0] if names else platform.processor()}, {cores()} cores"
     shown = ("python", "jax", "mujoco", "warp-lang", "brax", "playground")
     print(f"{device}; " + ", ".join(f"{name} {storage.versions()[name]}" for name in shown))

@@ -91,16 +91,20 @@ class Runner:
             ]
             return state, (state.done, state.obs, state.reward, books)
 
-        self.reset = harness.compiled(reset, self._keys)
-        self._state = self.reset.run(self._keys)
-        self.rollout = harness.compiled(
+        self.reset = harness.Program(reset, self._keys)
+        self._state = None
+        self.rollout = harness.Program(
             lambda state, actions: jax.lax.scan(step, state, actions),
-            self._state,
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.reset.out_types),
             self._actions,
             donate=True,
         )
         self._calls = 0
         self.episodes_per_env: list[float] = []
+
+    def start(self) -> None:
+        self.rollout.wait()
+        self._state = jax.block_until_ready(self.reset.run(self._keys))
 
     def time_reset(self) -> float:
         return harness.seconds_of(self.reset.run, self._keys)[0]
@@ -126,19 +130,27 @@ def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str]
         envs.set_model(env, warp.with_warnings(env.mjx_model, 0))
     env = EndsOnFall(env) if case.falls else env
 
-    runners = {}
+    runners, scales = {}, {"reset": 1.0}
     for variant, wrapper in VARIANTS.items():
         if only and variant not in (BARE, CACHED) and not any(map(variant.endswith, only)):
             continue
         # Every variant gets the float32 matmuls that are Surefoot's default.
         with jax.default_matmul_precision("highest"):
             wrapped = wrapper(env, case.episode_length)
-            runners[variant] = Runner(wrapped, case, num_envs, restarts=variant == BARE)
+            # Every step of `full_reset` costs the same, so with a dear reset a few will do.
+            short = name == "cheetah" and variant.endswith("full_reset")
+            own = case._replace(steps_per_call=1) if short else case
+            runners[variant] = Runner(wrapped, own, num_envs, restarts=variant == BARE)
+            scales[variant] = case.steps_per_call / own.steps_per_call
+    for runner in runners.values():
+        runner.start()
     # The variants take turns call by call, so that a noisy moment hits them all.
     samplers = {variant: runner.time_call for variant, runner in runners.items()}
     samplers["reset"] = runners[BARE].time_reset
     calls = harness.interleaved(samplers, rounds * case.calls)
-    times = {name: x.reshape(rounds, case.calls).sum(axis=1) for name, x in calls.items()}
+    times = {
+        name: scales[name] * x.reshape(rounds, case.calls).sum(axis=1) for name, x in calls.items()
+    }
 
     steps = case.steps_per_call * case.calls
     ended = np.mean(runners.get("Surefoot", runners[CACHED]).episodes_per_env[1:])

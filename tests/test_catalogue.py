@@ -133,7 +133,7 @@ def test_the_linkage_is_a_stable_closed_loop_at_one_iteration():
     contacts = []
     for _ in range(100):
         data.ctrl = random.uniform(-1, 1, 2)
-        mujoco.mj_step(model, data, 5)
+        mujoco.mj_step(model, data, 10)
         contacts.append(data.ncon)
         assert np.abs(data.efc_pos[: data.ne]).max() < 0.02
     assert max(contacts) >= 6

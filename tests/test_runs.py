@@ -120,7 +120,7 @@ def test_damage_and_newer_formats_get_a_clear_error_and_change_nothing(run, dama
     assert contents(run) == before
 
 
-def test_a_failed_resume_keeps_the_config_and_a_rolled_back_one_keeps_the_log(run, capsys):
+def test_failed_and_rolled_back_resumes_lose_nothing(run, capsys):
     config, log = (run / "config.json").read_bytes(), (run / "metrics.jsonl").read_bytes()
     assert "keep names" in error_of(
         resume(run, "--config.num_timesteps=1e5", "--config.keep=x"), capsys

@@ -73,7 +73,9 @@ def _check_contract(env: Any, report: Report, options: dict[str, Any]) -> bool:
     try:
         keys = jax.random.split(jax.random.PRNGKey(0), 2)
         state = jax.eval_shape(trace, keys)
-        # Looking for leaks turns off JAX's caches, and MJX would then take minutes to trace.
+        if leaked := _attributes_with_tracers(env):
+            raise SurefootError(f"a tracer leaked into {leaked}. Keep per-env state in `info`.")
+        # Looking for other leaks turns off JAX's caches, and MJX would then take minutes to trace.
         no_step, no_forward = (stepping.around(name, _skipped) for name in ("step", "forward"))
         with no_step, no_forward, jax.checking_leaks():
             jax.eval_shape(lambda keys: trace(keys), keys)
@@ -85,22 +87,23 @@ def _check_contract(env: Any, report: Report, options: dict[str, Any]) -> bool:
         if sizes and sizes != actual and isinstance(state.obs, jax.ShapeDtypeStruct):
             raise SurefootError(f"observation_size is {sizes}, but obs has shape {actual}.")
     except Exception as error:  # Whatever the env raises is a finding.
-        leaked = [
-            f"self.{name}"
-            for layer in envs.layers(env)
-            for name, value in vars(layer).items()
-            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
-        ]
         for layer, saved in zip(envs.layers(env), attributes, strict=True):
             vars(layer).clear()
             vars(layer).update(saved)
         detail = str(error) if isinstance(error, SurefootError) else _with_place(error, env)
-        if leaked:
-            detail = f"a tracer leaked into {', '.join(leaked)}. Keep per-env state in `info`."
         report.add("contract", "defect", detail)
         return False
     report.add("contract", "ok", "reset and step agree in structure and dtypes; no tracer leaks")
     return True
+
+
+def _attributes_with_tracers(env: Any) -> str:
+    return ", ".join(
+        f"self.{name}"
+        for layer in envs.layers(env)
+        for name, value in vars(layer).items()
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(value))
+    )
 
 
 def _skipped(_physics: Any, _model: Any, data: Any) -> Any:

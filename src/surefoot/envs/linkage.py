@@ -21,7 +21,7 @@ class Linkage(ReferenceEnv):
     contacts_per_env = 12
     defaults: ClassVar[dict[str, Any]] = {
         "ctrl_dt": 0.02,
-        "sim_dt": 0.004,
+        "sim_dt": 0.002,
         "episode_length": 250,
         "njmax": 64,
     }

@@ -10,7 +10,6 @@ from mujoco_playground import State
 from surefoot.envs.reference import ReferenceEnv
 
 _PADDLE, _PUCK = slice(0, 2), slice(2, 4)
-_TOUCHING = 0.09  # A little less than the sum of their radii.
 
 
 class PushPuck(ReferenceEnv):
@@ -44,19 +43,21 @@ class PushPuck(ReferenceEnv):
         goal = state.info["goal"]
         distance = _length(data.qpos[_PUCK] - goal)
         # A paddle that is not touching the puck gets no gradient from it, so it is drawn there.
-        gap = data.qpos[_PUCK] - data.qpos[_PADDLE] - jnp.array([_TOUCHING, 0.0])
+        gap = data.qpos[_PUCK] - data.qpos[_PADDLE]
         is_last = jnp.abs(data.time / self.dt - self._config.episode_length) < 0.5
         success = is_last & (distance < self._config.tolerance)
         return state.replace(
             data=data,
             obs=self._observe(data, goal),
-            reward=1 - 2 * distance - 0.5 * _length(gap),
+            reward=1 - 2 * distance - 0.1 * _length(gap),
             metrics=state.metrics | {"success": success.astype(float)},
         )
 
     def _observe(self, data: mjx.Data, goal: jax.Array) -> jax.Array:
         puck = data.qpos[_PUCK]
-        return jnp.concatenate([goal - puck, puck - data.qpos[_PADDLE], data.qvel[:4]])
+        # Scaled to about one, so that no running normalizer is needed.
+        offsets = [8 * (goal - puck), 20 * (puck - data.qpos[_PADDLE])]
+        return jnp.concatenate([*offsets, 3 * data.qvel[:4]])
 
 
 def _length(vector: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ from surefoot.errors import SurefootError, require_choice, suggest
 from surefoot.physics.precision import is_float
 from surefoot.physics.worlds import filled_from, per_world, rows, select
 from surefoot.upstream import envs
+from surefoot.upstream.sharding import varying_like
 from surefoot.wrappers.base import Wrapper
 from surefoot.wrappers.batch import Batch, curriculum_of
 from surefoot.wrappers.starts import Stock, from_cache, from_queue, from_spares
@@ -75,7 +76,8 @@ class AutoReset(Wrapper):
         keys = jax.vmap(lambda key: jax.random.fold_in(key, _RESET_STREAM))(rng)
         stock = Stock(starts, keys, used=jnp.ones(size, bool))
         own = (stock, jnp.full(size, -1, jnp.int32))
-        return with_info(state, final_obs=jax.tree.map(jnp.copy, state.obs), **{_OWN: own})
+        state = with_info(state, final_obs=jax.tree.map(jnp.copy, state.obs), **{_OWN: own})
+        return varying_like(state, rng)
 
     def step(self, state: State, action: jax.Array) -> State:
         stock, last_slots = state.info[_OWN]
@@ -95,7 +97,7 @@ class AutoReset(Wrapper):
             if self._batch and index is not None:
                 carried = jax.lax.stop_gradient(rows(carried, index))
                 stack.enter_context(self._batch.carrying(carried))
-            return self._start_of(super().reset(keys))
+            return varying_like(self._start_of(super().reset(keys)), keys)
 
     def _start_of(self, state: State) -> dict[str, Any]:
         """The part of a freshly reset state that is worth storing. No gradient flows into it."""

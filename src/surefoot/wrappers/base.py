@@ -6,6 +6,7 @@ import jax
 
 from surefoot.errors import SurefootError
 from surefoot.upstream import envs
+from surefoot.upstream.sharding import varying_like
 from surefoot.wrappers.state import State, conformed, fresh_containers, regularized
 
 
@@ -29,7 +30,7 @@ class Wrapper:
 
     def reset(self, rng: jax.Array) -> State:
         state = self.env.reset(rng)
-        return regularized(state) if self._wraps_foreign_env else state
+        return varying_like(regularized(state), rng) if self._wraps_foreign_env else state
 
     def step(self, state: State, action: jax.Array) -> State:
         if not self._wraps_foreign_env:

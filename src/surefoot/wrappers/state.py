@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from surefoot.errors import SurefootError
 from surefoot.physics.precision import is_float
+from surefoot.upstream.sharding import varying_like
 
 State = Any  # Playground's or Brax's; they share fields but no base class.
 
@@ -102,7 +103,7 @@ def _conform_leaf(path: jax.tree_util.KeyPath, new: Any, old: Any) -> Any:
             f"env's step and {after.dtype}{list(after.shape)} after it. Create it in reset with "
             "the shape and dtype that step gives it."
         )
-    return _as_type(new, before.dtype)
+    return varying_like(_as_type(new, before.dtype), old)
 
 
 def _as_type(leaf: Any, dtype: Any) -> Any:

@@ -1,9 +1,11 @@
 <mujoco model="linkage">
-  <option iterations="1" ls_iterations="5"/>
+  <option iterations="1" ls_iterations="8"/>
   <default>
-    <joint type="hinge" axis="0 1 0" damping="0.1" armature="0.005" range="-40 40"/>
-    <geom type="capsule" size="0.012" contype="0" conaffinity="0" rgba="0.9 0.5 0.2 1"/>
-    <position kp="6" ctrlrange="-1 1" gear="2"/>
+    <joint type="hinge" axis="0 1 0" damping="0.2" armature="0.005" range="-60 60"/>
+    <!-- One iteration cannot resolve contacts that are stiff from the first touch. -->
+    <geom type="capsule" size="0.012" contype="0" conaffinity="0" solimp="0.5 0.95 0.01"
+          rgba="0.9 0.5 0.2 1"/>
+    <position kp="1" ctrlrange="-1 1" gear="2"/>
     <default class="pad">
       <geom type="sphere" size="0.015" contype="1" rgba="0.2 0.2 0.2 1"/>
     </default>
