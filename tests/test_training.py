@@ -81,6 +81,17 @@ def test_float64_runs_keep_float32_networks(tmp_path):
     assert arrays["normalizer/mean"].dtype == np.float64
 
 
+def test_a_second_run_compiles_nothing_and_still_counts_its_faults(tmp_path):
+    inject = {"faults__inject__rate": 0.1, "faults__inject__source": "obs"}
+    cache, entries = tmp_path / "cache", []
+    for run in (tmp_path / "first", tmp_path / "second"):
+        command = arguments(run, num_timesteps=1280, faults__inject__within=5, **inject)
+        finish(start(command, JAX_COMPILATION_CACHE_DIR=str(cache)))
+        assert log_of(run)[-1]["training/faults"] > 0
+        entries.append(sorted(path.name for path in cache.glob("*-cache")))
+    assert entries[0] == entries[1] and any(x.startswith("jit_evaluate") for x in entries[0])
+
+
 def test_apg_warns_of_a_zero_gradient(tmp_path, capsys):
     train(tmp_path, "apg", env_overrides__defect="constant", policy_updates=4)
     assert capsys.readouterr().err.count("gradient is exactly zero") == 1

@@ -9,7 +9,7 @@ import jax
 
 from surefoot.errors import SurefootError, SurefootWarning, require_choice
 from surefoot.train.config_sources import parsed
-from surefoot.upstream import jax_config, warp, xla
+from surefoot.upstream import callback_cache, jax_config, warp, xla
 
 # For XLA's "results do not match the reference", mildest first. Each includes those before it.
 AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
@@ -57,6 +57,7 @@ def prepare(settings: dict[str, Any]) -> None:
 
 
 def use_compilation_cache() -> None:
+    callback_cache.repair()
     if jax_config.current("compilation_cache_dir") is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(home / "surefoot" / "xla"))
