@@ -4,6 +4,8 @@ import functools
 
 import jax
 import numpy as np
+from brax.training.agents.apg import train as apg
+from brax.training.agents.apg.networks import make_apg_networks
 from brax.training.agents.ppo import networks as ppo_networks
 from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import networks as sac_networks
@@ -64,6 +66,24 @@ def test_fault_rates_show_in_braxs_metrics_and_evaluation_is_not_staggered():
     assert 0.1 < rate < 0.3
     np.testing.assert_allclose(metrics["eval/avg_episode_length"], 10 - 9 * rate, rtol=1e-5)
     assert 0.1 < np.mean([x["episode/fault"] for x in reports[5:] if "episode/fault" in x]) < 0.3
+
+
+def test_apg():
+    _, params, metrics = apg.train(
+        Slider("nan_gradient"),
+        episode_length=10,
+        policy_updates=40,
+        num_envs=16,
+        horizon_length=10,
+        learning_rate=0.02,
+        normalize_observations=True,
+        network_factory=functools.partial(make_apg_networks, hidden_layer_sizes=(8,)),
+        wrap_env_fn=functools.partial(
+            surefoot.wrap, differentiable=True, on_dropped=lambda _: None
+        ),
+    )
+    assert_finite(params)
+    assert metrics["training/grad_norm"] > 0 and metrics["eval/avg_episode_length"] == 10
 
 
 def test_sac():

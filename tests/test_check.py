@@ -65,6 +65,7 @@ def test_a_nan_gradient_is_a_defect():
     )
 
 
+@pytest.mark.slow
 def test_warps_headroom():
     options = {"gradient": False, "precisions": False} | SMALL
     assert "naconmax=" in defects(surefoot.check(Pile(naconmax=2), **options))["Warp buffers"]
@@ -100,6 +101,7 @@ def test_mismatches_come_with_their_fix(changed, plugin, driver, ok, expected):
     assert report.ok == ok and expected in str(report)
 
 
+@pytest.mark.slow
 def test_flags_keep_the_users_own_and_never_kill_the_process():
     code = (
         "import os, jax; from surefoot.train import runtime\n"

@@ -12,6 +12,7 @@ from surefoot.train import checkpoints, runtime
 TWO_CPUS = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
 
 
+@pytest.mark.slow
 def test_wrap_on_two_devices():
     assert "passed" in finish(start([], [ROOT / "tests/two_devices.py"], **TWO_CPUS))
 

@@ -104,6 +104,7 @@ def test_the_envs_own_code(cause, operation, entry, tmp_path):
     assert f"planted.py:{planted.line_of(cause)}" in str(report)
 
 
+@pytest.mark.slow
 def test_tf32_rounding_is_cured_by_float32_matmuls(tmp_path):
     env = surefoot.envs.load(PLANTED, "jax", cause="rounding")
     with emulated_tf32():

@@ -60,3 +60,11 @@ def test_the_contact_buffer_follows_the_number_of_envs():
         for given in ({}, {"naconmax": 77})
     ]
     assert sizes == [25 * 8 + 256, 77]
+
+
+def test_warp_resets_under_an_outer_vmap():
+    env = surefoot.wrap(surefoot.envs.load("BoxDrop", "warp", num_envs=4), 1)
+    first = jax.jit(jax.vmap(env.reset))(keys(4).reshape(2, 2, 2))
+    second = jax.jit(jax.vmap(env.step))(first, jnp.zeros((2, 2, 1)))
+    assert len(np.unique([first.obs[..., 0], second.obs[..., 0]])) == 8
+    assert second.done.all() and not second.info["fault"].any()

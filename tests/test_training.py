@@ -74,6 +74,7 @@ def test_the_share_of_faults_is_of_recent_episodes():
     assert excess((10**6, 1), *[(10, 5)] * 10) == 0.5
 
 
+@pytest.mark.slow
 def test_float64_runs_keep_float32_networks(tmp_path):
     finish(start(arguments(tmp_path, precision="float64", num_timesteps=640)))
     arrays = checkpoints.find(tmp_path).arrays()
@@ -81,6 +82,7 @@ def test_float64_runs_keep_float32_networks(tmp_path):
     assert arrays["normalizer/mean"].dtype == np.float64
 
 
+@pytest.mark.slow
 def test_a_second_run_compiles_nothing_and_still_counts_its_faults(tmp_path):
     inject = {"faults__inject__rate": 0.1, "faults__inject__source": "obs"}
     cache, entries = tmp_path / "cache", []

@@ -50,8 +50,8 @@ def write_atomically(path: Path, contents: bytes) -> None:
 
 def require_format(path: Path, header: Any, supported: int) -> None:
     version = header.get("format_version") if isinstance(header, dict) else None
-    if not isinstance(version, int):
-        raise SurefootError(f"{path} has no format_version, so Surefoot did not write it.")
+    if not isinstance(version, int | float):
+        raise SurefootError(f"{path} needs a number as its format_version; got {version!r}.")
     if version > supported:
         raise SurefootError(
             f"{path} has format version {version}, and this Surefoot reads up to {supported}. "

@@ -28,6 +28,7 @@ _CHOICES = {
     "network_factory.noise_std_type": ("scalar", "log"),
 }
 _MAY_BE_ZERO = ("seed", "faults.records", "faults.history")
+_MAY_BE_INFINITE = ("faults.bounds.", "max_gradient_norm")
 _POSITIVE = ("learning_rate", "schedule_decay", "max_grad_norm", "max_gradient_norm")
 _SHARES = ("discounting", "gae_lambda", "faults.max_share", "faults.inject.rate")
 # Playground resets every env between epochs to make up for its cached starts. Ours are fresh, and
@@ -37,9 +38,11 @@ _NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
 
 def resolve(algorithm: str, given: dict[str, Any], check_sizes: bool = True) -> ConfigDict:
     """Lays the user's dotted settings over Playground's tuned ones and the defaults."""
-    schema = defaults.schema(algorithm)
     given = dict(given)
-    if (written_for := given.pop("algorithm", algorithm)) != algorithm:
+    written_for = given.pop("algorithm", algorithm)
+    require_choice("algorithm", written_for, defaults.ALGORITHMS)
+    schema = defaults.schema(algorithm)
+    if written_for != algorithm:
         raise SurefootError(f"This config is for {written_for}. Run `surefoot {written_for}`.")
     if given.get("num_resets_per_eval") == 0:
         del given["num_resets_per_eval"]
@@ -152,6 +155,8 @@ def _check_values(values: dict[str, Any]) -> None:
             require_choice(key, value, _CHOICES[key])
         elif type(value) is int:
             require_count(key, value, minimum=0 if key in _MAY_BE_ZERO else 1)
+        elif value in (math.inf, -math.inf) and not key.startswith(_MAY_BE_INFINITE):
+            raise SurefootError(f"{key} must be finite; got {value}.")
         elif key in _POSITIVE:
             require_positive(key, value)
         elif key in _SHARES and not 0 <= value <= 1:
