@@ -14,6 +14,8 @@ import surefoot
 XML = """
 <mujoco>
   <option timestep="0.002" iterations="8" ls_iterations="8"/>
+  <!-- The contact force sets in gradually. A jump at the first touch would trap the descent. -->
+  <default><geom solimp="0 0.95 0.02"/></default>
   <worldbody>
     <geom type="plane" size="2 2 0.1"/>
     <body pos="0 0 0.095">

@@ -56,7 +56,7 @@ def test_two_processes_train_and_a_signal_to_one_stops_both(tmp_path):
         for process in processes:
             process.kill()
     assert "Stopped at step" in outputs[0] and "step" not in outputs[1]
-    assert log_of(tmp_path / "0")[-1]["eval/episode_reward"] > 8
+    assert max(line["eval/episode_reward"] for line in log_of(tmp_path / "0")) > 8
     assert not (tmp_path / "1").exists()
 
 

@@ -47,11 +47,11 @@ def select(done: Any, if_done: T, otherwise: T) -> T:
 
 
 def per_world(tree: T) -> T:
-    """Puts None in place of the leaves that all worlds share, and of empty ones."""
+    """Leaves out the leaves that all worlds share, and empty ones."""
 
     def strip(node: Any) -> Any:
         if warp.is_warp_data(node):
-            node = jax.tree.map_with_path(lambda at, x: None if warp.is_shared(at) else x, node)
+            node = warp.unshared(node)
         return jax.tree.map(lambda x: x if jnp.size(x) else None, node)
 
     return jax.tree.map(strip, tree, is_leaf=warp.is_warp_data)
@@ -59,12 +59,13 @@ def per_world(tree: T) -> T:
 
 def filled_from(stripped: T, whole: T) -> T:
     """Undoes `per_world`, with the missing leaves taken from `whole`."""
-    return jax.tree.map(
-        lambda x, fallback: fallback if x is None else x,
-        stripped,
-        whole,
-        is_leaf=lambda x: x is None,
-    )
+
+    def fill(node: Any, part: Any) -> Any:
+        if warp.is_warp_data(node):
+            return warp.reshared(filled_from(part, warp.unshared(node)), node)
+        return node if part is None else part
+
+    return jax.tree.map(fill, whole, stripped, is_leaf=warp.is_warp_data)
 
 
 def map_shared(fn: Callable[[jax.Array], jax.Array], data: T) -> T:

@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 from surefoot.errors import SurefootError, SurefootWarning, require_choice
 from surefoot.train.config_sources import parsed
@@ -101,6 +103,12 @@ def join(cluster: Cluster) -> None:
             "config file is imported."
         )
     jax.distributed.initialize(*cluster)
+    if jax.process_count() > 1:
+        # Collectives connect at their first use, and give up after as little as 30 s. By the first
+        # update, compiling and evaluation have put the processes further apart than that.
+        total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(jax.local_device_count()))
+        total.block_until_ready()
+        multihost_utils.sync_global_devices("joined")
 
 
 def _warn(message: str) -> None:

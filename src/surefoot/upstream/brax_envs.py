@@ -4,6 +4,7 @@ from typing import Any
 
 
 def registered() -> dict[str, Any]:
+    """Leaves out the swimmer, which refuses the `mjx` backend."""
     from brax import envs
 
-    return dict(envs._envs)
+    return {name: cls for name, cls in envs._envs.items() if name != "swimmer"}

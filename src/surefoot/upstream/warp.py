@@ -23,6 +23,19 @@ def is_shared(path: jax.tree_util.KeyPath) -> bool:
     return tree_path_to_attr_str(path) in mjx_warp.types.DATA_NON_VMAP
 
 
+def unshared(data: Any) -> dict[str, Any]:
+    """The per-world fields of Warp's `Data`, in plain dicts, which `vmap` lets hold None."""
+    own = {f.name: getattr(data._impl, f.name) for f in data._impl.fields()}
+    fields = {f.name: getattr(data, f.name) for f in data.fields()}
+    shared = mjx_warp.types.DATA_NON_VMAP
+    return fields | {"_impl": {name: own[name] for name in own if name not in shared}}
+
+
+def reshared(fields: dict[str, Any], data: Any) -> Any:
+    """Undoes `unshared`, with the shared fields of `data`."""
+    return data.replace(**fields | {"_impl": data._impl.replace(**fields["_impl"])})
+
+
 def overflow_flags() -> Any:
     """Warp's `OverflowType`, the meaning of the bits in `info["overflow"]`."""
     return mjx_warp.mjwp_types.OverflowType  # type: ignore[attr-defined]

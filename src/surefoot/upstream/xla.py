@@ -33,3 +33,11 @@ def has_tf32(device: jax.Device) -> bool:  # type: ignore[name-defined]
     capability = str(getattr(device, "compute_capability", "0"))
     major = capability.partition(".")[0]
     return device.platform == "gpu" and major.isdigit() and int(major) >= 8
+
+
+def computed_once(flags: jax.Array) -> jax.Array:
+    """Returns boolean `flags`, which XLA would otherwise work out anew wherever they are used.
+
+    XLA does not copy a square root into its consumers. On a CPU it ignores `optimization_barrier`.
+    """
+    return jax.lax.sqrt(flags.astype("float32")) != 0

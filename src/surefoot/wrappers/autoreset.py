@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
 import jax
@@ -11,11 +11,12 @@ import jax.numpy as jnp
 from surefoot.errors import SurefootError, require_choice, suggest
 from surefoot.physics.precision import is_float
 from surefoot.physics.worlds import filled_from, per_world, rows, select
-from surefoot.upstream import envs
+from surefoot.upstream import envs, xla
 from surefoot.upstream.sharding import varying_like
 from surefoot.wrappers.base import Wrapper
 from surefoot.wrappers.batch import Batch, curriculum_of
-from surefoot.wrappers.starts import Stock, from_cache, from_queue, from_spares
+from surefoot.wrappers.monitor import Monitor, Report
+from surefoot.wrappers.starts import Cache, Draw, Queue, Slots, Spares, Stock
 from surefoot.wrappers.state import BOOKS, State, physics_of, with_info, with_physics, without
 
 Starts = Literal["fresh", "cached"]
@@ -52,11 +53,11 @@ class AutoReset(Wrapper):
                 "The env defines reset_from, which needs surefoot.Batch and the `info` keys that "
                 'it continues from. Name them, as in keep=("level",).'
             )
-        self._supply: Callable[..., tuple[Stock, jax.Array]] = from_queue
+        self._supply: Cache | Queue | Spares = Queue()
         if starts == "cached":
-            self._supply = from_cache
+            self._supply = Cache()
         elif self._has_curriculum or self._fixed:
-            self._supply = functools.partial(from_spares, ahead=not self._has_curriculum)
+            self._supply = Spares(ahead=not self._has_curriculum)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
@@ -67,10 +68,10 @@ class AutoReset(Wrapper):
                     + suggest(key, state.info)
                 )
         size = len(state.done)
-        starts, slots = self._start_of(state), jnp.arange(size, dtype=jnp.int32)
+        starts = self._start_of(state)
         if "start_fault" in state.info:
-            state = self._restarted(state, starts, state.info["start_fault"] != 0, slots)
-            starts = rows(starts, _healthy(starts, slots))  # A cache must not replay a bad one.
+            state = self._restarted(state, _mended(starts), state.info["start_fault"] != 0, None)
+            starts = _stand_ins(starts)  # A cache must not replay the fault.
         starts = jax.tree.map(jnp.copy, starts)  # Brax donates both the state and the stock.
         # The stock begins used up, so that `reset` is traced and compiled here only once.
         keys = jax.vmap(lambda key: jax.random.fold_in(key, _RESET_STREAM))(rng)
@@ -82,15 +83,49 @@ class AutoReset(Wrapper):
     def step(self, state: State, action: jax.Array) -> State:
         stock, last_slots = state.info[_OWN]
         state = state.replace(info=without(state.info, {_OWN, "final_obs"}))
-        ended = super().step(_as_the_env_expects(state, stock.starts, last_slots), action)
+        state = _as_the_env_expects(state, stock.starts, last_slots)
+        if type(self.env) is Monitor:
+            ended, report = self.env.step_unreported(state, action)
+        else:
+            ended, report = super().step(state, action), None
 
-        done = ended.done != 0
+        done = xla.computed_once(ended.done != 0)
         carried = self._fixed + (self._keep if self._has_curriculum else ())
         draw = functools.partial(self._draw, {key: ended.info[key] for key in carried})
-        stock, slots = self._supply(stock, done, draw)
+        stock, slots = self._supply.take(self._restocked(stock, done, draw, report), done)
         state = self._restarted(ended, stock.starts, done, slots)
-        own = (stock, jnp.where(done, slots, -1))
+        taken = jnp.arange(len(done), dtype=jnp.int32) if slots is None else slots
+        own = (stock, jnp.where(done, taken, -1))
         return with_info(state, final_obs=ended.obs, **{_OWN: own})
+
+    def _restocked(self, stock: Stock, done: jax.Array, draw: Draw, report: Report | None) -> Stock:
+        """Refills the stock if it is short, and sends the report if it is due.
+
+        A GPU stalls at every branch, so both hide behind one. The branches are loops, because
+        `lax.cond` becomes "always" under an outer `vmap`.
+        """
+        supply = self._supply
+        if isinstance(supply, Cache):
+            if report:
+                report.send()
+            return stock
+
+        def refill(stock: Stock) -> Stock:
+            stock = supply.refill(stock, done, draw)
+            return stock._replace(starts=_mended(stock.starts))
+
+        def refilled(stock: Stock) -> Stock:
+            return jax.lax.while_loop(lambda stock: supply.is_short(stock, done), refill, stock)
+
+        if report is None:
+            return refilled(stock)
+
+        def attend(carry: tuple[jax.Array, Stock]) -> tuple[jax.Array, Stock]:
+            report.send()
+            return ~carry[0], refilled(carry[1])
+
+        pending = report.due | supply.is_short(stock, done)
+        return jax.lax.while_loop(lambda carry: carry[0], attend, (pending, stock))[1]
 
     def _draw(self, carried: dict[str, Any], keys: jax.Array, index: jax.Array | None) -> Any:
         with contextlib.ExitStack() as stack:
@@ -110,21 +145,13 @@ class AutoReset(Wrapper):
         }
         return jax.lax.stop_gradient(per_world(start))
 
-    def _restarted(self, state: State, starts: Any, done: jax.Array, slots: jax.Array) -> State:
-        start = rows(starts, slots)
-        spoiled = jnp.zeros_like(done)
-        if "start_fault" in starts["info"]:
-            # A bad start must not be simulated. A healthy one stands in, for a single step that
-            # ends with the fault of the bad one.
-            drawn = start["info"]
-            spoiled = drawn["start_fault"] != 0
-            start = rows(starts, _healthy(starts, slots))
-            start["info"] |= {key: drawn[key] for key in _PROVENANCE if key in drawn}
-
+    def _restarted(self, state: State, starts: Any, done: jax.Array, slots: Slots) -> State:
+        start = starts if slots is None else rows(starts, slots)
         info = {key: state.info[key] for key in start["info"]}
         current = (physics_of(state), state.obs, info)
         fresh = filled_from((start["physics"], start["obs"], start["info"]), current)
         physics, obs, new_info = select(done, fresh, current)
+        spoiled = start["info"].get("start_fault", 0) != 0
         for key in set(self._keep) & set(info):
             kept = jax.tree.map(_unless_nan, jax.lax.stop_gradient(info[key]), new_info[key])
             kept = select(done, kept, info[key])
@@ -133,10 +160,19 @@ class AutoReset(Wrapper):
         return with_physics(state, physics).replace(obs=obs, info=state.info | new_info)
 
 
-def _healthy(starts: Any, slots: jax.Array) -> jax.Array:
-    """Redirects the slots of bad starts to a good one."""
+def _stand_ins(starts: Any) -> Any:
+    """Puts a healthy start in the place of each bad one."""
     faults = starts["info"]["start_fault"]
-    return jnp.where(rows(faults, slots) != 0, jnp.argmin(faults), slots)
+    return rows(starts, jnp.where(faults != 0, jnp.argmin(faults), jnp.arange(len(faults))))
+
+
+def _mended(starts: Any) -> Any:
+    """A bad start must not be simulated. Its stand-in takes one step, which ends with its fault."""
+    if "start_fault" not in starts["info"]:
+        return starts
+    evidence = {key: value for key, value in starts["info"].items() if key in _PROVENANCE}
+    healthy = _stand_ins(starts)
+    return healthy | {"info": healthy["info"] | evidence}
 
 
 def _as_the_env_expects(state: State, starts: Any, slots: jax.Array) -> State:

@@ -30,6 +30,13 @@ class Incident(NamedTuple):
     advice: str | None  # With the first overflow: the sizes that would be enough.
 
 
+class Report(NamedTuple):
+    """A step's call to the host, not yet made. `send` does nothing unless it is `due`."""
+
+    due: jax.Array
+    send: Callable[[], None]
+
+
 class Monitor(Wrapper):
     """Reports incidents from inside compiled code. It goes between `Batch` and `AutoReset`.
 
@@ -61,6 +68,12 @@ class Monitor(Wrapper):
         return with_info(state, episodes_ended=jnp.zeros(len(rng), jnp.int32))
 
     def step(self, state: State, action: jax.Array) -> State:
+        state, report = self.step_unreported(state, action)
+        report.send()
+        return state
+
+    def step_unreported(self, state: State, action: jax.Array) -> tuple[State, Report]:
+        """Steps, and leaves it to the caller to send the report, once."""
         own = FaultRecorder.INFO_KEYS if self._recorder else ()
         new = super().step(state.replace(info=without(state.info, own)), action)
         healthy = jnp.zeros_like(state.info["episodes_ended"])
@@ -70,33 +83,34 @@ class Monitor(Wrapper):
 
         data = physics_of(new)
         on_warp = warp.is_warp_data(data)
-        report = {"fault": fault, "overflow": overflow, "episodes": episodes}
-        report["demand"] = warp.demand_of(data) if on_warp else {}
+        facts = {"fault": fault, "overflow": overflow, "episodes": episodes}
+        facts["demand"] = warp.demand_of(data) if on_warp else {}
         if self._recorder:
-            report["evidence"] = self._recorder.evidence(state, action, new)
+            facts["evidence"] = self._recorder.evidence(state, action, new)
             new = with_info(new, **self._recorder.advance(state, action))
         receive = functools.partial(self._receive, warp.capacity_of(data) if on_warp else {})
-        call_when(due, receive, report, self._condensed)
-        return with_info(new, episodes_ended=jnp.where(due, 0, episodes))
+        facts = jax.lax.stop_gradient(facts)
+        send = functools.partial(call_when, due, receive, facts, self._condensed)
+        return with_info(new, episodes_ended=jnp.where(due, 0, episodes)), Report(due, send)
 
-    def _condensed(self, report: dict[str, Any]) -> dict[str, Any]:
+    def _condensed(self, facts: dict[str, Any]) -> dict[str, Any]:
         """Runs on the device, so that only a few envs' states travel to the host."""
         if not self._recorder:
-            return report
+            return facts
         # A full contact buffer marks every env, so the busiest is the one worth keeping.
-        load = jnp.where(report["overflow"] != 0, 1 + report["demand"].get("rows", 0), 0)
-        interest = jnp.where(report["fault"] != 0, jnp.iinfo(jnp.int32).max, load)
+        load = jnp.where(facts["overflow"] != 0, 1 + facts["demand"].get("rows", 0), 0)
+        interest = jnp.where(facts["fault"] != 0, jnp.iinfo(jnp.int32).max, load)
         index = jax.lax.top_k(interest, min(len(interest), self._recorder.PER_STEP))[1]
-        evidence = jax.tree.map(lambda x: x[index], report["evidence"])
-        return report | {"index": index, "evidence": evidence}
+        evidence = jax.tree.map(lambda x: x[index], facts["evidence"])
+        return facts | {"index": index, "evidence": evidence}
 
-    def _receive(self, capacity: dict[str, int], report: dict[str, Any]) -> None:
+    def _receive(self, capacity: dict[str, int], facts: dict[str, Any]) -> None:
         demand = advice = None
-        if report["overflow"].any():
-            asked = report["demand"]
+        if facts["overflow"].any():
+            asked = facts["demand"]
             demand = buffers.Demand(
-                overflow=int(functools.reduce(operator.or_, np.unique(report["overflow"]))),
-                num_envs=len(report["overflow"]),
+                overflow=int(functools.reduce(operator.or_, np.unique(facts["overflow"]))),
+                num_envs=len(facts["overflow"]),
                 contacts=int(max(asked["pairs"], asked["contacts"])),
                 rows=int(asked["rows"].max()),
                 **capacity,
@@ -104,9 +118,9 @@ class Monitor(Wrapper):
             if self._first_overflow.acquire(blocking=False):
                 advice = buffers.advice(envs.mj_model_of(self.env), demand)
         if self._recorder:
-            self._recorder.save(self.env, self._settings, report, demand)
+            self._recorder.save(self.env, self._settings, facts, demand)
         if self._listener:
-            episodes = int(report["episodes"].sum())
-            self._listener(Incident(report["fault"], report["overflow"], episodes, advice))
+            episodes = int(facts["episodes"].sum())
+            self._listener(Incident(facts["fault"], facts["overflow"], episodes, advice))
         elif advice:
             warnings.warn(advice, SurefootWarning, stacklevel=1)

@@ -42,7 +42,7 @@ def _within(tree: Any, bound: float) -> Any:
         if not is_float(leaf):
             return leaf
         top = representable(bound, leaf)
-        stand_in = jnp.where(jnp.isnan(leaf), 0, jnp.sign(leaf) * top)
+        stand_in = jnp.where(leaf > 0, top, jnp.where(leaf < 0, -top, jnp.zeros_like(leaf)))
         return jnp.where(jnp.abs(leaf) <= top, leaf, stand_in)
 
     return jax.tree.map(limit, tree)

@@ -1,7 +1,6 @@
-"""Three ways to have a start ready for every env that is done.
+"""Ways to have a start ready for every env that is done, from a stock of one start per env.
 
-Each keeps a stock of one start per env, and answers with the slot that each done env takes. They
-refill under `lax.while_loop`, because `lax.cond` becomes "always" under an outer `vmap`.
+`take` returns the stock that is left, and the slot that each done env takes: None for its own.
 """
 
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from surefoot.physics.worlds import rows
 
 # Resets the envs at the given indices (None for starts that suit any env), with a key for each.
 Draw = Callable[[jax.Array, jax.Array | None], Any]
+Slots = jax.Array | None
 
 
 class Stock(NamedTuple):
@@ -24,52 +24,54 @@ class Stock(NamedTuple):
     used: jax.Array  # Whether the slot's start has been handed out.
 
 
-def from_cache(stock: Stock, done: jax.Array, draw: Draw) -> tuple[Stock, jax.Array]:
+class Cache:
     """Every env replays its first start."""
-    del draw
-    return stock, jnp.arange(len(done), dtype=jnp.int32)
+
+    def take(self, stock: Stock, done: jax.Array) -> tuple[Stock, Slots]:
+        return stock, None
 
 
-def from_queue(stock: Stock, done: jax.Array, draw: Draw) -> tuple[Stock, jax.Array]:
+class Queue:
     """Done envs take the next unused starts; when too few are left, one batch refills them all."""
-    size = len(done)
-    rank = jnp.cumsum(done, dtype=jnp.int32)
-    wanted = rank[-1]
 
-    def refill(stock: Stock) -> Stock:
+    def is_short(self, stock: Stock, done: jax.Array) -> jax.Array:
+        return (stock.used.astype(jnp.int32) + done).sum() > len(done)
+
+    def refill(self, stock: Stock, done: jax.Array, draw: Draw) -> Stock:
         keys, reset_keys = _split(stock.keys)
         return Stock(draw(reset_keys, None), keys, jnp.zeros_like(stock.used))
 
-    def cursor(stock: Stock) -> jax.Array:
-        return stock.used.sum(dtype=jnp.int32)
-
-    stock = jax.lax.while_loop(lambda stock: cursor(stock) + wanted > size, refill, stock)
-    first = cursor(stock)
-    return stock._replace(used=jnp.arange(size) < first + wanted), first + rank - 1
+    def take(self, stock: Stock, done: jax.Array) -> tuple[Stock, Slots]:
+        ends = stock.used.sum(dtype=jnp.int32) + jnp.cumsum(done, dtype=jnp.int32)
+        return stock._replace(used=jnp.arange(len(done)) < ends[-1]), ends - 1
 
 
-def from_spares(
-    stock: Stock, done: jax.Array, draw: Draw, *, ahead: bool
-) -> tuple[Stock, jax.Array]:
+class Spares:
     """Every env gets starts made for it alone, in sub-batches.
 
     With `ahead`, a sub-batch is filled up with envs that are still running, so that few resets are
     wasted. Without it, only done envs are reset, for starts that depend on how the episode went.
     """
-    size = len(done)
-    width = min(size, max(4, size // (4 if ahead else 16)))
 
-    def refill(stock: Stock) -> Stock:
+    def __init__(self, *, ahead: bool) -> None:
+        self._ahead = ahead
+
+    def is_short(self, stock: Stock, done: jax.Array) -> jax.Array:
+        return (stock.used & done).any()
+
+    def refill(self, stock: Stock, done: jax.Array, draw: Draw) -> Stock:
+        size = len(done)
+        width = min(size, max(4, size // (4 if self._ahead else 16)))
         urgency = stock.used.astype(jnp.int32) + (stock.used & done)
         index = jax.lax.top_k(urgency, width)[1]
         keys, reset_keys = _split(rows(stock.keys, index))
         made = Stock(draw(reset_keys, index), keys, jnp.zeros(width, bool))
         # Padding is dropped, so that an env's starts do not depend on when the others end.
-        target = jnp.where(urgency[index] >= (1 if ahead else 2), index, size)
+        target = jnp.where(urgency[index] >= (1 if self._ahead else 2), index, size)
         return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), stock, made)
 
-    stock = jax.lax.while_loop(lambda stock: (stock.used & done).any(), refill, stock)
-    return stock._replace(used=stock.used | done), jnp.arange(size, dtype=jnp.int32)
+    def take(self, stock: Stock, done: jax.Array) -> tuple[Stock, Slots]:
+        return stock._replace(used=stock.used | done), None
 
 
 def _split(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
