@@ -37,6 +37,15 @@ class Wrapper:
             return self.env.step(state, action)
         return conformed(self.env.step(fresh_containers(state), action), state)
 
+    def _claim(self, state: State, key: str) -> None:
+        """Refuses to overwrite an entry of the env's own."""
+        repeated = any(isinstance(layer, type(self)) for layer in envs.layers(self.env))
+        if key in state.info and not repeated:
+            raise SurefootError(
+                f"The env has its own info[{key!r}], which {type(self).__name__} would overwrite. "
+                "Rename that entry."
+            )
+
     @property
     def unwrapped(self) -> Any:
         return envs.innermost(self.env)

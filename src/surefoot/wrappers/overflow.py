@@ -26,6 +26,7 @@ class ReportOverflow(Wrapper):
     def reset(self, rng: jax.Array) -> State:
         with self._quietly():
             state = super().reset(rng)
+        self._claim(state, "overflow")
         return self._reported(state, jnp.zeros_like(state.done, jnp.int32))
 
     def step(self, state: State, action: jax.Array) -> State:

@@ -49,6 +49,7 @@ class TerminateOnFault(SingleEnvWrapper):
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
+        self._claim(state, "fault")
         fault = find_faults(state, self._bounds)
         fault = jnp.where(fault != 0, fault | int(Fault.RESET), 0)
         state = state.replace(metrics=state.metrics | self._metrics(0 * fault, state.reward.dtype))
