@@ -4,7 +4,6 @@ Warp keeps one contact buffer for all worlds. Those leaves have no batch axis, s
 `jax.tree.map` over them is wrong.
 """
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -66,11 +65,6 @@ def filled_from(stripped: T, whole: T) -> T:
         return node if part is None else part
 
     return jax.tree.map(fill, whole, stripped, is_leaf=warp.is_warp_data)
-
-
-def map_shared(fn: Callable[[jax.Array], jax.Array], data: T) -> T:
-    """Applies `fn` to the shared leaves of Warp's `Data`."""
-    return jax.tree.map_with_path(lambda at, x: fn(x) if warp.is_shared(at) else x, data)
 
 
 def rows(tree: T, index: jax.Array) -> T:
