@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 from mujoco.mjx import warp as mjx_warp
-from mujoco.mjx._src.types import tree_path_to_attr_str
 
 # Warp reports these in its overflow mask too, though nothing was dropped.
 _NOT_OVERFLOWS = ("ITERATIONS", "LS_ITERATIONS", "BADQACC")
@@ -16,11 +15,6 @@ _NOT_OVERFLOWS = ("ITERATIONS", "LS_ITERATIONS", "BADQACC")
 
 def is_warp_data(value: Any) -> bool:
     return isinstance(value, mjx.Data) and value.impl == mjx.Impl.WARP
-
-
-def is_shared(path: jax.tree_util.KeyPath) -> bool:
-    """Whether the leaf at `path` of Warp's `Data` serves all worlds at once."""
-    return tree_path_to_attr_str(path) in mjx_warp.types.DATA_NON_VMAP
 
 
 def unshared(data: Any) -> dict[str, Any]:
