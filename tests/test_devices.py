@@ -61,11 +61,11 @@ def test_two_processes_train_and_a_signal_to_one_stops_both(tmp_path):
 
 
 @pytest.mark.slow
-def test_too_many_faults_stop_both_processes_of_a_physics_run(tmp_path):
+def test_too_many_faults_stop_both_processes_of_a_physics_run(impl, tmp_path):
     inject = {"faults__inject__rate": 1, "faults__inject__within": 1}
-    processes = two_processes(tmp_path, env="PushPuck", num_timesteps=10**9, **inject)
+    processes = two_processes(tmp_path, env="BoxDrop", impl=impl, num_timesteps=10**9, **inject)
     try:
-        outputs = [finish(process, status=2) for process in processes]
+        outputs = [finish(process, status=2) for process in processes[::-1]]
     finally:
         for process in processes:
             process.kill()
@@ -85,7 +85,7 @@ def test_too_many_faults_stop_both_processes_of_a_physics_run(tmp_path):
 def test_launchers_are_detected(variable, size, joins, monkeypatch):
     calls = []
     monkeypatch.setenv(variable, str(size))
-    monkeypatch.setattr("jax.distributed.initialize", lambda *args: calls.append(args))
+    monkeypatch.setattr("jax.distributed.initialize", lambda *args, **_: calls.append(args))
     monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
     runtime.join(runtime.Cluster())
     assert calls == [(None, None, None)] * joins

@@ -19,7 +19,7 @@ from surefoot.cli import main
 from surefoot.train import checkpoints, run_folder
 
 RETURN = "eval/episode_reward"
-ENDLESS = {"num_timesteps": 10**9, "num_evals": 10**6}
+ENDLESS = {"num_timesteps": 1280 * 10**6, "num_evals": 10**6 + 1}  # Evenly spaced evaluations.
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from surefoot.envs import user_files
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
 from surefoot.errors import SurefootError, SurefootWarning, require_choice, require_count, suggest
 from surefoot.python_files import explained
-from surefoot.upstream import brax_envs, envs, playground, warp
+from surefoot.upstream import brax_envs, envs, placement, playground, warp
 
 IMPLS = ("jax", "warp")
 _SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
@@ -54,6 +54,7 @@ def load(
         require_choice("impl", impl, IMPLS)
     if num_envs is not None:
         require_count("num_envs", num_envs)
+    placement.repair()
 
     if user_files.is_file_name(name):
         cls = user_files.find_class(name)

@@ -11,7 +11,7 @@ from jax.experimental import multihost_utils
 
 from surefoot.errors import SurefootError, SurefootWarning, require_choice
 from surefoot.train.config_sources import parsed
-from surefoot.upstream import callback_cache, jax_config, warp, xla
+from surefoot.upstream import callback_cache, jax_config, placement, warp, xla
 
 # For XLA's "results do not match the reference", mildest first. Each includes those before it.
 AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
@@ -102,7 +102,9 @@ def join(cluster: Cluster) -> None:
             "JAX started before it could join the other processes. Make no arrays while the "
             "config file is imported."
         )
-    jax.distributed.initialize(*cluster)
+    # A process that fails alone waits this long for the others, and then ends them.
+    jax.distributed.initialize(*cluster, shutdown_timeout_seconds=30)
+    placement.repair()  # A user's env file may build its model as it is imported.
     if jax.process_count() > 1:
         # Collectives connect at their first use, and give up after as little as 30 s. By the first
         # update, compiling and evaluation have put the processes further apart than that.

@@ -8,7 +8,7 @@ from brax.training.agents.ppo import train  # noqa: F401
 from mujoco.mjx._src import collision_convex, math
 from warp._src.jax.ffi import FfiCallable
 
-from surefoot.upstream import callback_cache, clip, replicate
+from surefoot.upstream import callback_cache, clip, placement, replicate
 
 
 def needed() -> dict[str, bool]:
@@ -19,6 +19,7 @@ def needed() -> dict[str, bool]:
         "jax.device_put_replicated, for Brax's trainers": replicate.is_missing(),
         "one compilation of Brax's evaluator": has(acting.Evaluator, "_eval_state_to_donate"),
         "caching of programs with host callbacks": callback_cache.is_needed(),
+        "MJX models on each process's own device": placement.is_needed(),
         "large sensor masks on Warp": has(FfiCallable, "call(*args, call_id"),
         "jnp.clip's old argument names, for two manipulation envs": clip.is_needed(),
         "float32 in MJX's convex collisions": has(collision_convex, "Precision.HIGH)"),
