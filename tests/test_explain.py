@@ -28,7 +28,7 @@ def faults_of(env, folder=None, action=0.0, history=0, **options):
     """Rolls out with a recorder, and returns how many env steps had a fault or an overflow."""
     recorder = folder and surefoot.FaultRecorder(folder, limit=3, history=history)
     env = surefoot.wrap(env, 100, record_faults=recorder, starts="cached", **options)
-    actions = jnp.full((30, 4, 1), action)
+    actions = jnp.full((30, 4, env.action_size), action)
     _, bad = rollout(env, actions, view=lambda x: x.info["fault"] | x.info["overflow"])
     count = np.count_nonzero(bad)
     jax.effects_barrier()
@@ -127,6 +127,14 @@ def test_a_warp_overflow(tmp_path):
     report = surefoot.explain(tmp_path)
     assert report.cause == "overflow" and "physics.naconmax" in report.fix
     assert not faults_of(cured(recipe, report.fix))
+
+
+@pytest.mark.slow
+def test_an_overflow_of_an_empty_buffer(tmp_path):
+    recipe = {"env": "ReacherEasy", "impl": "warp"}  # Playground leaves no row for its joint limit.
+    assert faults_of(recipes.build(recipe), tmp_path, action=1.0)
+    report = surefoot.explain(tmp_path)
+    assert report.cause == "overflow" and "physics.njmax" in report.fix
 
 
 def test_a_record_holds_its_envs_randomized_model_and_replays_without_the_code(tmp_path):

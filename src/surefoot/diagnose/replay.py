@@ -65,7 +65,7 @@ class Replay:
             self._worlds = min(header["num_envs"], _MAX_WORLDS)
             physics = {name: header["demand"][name] for name in ("naconmax", "njmax")} | physics
             share = physics["naconmax"] * self._worlds / header["num_envs"]
-            physics |= {"naconmax": max(1, math.ceil(share)), "njmax": max(1, physics["njmax"])}
+            physics["naconmax"] = math.ceil(share)
         self._env = TunePhysics(env, **physics) if physics else env
         self._before_fault: State = None
 

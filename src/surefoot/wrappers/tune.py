@@ -48,7 +48,7 @@ class TunePhysics(SingleEnvWrapper):
         self._buffers = _given(naconmax=naconmax, njmax=njmax)
         counts = self._options | self._buffers | _given(substeps=substeps)
         for name, value in (counts | _given(num_envs=num_envs)).items():
-            require_count(name, value)
+            require_count(name, value, minimum=0 if name in self._buffers else 1)
         if integrator is not None:
             require_choice("integrator", integrator, INTEGRATORS)
             self._options["integrator"] = stepping.integrator_named(integrator)
