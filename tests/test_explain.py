@@ -134,7 +134,8 @@ def test_an_overflow_of_an_empty_buffer(tmp_path):
     recipe = {"env": "ReacherEasy", "impl": "warp"}  # Playground leaves no row for its joint limit.
     assert faults_of(recipes.build(recipe), tmp_path, action=1.0)
     report = surefoot.explain(tmp_path)
-    assert report.cause == "overflow" and "physics.njmax" in report.fix
+    assert report.cause == "overflow" and report.fix == {"physics.njmax": 1}
+    assert not faults_of(cured(recipe, report.fix), action=1.0)
 
 
 def test_a_record_holds_its_envs_randomized_model_and_replays_without_the_code(tmp_path):

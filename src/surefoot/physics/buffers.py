@@ -79,6 +79,8 @@ def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
 
 def _most_contacts(model: Any) -> tuple[int, int]:
     """Bounds one world's contacts, and counts the geoms that can collide."""
+    if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONTACT:
+        return 0, 0
     first, second = np.triu_indices(model.ngeom, 1)
     compatible = (model.geom_contype[first] & model.geom_conaffinity[second]) | (
         model.geom_contype[second] & model.geom_conaffinity[first]
