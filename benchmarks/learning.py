@@ -1,7 +1,7 @@
 """Brax's PPO under each wrapper, on five seeds, with and without injected faults.
 
-python benchmarks/learning.py train cartpole results/
-python benchmarks/learning.py report results/ learning.png
+python benchmarks/learning.py train cartpole benchmarks/learning_curves
+python benchmarks/learning.py report benchmarks/learning_curves docs/learning.png
 
 Every policy is evaluated in the same way: deterministically, on the clean env, under `wrap`.
 """
