@@ -1,6 +1,7 @@
 """Checkpoints: `checkpoints/STEP/` holds Orbax's arrays, and a `checkpoint.json` about them."""
 
 import dataclasses
+import errno
 import hashlib
 import json
 import os
@@ -102,8 +103,10 @@ def save(run: Path, params: dict[str, Any], header: dict[str, Any]) -> Checkpoin
         partial.rename(final)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         shutil.rmtree(partial, ignore_errors=True)
+        full = os.strerror(errno.ENOSPC)  # TensorStore buries it in a page of paths.
+        cause = full if full in str(error) else one_line(error)
         raise SurefootError(
-            f"Could not write the checkpoint {final} ({one_line(error)}). Earlier ones are intact: "
+            f"Could not write the checkpoint {final} ({cause}). Earlier ones are intact: "
             "make room on the disk, then go on with --resume."
         ) from error
     return Checkpoint(final, header)
