@@ -3,17 +3,12 @@
 MJX puts them on `jax.devices()[0]`, which in a run of several processes only the first can reach.
 """
 
-import inspect
 from typing import Any
 
 import jax
 from mujoco.mjx._src import io
 
 _resolve = io._resolve_impl_and_device
-
-
-def is_needed() -> bool:
-    return "jax.devices()[0]" in inspect.getsource(io._resolve_device)
 
 
 def repair() -> None:
