@@ -152,6 +152,15 @@ def test_a_full_disk_damages_nothing(run, monkeypatch, capsys):
     assert (contents(run / "checkpoints"), log_of(run)) == (before, log)
 
 
+def test_a_full_disk_is_named_however_long_the_stores_message(tmp_path, monkeypatch):
+    def full(*_):
+        raise ValueError("Error writing a path: " * 40 + os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr("surefoot.upstream.orbax.save_arrays", full)
+    with pytest.raises(surefoot.SurefootError, match="No space left"):
+        checkpoints.save(tmp_path, {"policy": np.zeros(1)}, {"step": 0})
+
+
 @pytest.mark.parametrize(("algorithm", "number"), [("ppo", signal.SIGINT), ("apg", signal.SIGTERM)])
 def test_a_signal_stops_cleanly_with_the_latest_policy(algorithm, number, tmp_path):
     endless = {"num_timesteps": 10**9} if algorithm == "ppo" else {"policy_updates": 10**7}
