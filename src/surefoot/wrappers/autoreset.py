@@ -68,10 +68,11 @@ class AutoReset(Wrapper):
                     + suggest(key, state.info)
                 )
         size = len(state.done)
-        starts = self._start_of(state)
+        starts = varying_like(self._start_of(state), rng)
         if "start_fault" in state.info:
-            state = self._restarted(state, _mended(starts), state.info["start_fault"] != 0, None)
-            starts = _stand_ins(starts)  # A cache must not replay the fault.
+            drawn, starts = starts, _stand_ins(starts)  # A cache must not replay the fault.
+            is_bad = state.info["start_fault"] != 0
+            state = self._restarted(state, _with_evidence(starts, drawn), is_bad, None)
         starts = jax.tree.map(jnp.copy, starts)  # Brax donates both the state and the stock.
         # The stock begins used up, so that `reset` is traced and compiled here only once.
         keys = jax.vmap(lambda key: jax.random.fold_in(key, _RESET_STREAM))(rng)
@@ -112,7 +113,9 @@ class AutoReset(Wrapper):
 
         def refill(stock: Stock) -> Stock:
             stock = supply.refill(stock, done, draw)
-            return stock._replace(starts=_mended(stock.starts))
+            if "start_fault" not in stock.starts["info"]:
+                return stock
+            return stock._replace(starts=_with_evidence(_stand_ins(stock.starts), stock.starts))
 
         def refilled(stock: Stock) -> Stock:
             return jax.lax.while_loop(lambda stock: supply.is_short(stock, done), refill, stock)
@@ -161,17 +164,24 @@ class AutoReset(Wrapper):
 
 
 def _stand_ins(starts: Any) -> Any:
-    """Puts a healthy start in the place of each bad one."""
+    """Puts a healthy start in the place of each bad one, which must not be simulated.
+
+    In a loop, XLA does this in place, and only if a start is bad. A gather would copy them all.
+    """
     faults = starts["info"]["start_fault"]
-    return rows(starts, jnp.where(faults != 0, jnp.argmin(faults), jnp.arange(len(faults))))
+    healthy = rows(starts, jnp.argmin(faults))
+
+    def replace(carry: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        pending, old = carry
+        new = jax.tree.map(lambda row, x: jnp.broadcast_to(row, x.shape), healthy, old)
+        return ~pending, select(faults, new, old)
+
+    return jax.lax.while_loop(lambda carry: carry[0], replace, (faults.any(), starts))[1]
 
 
-def _mended(starts: Any) -> Any:
-    """A bad start must not be simulated. Its stand-in takes one step, which ends with its fault."""
-    if "start_fault" not in starts["info"]:
-        return starts
-    evidence = {key: value for key, value in starts["info"].items() if key in _PROVENANCE}
-    healthy = _stand_ins(starts)
+def _with_evidence(healthy: Any, drawn: Any) -> Any:
+    """Makes each stand-in take one step, which ends with the fault of the start it replaced."""
+    evidence = {key: value for key, value in drawn["info"].items() if key in _PROVENANCE}
     return healthy | {"info": healthy["info"] | evidence}
 
 
