@@ -8,6 +8,7 @@ import hypothesis
 import jax
 import pytest
 
+from surefoot.garbage import rare_full_collections
 from surefoot.train.runtime import use_compilation_cache
 from surefoot.upstream import xla
 
@@ -17,6 +18,12 @@ if OLDER_EMITTERS not in xla.flags_in_force() and xla.accepts([OLDER_EMITTERS]):
 use_compilation_cache()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_tracing():
+    with rare_full_collections():
+        yield
 
 
 @pytest.fixture(params=["jax", "warp"], scope="module")

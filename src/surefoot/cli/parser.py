@@ -10,13 +10,14 @@ from typing import Any, NoReturn
 
 from surefoot.cli import actions
 from surefoot.errors import SurefootError, SurefootWarning, suggest
+from surefoot.garbage import rare_full_collections
 from surefoot.train.config_sources import split_overrides
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 if a check found a defect, and 2 after an error message."""
     try:
-        with _plain_warnings():
+        with _plain_warnings(), rare_full_collections():
             options = _parse(list(sys.argv[1:] if arguments is None else arguments))
             return options.action(options) or 0
     except (SurefootError, OSError) as error:

@@ -9,6 +9,7 @@ import jax
 from ml_collections import ConfigDict
 
 from surefoot.envs import randomizer
+from surefoot.physics.precision import matmul_precision
 from surefoot.upstream import trainers
 from surefoot.wrappers import Bounds, wrap
 
@@ -33,8 +34,9 @@ def for_evaluation(env: Any, config: ConfigDict, **options: Any) -> Any:
     )
 
 
-def observation_shapes(env: Any) -> Any:
-    obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
+def observation_shapes(env: Any, precision: str = "default") -> Any:
+    with matmul_precision(precision):  # JAX reuses this trace only under the same setting.
+        obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
     return jax.tree.map(lambda leaf: leaf.shape, obs)
 
 

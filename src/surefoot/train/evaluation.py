@@ -37,7 +37,7 @@ def evaluate(
             f"The policy gives {policy.action_size} actions, and {config.env} takes "
             f"{env.action_size}. Evaluate it on the env that it was trained for."
         )
-    networks.shape_of(environments.observation_shapes(env), policy.obs_key or "")
+    networks.shape_of(environments.observation_shapes(env, config.precision), policy.obs_key or "")
     if video_path:
         video.require_possible(envs.mj_model_of(env), video_path)
 

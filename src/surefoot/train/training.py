@@ -38,7 +38,7 @@ def train(config: ConfigDict, folder: Path, resume: bool = False) -> None:
         on_incident=counts.on_incident,
         **algorithms.wrap_options(config, counts.on_dropped),
     )
-    obs_shapes = environments.observation_shapes(env)
+    obs_shapes = environments.observation_shapes(env, config.precision)
     nets = networks.build(config, obs_shapes, env.action_size)
 
     with contextlib.ExitStack() as stack:
