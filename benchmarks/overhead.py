@@ -120,28 +120,40 @@ class Runner:
         return seconds
 
 
-def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str] | None) -> None:
-    case = CASES[name]
+def sized(case: Case, num_envs: int | None) -> tuple[Case, int]:
+    """Fits a case to the device."""
     num_envs = num_envs or (case.gpu_envs if jax.default_backend() == "gpu" else case.cpu_envs)
     if jax.default_backend() == "gpu" and not case.falls:  # Or launching a call would show.
         case = case._replace(steps_per_call=case.steps_per_call * case.calls, calls=1)
+    return case, num_envs
+
+
+def load(case: Case, impl: str, num_envs: int) -> Any:
     env = surefoot.envs.load(case.env, impl, placeholder_meshes=True, num_envs=num_envs)
     if impl == "warp":  # Printing is not what is being timed.
         envs.set_model(env, warp.with_warnings(env.mjx_model, 0))
-    env = EndsOnFall(env) if case.falls else env
+    return EndsOnFall(env) if case.falls else env
 
+
+def runner_for(variant: str, env: Any, case: Case, num_envs: int) -> Runner:
+    # Every variant gets the float32 matmuls that are Surefoot's default.
+    with jax.default_matmul_precision("highest"):
+        wrapped = VARIANTS[variant](env, case.episode_length)
+        return Runner(wrapped, case, num_envs, restarts=variant == BARE)
+
+
+def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str] | None) -> None:
+    case, num_envs = sized(CASES[name], num_envs)
+    env = load(case, impl, num_envs)
     runners, scales = {}, {"reset": 1.0}
-    for variant, wrapper in VARIANTS.items():
+    for variant in VARIANTS:
         if only and variant not in (BARE, CACHED) and not any(map(variant.endswith, only)):
             continue
-        # Every variant gets the float32 matmuls that are Surefoot's default.
-        with jax.default_matmul_precision("highest"):
-            wrapped = wrapper(env, case.episode_length)
-            # Every step of `full_reset` costs the same, so with a dear reset a few will do.
-            short = name == "cheetah" and variant.endswith("full_reset")
-            own = case._replace(steps_per_call=1) if short else case
-            runners[variant] = Runner(wrapped, own, num_envs, restarts=variant == BARE)
-            scales[variant] = case.steps_per_call / own.steps_per_call
+        # Every step of `full_reset` costs the same, so with a dear reset a few will do.
+        short = name == "cheetah" and variant.endswith("full_reset")
+        own = case._replace(steps_per_call=1) if short else case
+        runners[variant] = runner_for(variant, env, own, num_envs)
+        scales[variant] = case.steps_per_call / own.steps_per_call
     for runner in runners.values():
         runner.start()
     # The variants take turns call by call, so that a noisy moment hits them all.
@@ -159,7 +171,7 @@ def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str]
     harness.print_table(
         f"{case.env}{' (ending on a fall)' * case.falls} on {impl}: {num_envs} envs, "
         f"episodes of {steps / resets:.0f} steps",
-        ["", "us a step", "Over cached", "Over the floor", "Compile, s", "Peak memory, MB"],
+        ["", "us a step", "Over cached", "Over floor", "Compile, s", "Peak MB", "Over cached"],
         [
             [
                 variant,
@@ -168,6 +180,7 @@ def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str]
                 harness.spread(times[variant] / floor),
                 f"{runner.reset.compile_seconds + runner.rollout.compile_seconds:.0f}",
                 f"{runner.rollout.peak_bytes / 1e6:.1f}",
+                f"{runner.rollout.peak_bytes / runners[CACHED].rollout.peak_bytes:.3f}",
             ]
             for variant, runner in runners.items()
         ],

@@ -10,11 +10,12 @@ import gradients
 import harness
 import overhead
 import precision
+import scaling
 import startup
 
 from surefoot.upstream import warp
 
-SECTIONS = (*overhead.CASES, "gradients", "precision", "startup")
+SECTIONS = (*overhead.CASES, "scaling", "gradients", "precision", "startup")
 
 
 def main() -> None:
@@ -39,7 +40,10 @@ def main() -> None:
             startup.run()
         else:
             for impl in [options.impl] if options.impl else ["jax", "warp"]:
-                overhead.run(section, impl, options.rounds, options.num_envs, options.only)
+                if section == "scaling":
+                    scaling.run(impl, options.rounds, options.num_envs)
+                else:
+                    overhead.run(section, impl, options.rounds, options.num_envs, options.only)
 
 
 if __name__ == "__main__":
