@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import jax
 import planted
@@ -71,6 +72,15 @@ def test_warps_headroom():
     assert "naconmax=" in defects(surefoot.check(Pile(naconmax=2), **options))["Warp buffers"]
     report = surefoot.check(Pile(naconmax=64), **options)
     assert report.ok and 4 <= report.data["warp_buffers"]["contacts"] <= 24
+
+
+@pytest.mark.slow
+def test_check_accepts_the_size_that_it_advises(capsys):
+    command = ["check", f"{ROOT}/tests/piles.py:Pile", "--no-gradient", "--no-precision"]
+    command += ["--num-envs=4", "--steps=20", "--config.num_envs=512", "--config.physics.njmax=99"]
+    assert main([*command, "--config.physics.naconmax=256"]) == 1
+    advice = re.search(r"(naconmax=\d+) is enough for 512 envs", capsys.readouterr().out)
+    assert main([*command, f"--config.physics.{advice[1]}"]) == 0
 
 
 def test_doctor_passes_here_and_fails_on_a_flag_that_kills_xla(monkeypatch, capsys):

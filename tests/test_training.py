@@ -110,13 +110,13 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
     )
 
 
-def test_a_trial_on_warp_is_quiet_and_reports_an_overflow_once(tmp_path, capfd):
+def test_a_run_on_warp_is_quiet_and_reports_an_overflow_once_for_its_largest_batch(tmp_path, capfd):
     command = ["ppo", "--config", "BoxDrop", "--trial", "--out", str(tmp_path)]
-    flags = ["impl=warp", "env_overrides.min_height=0", "physics.naconmax=2"]
+    flags = ["impl=warp", "env_overrides.min_height=0", "physics.naconmax=2", "num_eval_envs=2"]
     assert main(command + [f"--config.{flag}" for flag in flags]) == 0
     out, err = capfd.readouterr()
     assert len((out + err).splitlines()) < 10
-    assert err.count("naconmax=64 is enough") == 1
+    assert err.count("naconmax=64 is enough for 8 envs") == 1
     assert log_of(tmp_path)[-1]["training/overflows"] > 0
 
 

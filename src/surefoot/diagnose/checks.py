@@ -162,7 +162,7 @@ def _check_rollouts(
                 state, ended = first, ended + 1
         _add_faults(report, f"{kind} actions, unbatched", np.array(masks), ended)
     if batched:
-        _add_headroom(env, report, batched, warp.capacity_of(data), num_envs)
+        _add_headroom(env, report, batched, warp.capacity_of(data))
 
 
 def _add_faults(report: Report, name: str, masks: np.ndarray, episodes: int) -> None:
@@ -173,20 +173,13 @@ def _add_faults(report: Report, name: str, masks: np.ndarray, episodes: int) -> 
     report.add(name, "defect", f"{np.count_nonzero(masks)} of {episodes} episodes: bad {sources}")
 
 
-def _add_headroom(
-    env: Any, report: Report, seen: list[Any], capacity: dict[str, int], num_envs: int
-) -> None:
-    demand = buffers.Demand(
-        overflow=int(np.bitwise_or.reduce(np.ravel([overflow for overflow, _ in seen]))),
-        num_envs=num_envs,
-        contacts=int(max(max(asked["pairs"], asked["contacts"]) for _, asked in seen)),
-        rows=int(max(asked["rows"].max() for _, asked in seen)),
-        **capacity,
-    )
+def _add_headroom(env: Any, report: Report, seen: list[Any], capacity: dict[str, int]) -> None:
+    masks, asked = jax.tree.map(lambda *steps: np.stack(steps), *seen)
+    demand = buffers.peak_demand(env, masks, asked, capacity)
     report.data["warp_buffers"] = dataclasses.asdict(demand)
     detail = (
-        f"the peak was {demand.contacts} contacts of {demand.naconmax} for {num_envs} envs, and "
-        f"{demand.rows} constraint rows of {demand.njmax}"
+        f"the peak was {demand.contacts} contacts of {demand.naconmax} for {demand.num_envs} envs, "
+        f"and {demand.rows} constraint rows of {demand.njmax}"
     )
     if demand.overflow:
         report.add("Warp buffers", "defect", buffers.advice(envs.mj_model_of(env), demand))

@@ -19,7 +19,8 @@ def build(recipe: dict[str, Any]) -> Any:
     )
     physics = {key: value for key, value in recipe.get("physics", {}).items() if value is not None}
     if physics or envs.uses_warp(env):
-        env = TunePhysics(env, num_envs=recipe.get("num_envs"), **physics)
+        batches = {key: recipe.get(key) for key in ("num_envs", "largest_batch")}
+        env = TunePhysics(env, **batches, **physics)
     if recipe.get("inject", {}).get("rate"):
         env = InjectFaults(env, **recipe["inject"])
     return env

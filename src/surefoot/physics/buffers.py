@@ -29,9 +29,26 @@ class Demand:
     rows: int  # Constraint rows of the fullest world.
     naconmax: int
     njmax: int
+    largest_batch: int = 0  # The same sizes may also serve a larger batch than this one.
+
+    @property
+    def envs_to_serve(self) -> int:
+        return max(self.num_envs, self.largest_batch)
 
     def overflowed(self, *names: str) -> bool:
         return any(self.overflow & warp.overflow_flags()[name] for name in names)
+
+
+def peak_demand(env: Any, masks: np.ndarray, asked: Any, capacity: dict[str, int]) -> Demand:
+    """Sums up overflow masks and `warp.demand_of`, of one step or of several stacked."""
+    return Demand(
+        overflow=int(np.bitwise_or.reduce(masks.ravel())),
+        num_envs=masks.shape[-1],
+        contacts=int(max(asked["pairs"].max(), asked["contacts"].max())),
+        rows=int(asked["rows"].max()),
+        largest_batch=getattr(env, "largest_batch", None) or 0,
+        **capacity,
+    )
 
 
 def enough(model: mujoco.MjModel, demand: Demand) -> dict[str, int]:
@@ -48,14 +65,15 @@ def enough(model: mujoco.MjModel, demand: Demand) -> dict[str, int]:
         + np.count_nonzero(model.tendon_frictionloss)
     )
     return {
-        "naconmax": max(demand.naconmax, contacts * demand.num_envs),
+        "naconmax": max(demand.naconmax, contacts * demand.envs_to_serve),
         "njmax": max(demand.njmax, demand.rows, other_rows + contacts * max(rows_each, 1)),
     }
 
 
 def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
     """Says what was dropped and what would be enough."""
-    sizes = {"naconmax": _HEADROOM * demand.contacts, "njmax": _HEADROOM * demand.rows}
+    contacts = demand.contacts * demand.envs_to_serve // demand.num_envs
+    sizes = {"naconmax": _HEADROOM * contacts, "njmax": _HEADROOM * demand.rows}
     if model is not None:
         sizes = enough(model, demand)
     parts = []
@@ -63,7 +81,7 @@ def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
     if contacts_dropped:
         parts.append(
             f"Warp dropped contacts, so bodies can pass through each other. "
-            f"naconmax={sizes['naconmax']} is enough."
+            f"naconmax={sizes['naconmax']} is enough for {demand.envs_to_serve} envs on a device."
         )
     if demand.overflowed("NEFC", "NJMAX_NNZ"):
         parts.append(f"Warp dropped constraints. njmax={sizes['njmax']} is enough.")

@@ -92,6 +92,7 @@ def recipe(config: ConfigDict, num_envs: int) -> dict[str, Any]:
         "placeholder_meshes": config.placeholder_meshes,
         "assets": config.assets,
         "num_envs": num_envs,
+        "largest_batch": max(config.num_envs // device_count(config), config.num_eval_envs),
         "overrides": config.env_overrides.to_dict(),
         "physics": config.physics.to_dict(),
         "inject": config.faults.inject.to_dict(),

@@ -15,7 +15,9 @@ def check_config(settings: dict[str, Any], num_envs: int, **options: Any) -> Rep
     recipe = configs.recipe(config, num_envs)
     for section in (recipe["physics"], recipe["overrides"]):
         if isinstance(section.get("naconmax"), int):  # The smaller batch gets only its share.
-            section["naconmax"] = math.ceil(section["naconmax"] * num_envs / config.num_envs)
+            section["naconmax"] = math.ceil(
+                section["naconmax"] * num_envs / recipe["largest_batch"]
+            )
     env = recipes.build(recipe)
     configs.settle_from_env(config, env)
     return checks.check(env, num_envs=num_envs, **options, **environments.task_options(config))

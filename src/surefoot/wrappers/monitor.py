@@ -1,7 +1,6 @@
 """Tells the host about faults and overflows, and stays out of the way on healthy steps."""
 
 import functools
-import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -107,14 +106,7 @@ class Monitor(Wrapper):
     def _receive(self, capacity: dict[str, int], facts: dict[str, Any]) -> None:
         demand = advice = None
         if facts["overflow"].any():
-            asked = facts["demand"]
-            demand = buffers.Demand(
-                overflow=int(functools.reduce(operator.or_, np.unique(facts["overflow"]))),
-                num_envs=len(facts["overflow"]),
-                contacts=int(max(asked["pairs"], asked["contacts"])),
-                rows=int(asked["rows"].max()),
-                **capacity,
-            )
+            demand = buffers.peak_demand(self.env, facts["overflow"], facts["demand"], capacity)
             if self._first_overflow.acquire(blocking=False):
                 advice = buffers.advice(envs.mj_model_of(self.env), demand)
         if self._recorder:

@@ -29,6 +29,8 @@ class TunePhysics(SingleEnvWrapper):
         njmax: Warp's constraint rows for each env.
         num_envs: where neither the env nor `naconmax` sizes the contact buffer, size it for this
             many envs.
+        largest_batch: the most envs on a device that these settings are used for. Advice after an
+            overflow is for that many, also when a smaller batch overflowed.
     """
 
     def __init__(
@@ -42,12 +44,15 @@ class TunePhysics(SingleEnvWrapper):
         naconmax: int | None = None,
         njmax: int | None = None,
         num_envs: int | None = None,
+        largest_batch: int | None = None,
     ) -> None:
         super().__init__(env)
         self._options = _given(iterations=iterations, ls_iterations=ls_iterations)
         self._buffers = _given(naconmax=naconmax, njmax=njmax)
         counts = self._options | self._buffers | _given(substeps=substeps)
-        for name, value in (counts | _given(num_envs=num_envs)).items():
+        for name, value in (
+            counts | _given(num_envs=num_envs, largest_batch=largest_batch)
+        ).items():
             require_count(name, value, minimum=0 if name in self._buffers else 1)
         if integrator is not None:
             require_choice("integrator", integrator, INTEGRATORS)
@@ -56,6 +61,7 @@ class TunePhysics(SingleEnvWrapper):
             raise SurefootError("Physics settings need an env with an `mjx_model` or a `sys`.")
         self._substeps = substeps or 1
         self._num_envs = num_envs
+        self.largest_batch = largest_batch or getattr(env, "largest_batch", None)
         self.surefoot_recipe = {"physics": counts | _given(integrator=integrator)}
 
     def reset(self, rng: jax.Array) -> State:
