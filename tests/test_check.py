@@ -10,6 +10,7 @@ import pytest
 from commands import ROOT, finish, start
 from piles import Pile
 from test_episodes import Changing
+from toys import Counter
 
 import surefoot
 from surefoot import storage
@@ -49,6 +50,21 @@ def test_a_broken_contract():
     assert not hasattr(leaky, "last_data")
     report = surefoot.check(Changing(phase=0.5))
     assert not report and "is int32" in defects(report)["contract"]
+
+
+def test_a_broken_curriculum_is_a_broken_contract():
+    class Forgetful(Counter):
+        keep = ("level",)
+
+        def reset_from(self, rng, kept):
+            return kept["stage"]
+
+    assert "stage" in defects(surefoot.check(Forgetful()))["contract"]
+
+
+def test_check_takes_wraps_options(tmp_path):
+    options = {"episode_length": 5, "record_faults": tmp_path, "on_incident": print}
+    assert surefoot.check(Counter(), gradient=False, **options, **SMALL)
 
 
 def test_faults_are_found_and_located(capsys):

@@ -22,7 +22,6 @@ from surefoot.wrappers.state import physics_of
 
 _HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
 _TIGHT = 0.9
-_CACHED: dict[str, Any] = {"starts": "cached"}  # It spares compiling the reset a second time.
 
 
 def check(
@@ -49,7 +48,7 @@ def check(
     if isinstance(env, str):
         env = recipes.build({"env": env, "num_envs": num_envs})
     report = Report()
-    if not _check_contract(env, report, options):
+    if not _check_contract(env, report, num_envs, options):
         return report
     _check_rollouts(env, report, num_envs, steps, options)
 
@@ -64,14 +63,14 @@ def check(
     return report
 
 
-def _check_contract(env: Any, report: Report, options: dict[str, Any]) -> bool:
+def _check_contract(env: Any, report: Report, num_envs: int, options: dict[str, Any]) -> bool:
     def trace(keys: jax.Array) -> Any:
-        wrapped = wrap(env, 10, **options | _CACHED)
-        return wrapped.step(wrapped.reset(keys), jnp.zeros((2, env.action_size)))
+        wrapped = wrap(env, **options)
+        return wrapped.step(wrapped.reset(keys), jnp.zeros((num_envs, env.action_size)))
 
     attributes = [dict(vars(layer)) for layer in envs.layers(env)]
     try:
-        keys = jax.random.split(jax.random.PRNGKey(0), 2)
+        keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
         state = jax.eval_shape(trace, keys)
         if leaked := _attributes_with_tracers(env):
             raise SurefootError(f"a tracer leaked into {leaked}. Keep per-env state in `info`.")
@@ -134,10 +133,13 @@ def _check_rollouts(
     batched, alone = [], jax.jit(single.step)
 
     with tempfile.TemporaryDirectory() as folder:
-        recorder = FaultRecorder(folder, limit=1)
-        wrapped = wrap(
-            env, steps, record_faults=recorder, on_incident=lambda _: None, **options | _CACHED
-        )
+        own = {
+            "record_faults": FaultRecorder(folder, limit=1),
+            "on_incident": lambda _: None,
+            "starts": "cached",  # It spares compiling the reset a second time.
+        }
+        settings: dict[str, Any] = {"episode_length": steps} | options | own
+        wrapped = wrap(env, **settings)
         first, step = jax.jit(wrapped.reset)(keys), jax.jit(wrapped.step)
         for kind, sequence in actions.items():
             state, masks, ended = first, [], 0
