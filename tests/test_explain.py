@@ -19,6 +19,7 @@ from surefoot.diagnose.provenance import origin_of_value
 from surefoot.envs import recipes
 from surefoot.upstream.matmuls import emulated_tf32
 from surefoot.wrappers import records
+from surefoot.wrappers.recorder import recipe_of
 
 PLANTED = f"{ROOT}/tests/planted.py:Planted"
 pytestmark = pytest.mark.filterwarnings("ignore::surefoot.SurefootWarning")
@@ -149,6 +150,48 @@ def test_a_record_holds_its_envs_randomized_model_and_replays_without_the_code(t
     assert records.read_record(tmp_path / "fault-0000.npz").header["env_index"] == 3
     report = locate(tmp_path, None)
     assert report.failure.part == "joint 'spring'" and "Only the saved model" in str(report)
+
+
+def test_a_bad_start_is_recorded_with_the_model_that_made_it(tmp_path):
+    class Scaled(Counter):
+        def __init__(self):
+            self.mjx_model = {"mass": jnp.ones(())}
+
+        def reset(self, rng):
+            return super().reset(rng).replace(obs=jnp.sqrt(self.mjx_model["mass"])[None])
+
+    def randomize(model, rng):
+        return {"mass": jnp.ones(len(rng)).at[-1].set(-1)}, {"mass": 0}
+
+    assert faults_of(Scaled(), tmp_path, randomization_fn=randomize, randomize="episode") == 1
+    record = records.read_record(tmp_path / "fault-0000.npz")
+    assert record.group("info/randomized") == {"mass": -1}
+
+
+def test_a_bad_start_from_a_curriculum_points_to_the_hook(tmp_path):
+    class Steep(Counter):
+        keep = ("level",)
+
+        def reset_from(self, rng, kept):
+            return self.reset(rng).replace(obs=jnp.sqrt(-kept["level"])[None])
+
+    rollout(surefoot.wrap(Steep(), 1, record_faults=tmp_path), jnp.zeros((2, 4, 1)))
+    jax.effects_barrier()
+    assert "reset_from" in locate(tmp_path, Steep()).where
+
+
+def test_two_recorders_share_their_folders_limit(tmp_path):
+    envs = [surefoot.wrap(Counter(), record_faults=tmp_path) for _ in range(2)]
+    for env in envs:
+        rollout(env, jnp.full((2, 4, 1), jnp.nan))
+        jax.effects_barrier()
+    assert len(list(tmp_path.glob("*.npz"))) == 10
+
+
+def test_nested_physics_settings_are_recorded_as_they_act():
+    inner = surefoot.TunePhysics(surefoot.envs.load("BoxDrop", "jax"), iterations=1, substeps=2)
+    outer = surefoot.TunePhysics(inner, iterations=8, ls_iterations=5, substeps=3)
+    assert recipe_of(outer)["physics"] == {"iterations": 8, "ls_iterations": 5, "substeps": 6}
 
 
 @pytest.mark.parametrize(("cause", "operation"), [("division", "div"), ("norm", "norm")])

@@ -6,8 +6,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from surefoot import storage
 from surefoot.diagnose import cures, lead_up, referee, stages
 from surefoot.diagnose.provenance import Origin
@@ -18,6 +16,8 @@ from surefoot.errors import SurefootError, one_line
 from surefoot.physics import buffers
 from surefoot.upstream import envs
 from surefoot.wrappers import Fault, records
+from surefoot.wrappers.batch import curriculum_of
+from surefoot.wrappers.faults import unhealthy
 from surefoot.wrappers.recorder import model_file
 
 
@@ -110,7 +110,7 @@ def _explain(path: str | os.PathLike[str], env: Any, thorough: bool) -> Explanat
     model = model and referee.with_recorded_parameters(model, record)
     replay = Replay(env, record)
     action = record.arrays["action"]
-    if not (np.abs(action) <= min(replay.bounds.action, np.finfo(np.float32).max)).all():
+    if unhealthy(action, replay.bounds.action).any():
         report.reproduced, report.cause = True, "action"
         report.where = (
             f"The action was bad before the env ran: {action}. No physics setting can cure that. "
@@ -135,7 +135,12 @@ def _find_cause(env: Any, model: Any, replay: Replay, report: Explanation) -> cu
     if model is not None and not at_reset:
         report.failure = stages.first_failure(model, replay.substeps, replay.bounds)
     report.reproduced = bool(baseline.same_step)
-    if not report.reproduced:
+    if not report.reproduced and header["fault"] & Fault.RESET and curriculum_of(env):
+        report.where = (
+            "The start was bad, and the env's reset makes a healthy one from the same key. Look at "
+            "its reset_from, which makes every start after the first and is not replayed."
+        )
+    elif not report.reproduced:
         report.where = (
             "Could not reproduce the fault: the recorded step is healthy here. It happened on "
             f"{header['device']}, with jax {header['versions']['jax']} and mujoco "

@@ -18,7 +18,7 @@ import numpy as np
 
 from surefoot.physics.precision import is_float
 from surefoot.upstream import jaxprs
-from surefoot.wrappers.faults import representable
+from surefoot.wrappers.faults import unhealthy
 
 # These only move elements about, so the same operation moves their identities.
 _MOVES = {
@@ -171,7 +171,7 @@ class _Tracker:
     def _bad(self, array: Any) -> np.ndarray | None:
         if not is_float(array):
             return None
-        mask = ~(np.abs(np.asarray(array)) <= representable(self._bound, array))
+        mask = unhealthy(np.asarray(array), self._bound)
         return mask if mask.any() else None
 
     def _new_origin(self, eqn: Any, within: Any) -> int:

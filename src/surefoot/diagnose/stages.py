@@ -7,7 +7,7 @@ import mujoco
 import numpy as np
 
 from surefoot.upstream import data_fields
-from surefoot.wrappers.faults import Bounds, representable
+from surefoot.wrappers.faults import Bounds, unhealthy
 
 Fields = dict[str, np.ndarray]
 
@@ -84,7 +84,7 @@ def first_failure(model: Any, substeps: list[Substep], bounds: Bounds) -> Failur
 def _is_bad(values: np.ndarray, bound: float) -> np.ndarray:
     if values.dtype.kind != "f":
         return np.zeros(values.shape, bool)
-    return ~(np.abs(values) <= representable(bound, values))
+    return unhealthy(values, bound)
 
 
 def _driver(model: Any, after: Fields, dof: int) -> str | None:

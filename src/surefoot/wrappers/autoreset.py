@@ -14,7 +14,7 @@ from surefoot.physics.worlds import filled_from, per_world, rows, select
 from surefoot.upstream import envs, xla
 from surefoot.upstream.sharding import varying_like
 from surefoot.wrappers.base import Wrapper
-from surefoot.wrappers.batch import Batch, curriculum_of
+from surefoot.wrappers.batch import MODEL, Batch, curriculum_of
 from surefoot.wrappers.monitor import Monitor, Report
 from surefoot.wrappers.starts import Cache, Draw, Queue, Slots, Spares, Stock
 from surefoot.wrappers.state import BOOKS, State, physics_of, with_info, with_physics, without
@@ -24,7 +24,7 @@ Starts = Literal["fresh", "cached"]
 _OWN = "autoreset"
 _RESET_STREAM = 0x2E5E7123  # Far from the small numbers that `jax.random.split` folds in.
 # The evidence about a bad start, which stays with it when a healthy one stands in.
-_PROVENANCE = ("start_fault", "start_key")
+_PROVENANCE = ("start_fault", "start_key", MODEL)
 
 
 class AutoReset(Wrapper):
@@ -164,7 +164,7 @@ class AutoReset(Wrapper):
 
 
 def _stand_ins(starts: Any) -> Any:
-    """Puts a healthy start in the place of each bad one, which must not be simulated.
+    """Puts a healthy start in the place of each bad one, if there is a healthy one.
 
     In a loop, XLA does this in place, and only if a start is bad. A gather would copy them all.
     """
@@ -176,7 +176,8 @@ def _stand_ins(starts: Any) -> Any:
         new = jax.tree.map(lambda row, x: jnp.broadcast_to(row, x.shape), healthy, old)
         return ~pending, select(faults, new, old)
 
-    return jax.lax.while_loop(lambda carry: carry[0], replace, (faults.any(), starts))[1]
+    first = (faults.any(), varying_like(starts, faults))
+    return jax.lax.while_loop(lambda carry: carry[0], replace, first)[1]
 
 
 def _with_evidence(healthy: Any, drawn: Any) -> Any:

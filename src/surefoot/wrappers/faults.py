@@ -92,6 +92,11 @@ def representable(bound: float, leaf: Any) -> float:
     return min(bound, float(jnp.finfo(jax.typeof(leaf).dtype).max))
 
 
+def unhealthy(values: Any, bound: float) -> Any:
+    """Marks each NaN, and each value beyond `bound`, in an array on the host."""
+    return ~(abs(values) <= representable(bound, values))
+
+
 def flag(source: Fault, value: Any, bounds: Bounds) -> jax.Array:
     """Returns `source` if `value`, a pytree of one env, holds a bad number, and otherwise 0."""
 
@@ -108,7 +113,7 @@ def flag(source: Fault, value: Any, bounds: Bounds) -> jax.Array:
 def watched(state: State) -> list[tuple[Fault, str, Any]]:
     """Lists the source, the name and the value of everything in a state that is checked."""
     physics = physics_of(state)
-    if isinstance(physics, mjx.Data):  # Every other field is computed from these.
+    if isinstance(physics, mjx.Data):  # A bad value in any other input shows in one of these.
         fields = [(name, getattr(physics, name)) for name in _PHYSICS_SOURCES]
     else:
         fields = [

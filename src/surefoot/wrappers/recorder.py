@@ -40,6 +40,7 @@ INPUT_FIELDS = (
     "mocap_quat",
     "userdata",
 )
+_SAVING = threading.Lock()
 
 
 class FaultRecorder:
@@ -59,9 +60,8 @@ class FaultRecorder:
         require_count("history", history, minimum=0)
         self.folder = Path(folder).absolute()
         self._history = history
-        self._room = limit - len(list(self.folder.glob(records.PATTERN)))
+        self._limit = self._room = limit
         self._has_overflow = False
-        self._lock = threading.Lock()
 
     def begin(self, state: State, rng: jax.Array, env: Any) -> dict[str, Any]:
         """The `info` entries that a start needs for its records."""
@@ -97,7 +97,9 @@ class FaultRecorder:
     def save(
         self, env: Any, settings: dict[str, Any], report: dict[str, Any], demand: Demand | None
     ) -> None:
-        with self._lock:
+        with _SAVING:
+            if self._room > 0:  # Brax wraps an env twice, so two recorders may share the folder.
+                self._room = self._limit - len(list(self.folder.glob(records.PATTERN)))
             for row, index in enumerate(report["index"]):
                 fault, overflow = int(report["fault"][index]), int(report["overflow"][index])
                 if self._room <= 0 or not (fault or (overflow and not self._has_overflow)):
@@ -172,7 +174,8 @@ def recipe_of(env: Any) -> dict[str, Any]:
     skipped: list[str] = []
     for layer in envs.layers(env):
         if own := vars(layer).get("surefoot_recipe"):
-            recipe |= own
+            physics = _nested(recipe.get("physics", {}), own.get("physics", {}))
+            recipe |= own | ({"physics": physics} if physics else {})
             if "env" in own:
                 return recipe | {"unknown_wrappers": skipped}
         elif not type(layer).__module__.startswith("surefoot.wrappers."):
@@ -190,6 +193,13 @@ def recipe_of(env: Any) -> dict[str, Any]:
         "overrides": without(config.to_dict(), {"impl"}) if hasattr(config, "to_dict") else {},
         "unknown_wrappers": skipped[:-1],
     }
+
+
+def _nested(outer: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+    """The settings of one `TunePhysics` that acts as these two do, one around the other."""
+    if "substeps" in outer and "substeps" in inner:
+        outer = outer | {"substeps": outer["substeps"] * inner["substeps"]}
+    return inner | outer
 
 
 def _frame(state: State, action: jax.Array) -> dict[str, jax.Array]:
