@@ -15,6 +15,7 @@ import numpy as np
 
 from surefoot.diagnose.stages import Substep
 from surefoot.errors import SurefootError, one_line
+from surefoot.upstream import envs
 from surefoot.wrappers.faults import Bounds
 from surefoot.wrappers.recorder import INPUT_FIELDS
 from surefoot.wrappers.records import FaultRecord, read_record
@@ -100,7 +101,7 @@ def save_for_viewer(model: mujoco.MjModel, env: Any, record: FaultRecord) -> Pat
 def _with_spare_keyframe(model: mujoco.MjModel, env: Any) -> mujoco.MjModel | None:
     """A compiled model cannot grow, so this compiles the env's XML again and copies the values."""
     try:
-        assets = getattr(env, "_model_assets", None) or {}
+        assets = envs.assets_of(env)
         if assets:
             spec = mujoco.MjSpec.from_string(Path(env.xml_path).read_text(), assets=assets)
         else:

@@ -12,6 +12,7 @@ from mujoco import mjx
 
 from surefoot.diagnose import provenance, referee, stages, variants
 from surefoot.errors import SurefootError
+from surefoot.leaves import named_leaves, path_name
 from surefoot.upstream import envs, stepping
 from surefoot.wrappers import (
     Bounds,
@@ -23,7 +24,7 @@ from surefoot.wrappers import (
 )
 from surefoot.wrappers.faults import flag, watched
 from surefoot.wrappers.randomization import with_parameters
-from surefoot.wrappers.recorder import INPUT_FIELDS, named_leaves, path_name, replay_inputs
+from surefoot.wrappers.recorder import INPUT_FIELDS, replay_inputs
 from surefoot.wrappers.records import FaultRecord
 from surefoot.wrappers.state import State, physics_of, with_info, with_physics
 
@@ -131,7 +132,7 @@ class Replay:
         with contextlib.ExitStack() as stack:
             if parameters := self.record.group("info/randomized"):
                 model = envs.model_of(env)
-                own = {name.replace("/", "."): x for name, x in named_leaves(model).items()}
+                own = named_leaves(model, ".")
                 fitted = {
                     name: jnp.asarray(value, own[name].dtype).reshape(own[name].shape)
                     for name, value in parameters.items()

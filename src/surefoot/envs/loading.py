@@ -86,7 +86,7 @@ def load(
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
     envs.repair(env)
-    actual = "warp" if envs.uses_warp(env) else "jax"
+    actual = envs.impl_of(env)
     if impl not in (None, actual) and envs.model_of(env) is not None:
         message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
         warnings.warn(message, SurefootWarning, stacklevel=2)

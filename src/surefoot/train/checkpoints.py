@@ -14,9 +14,9 @@ import numpy as np
 
 from surefoot import storage
 from surefoot.errors import SurefootError, one_line, require_choice
+from surefoot.leaves import named_leaves, path_name
 from surefoot.train import run_folder
 from surefoot.upstream import orbax
-from surefoot.wrappers.recorder import named_leaves, path_name
 
 FORMAT_VERSION = 1
 RETURN = "eval/episode_reward"

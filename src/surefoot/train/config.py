@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, get_args
 
 import jax
 from ml_collections import ConfigDict
@@ -16,12 +16,14 @@ from surefoot.python_files import found_path
 from surefoot.train import defaults
 from surefoot.train.config_sources import parsed
 from surefoot.upstream import envs, playground
+from surefoot.wrappers.autoreset import Starts
+from surefoot.wrappers.terminate import OnFault
 
 _CHOICES = {
     "impl": ("auto", *loading.IMPLS),
     "randomization": ("auto", "off", "once", "episode"),
-    "starts": ("fresh", "cached"),
-    "faults.on_fault": ("terminate", "truncate"),
+    "starts": get_args(Starts),
+    "faults.on_fault": get_args(OnFault),
     "learning_rate_schedule": ("NONE", "ADAPTIVE_KL"),
     "network_factory.activation": ("elu", "relu", "sigmoid", "softplus", "swish", "tanh"),
     "network_factory.distribution_type": ("tanh_normal", "normal"),
@@ -67,7 +69,7 @@ def resolve(algorithm: str, given: dict[str, Any], check_sizes: bool = True) -> 
 def settle_from_env(config: ConfigDict, env: Any) -> None:
     """Fills in the keys that are left to the env."""
     own = envs.config_of(env)
-    config.impl = "warp" if envs.uses_warp(env) else "jax"
+    config.impl = envs.impl_of(env)
     config.episode_length = config.episode_length or int(own.get("episode_length", 1000))
     config.train_episode_length = config.train_episode_length or config.episode_length
     config.action_repeat = config.action_repeat or int(own.get("action_repeat", 1))

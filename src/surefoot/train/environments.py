@@ -35,7 +35,7 @@ def for_evaluation(env: Any, config: ConfigDict, **options: Any) -> Any:
 
 
 def observation_shapes(env: Any, precision: str = "default") -> Any:
-    with matmul_precision(precision):  # JAX reuses this trace only under the same setting.
+    with matmul_precision(precision):  # As later, so that JAX's inner traces are reused.
         obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
     return jax.tree.map(lambda leaf: leaf.shape, obs)
 

@@ -54,7 +54,7 @@ def evaluate(
         "checkpoint": str(checkpoint.path),
         "step": checkpoint.step,
         "env": config.env,
-        "impl": "warp" if envs.uses_warp(env) else "jax",
+        "impl": envs.impl_of(env),
         "precision": config.precision,
         "episodes": len(returns),
         "return_mean": returns.mean(),

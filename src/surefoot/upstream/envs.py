@@ -99,6 +99,15 @@ def uses_warp(env: Any) -> bool:
     return isinstance(model, mjx.Model) and model.impl == mjx.Impl.WARP
 
 
+def impl_of(env: Any) -> str:
+    return "warp" if uses_warp(env) else "jax"
+
+
+def assets_of(env: Any) -> dict[str, bytes]:
+    """The files that a Playground env's XML refers to, by name."""
+    return getattr(env, "_model_assets", None) or {}
+
+
 @contextlib.contextmanager
 def using_model(env: Any, model: Any) -> Iterator[None]:
     """Gives the env another model for a block, while all its wrappers keep running."""

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from surefoot.errors import SurefootError
+from surefoot.leaves import path_name
 
 RandomizationFn = Callable[..., tuple[Any, Any]]
 Parameters = dict[str, jax.Array]  # The model's leaves that differ between envs, by name.
@@ -16,12 +17,8 @@ Parameters = dict[str, jax.Array]  # The model's leaves that differ between envs
 _MODEL_STREAM = 0x30DE1F1E  # Far from the small numbers that `jax.random.split` folds in.
 
 
-def leaf_name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
 def with_parameters(model: Any, parameters: Parameters) -> Any:
-    return jax.tree.map_with_path(lambda path, x: parameters.get(leaf_name(path), x), model)
+    return jax.tree.map_with_path(lambda path, x: parameters.get(path_name(path, "."), x), model)
 
 
 class Randomizer:
@@ -75,7 +72,7 @@ def _batched_leaves(model: Any, in_axes: Any) -> Parameters:
     )
     pairs = zip(jax.tree.leaves_with_path(model), jax.tree.leaves(axes), strict=True)
     return {
-        leaf_name(path): jnp.moveaxis(leaf, axis, 0)
+        path_name(path, "."): jnp.moveaxis(leaf, axis, 0)
         for (path, leaf), axis in pairs
         if axis != "shared"
     }

@@ -19,6 +19,7 @@ from mujoco import mjx
 
 from surefoot import storage
 from surefoot.errors import SurefootWarning, one_line, require_count
+from surefoot.leaves import named_leaves
 from surefoot.physics.buffers import Demand
 from surefoot.physics.worlds import per_world
 from surefoot.upstream import envs, xla
@@ -158,14 +159,6 @@ def replay_inputs(state: State) -> dict[str, Any]:
         physics = {name: getattr(physics, name) for name in names}
     info = without(state.info, BOOKS | {"fault_history"})
     return {"physics": physics, "obs": state.obs, "metrics": state.metrics, "info": info}
-
-
-def named_leaves(tree: Any) -> dict[str, Any]:
-    return {path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
-
-
-def path_name(path: jax.tree_util.KeyPath) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
 
 
 def recipe_of(env: Any) -> dict[str, Any]:
