@@ -73,6 +73,7 @@ def test_overrides_take_their_keys_types():
         ("--config missing.py:Env", "There is no file missing.py"),
         (f"--config {SLIDER}s", "Did you mean 'Slider'"),
         (f"--config {SLIDER} --config.env_overrides.defekt=1", "Did you mean 'defect'"),
+        (f"--config {SLIDER} --config.bootstrap_on_timeout", 'needs info["time_out"]'),
         ("", "Give --config"),
     ],
 )

@@ -9,6 +9,7 @@ import jax
 from ml_collections import ConfigDict
 
 from surefoot.envs import randomizer
+from surefoot.errors import SurefootError
 from surefoot.physics.precision import matmul_precision
 from surefoot.upstream import trainers
 from surefoot.wrappers import Bounds, wrap
@@ -38,6 +39,14 @@ def observation_shapes(env: Any, precision: str = "default") -> Any:
     with matmul_precision(precision):  # As later, so that JAX's inner traces are reused.
         obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
     return jax.tree.map(lambda leaf: leaf.shape, obs)
+
+
+def require_time_out(env: Any) -> None:
+    if "time_out" not in jax.eval_shape(env.reset, jax.random.PRNGKey(0)).info:
+        raise SurefootError(
+            'bootstrap_on_timeout needs info["time_out"], which this env does not have. Turn it '
+            "off: PPO already treats the time limit as a truncation."
+        )
 
 
 def evaluator(

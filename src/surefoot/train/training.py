@@ -89,6 +89,8 @@ def _build_envs(config: ConfigDict) -> tuple[Any, Any]:
     if envs.uses_warp(env):  # Its contact buffer is sized by the batch.
         eval_env = recipes.build(recipe(config, config.num_eval_envs))
     settle_from_env(config, env)
+    if config.get("bootstrap_on_timeout"):
+        environments.require_time_out(env)
     return env, eval_env
 
 
