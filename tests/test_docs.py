@@ -9,6 +9,7 @@ import pytest
 from commands import ROOT
 
 from surefoot.cli import main
+from surefoot.diagnose.explanation import find_records
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = ["upstream", "physics", "wrappers", "envs", "diagnose", "train", "cli"]
@@ -22,6 +23,8 @@ def run_command(line):
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
     if words[1] in ("ppo", "apg"):  # The same config, for fewer steps.
         words = [re.sub(r"(num_timesteps)=.*", r"\1=1280", word) for word in words] + ["--trial"]
+    if words[1] == "explain":  # It would also succeed with nothing to explain.
+        assert find_records(words[2]), line
     assert words[0] == "surefoot" and main(words[1:]) == 0, line
 
 
