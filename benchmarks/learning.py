@@ -9,6 +9,7 @@ Every policy is evaluated in the same way: deterministically, on the clean env, 
 import argparse
 import functools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ SEEDS, FAULT_RATE = 5, 0.01
 _CARTPOLE = config_sources.read_source("cartpole_ppo")
 SETTINGS = {k: v for k, v in _CARTPOLE.items() if "." not in k and "episode_length" not in k}
 TASKS = {
-    "cartpole": ({}, 250, 1000),
+    "cartpole": ({}, _CARTPOLE["train_episode_length"], _CARTPOLE["episode_length"]),
     "puck": ({"env": "PushPuck", "num_timesteps": 500_000, "discounting": 0.95}, 50, 50),
 }
 
@@ -87,7 +88,8 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
     nets = factory(env.observation_size, env.action_size, preprocess_observations_fn=normalize)
     make_policy = functools.partial(ppo_networks.make_inference_fn(nets), deterministic=True)
     evaluator = trainers.Evaluator(eval_env, make_policy, 64, eval_length, 1, jax.random.PRNGKey(0))
-    steps_per_eval = settings["num_timesteps"] / (settings["num_evals"] - 1)
+    per_update = settings["batch_size"] * settings["num_minibatches"] * settings["unroll_length"]
+    updates = math.ceil(settings["num_timesteps"] / (settings["num_evals"] - 1) / per_update)
 
     folder.mkdir(parents=True, exist_ok=True)
     for number in only or range(len(conditions)):
@@ -107,7 +109,7 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
             except AssertionError:  # Brax's last check, that the parameters are replicated.
                 print(f"{name}, seed {seed}: the parameters are NaN")
         result = {"task": task, "wrapper": name, "faulty": faulty, "returns": returns}
-        result["steps_per_eval"] = steps_per_eval
+        result["steps_per_eval"] = updates * per_update  # Brax rounds up to whole updates.
         (folder / f"{task}-{number}.json").write_text(json.dumps(result))
         print(task, name, faulty, np.round([curve[-1] for curve in returns], 1), flush=True)
 

@@ -168,10 +168,11 @@ def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str]
     ended = np.mean(runners.get("Surefoot", runners[CACHED]).episodes_per_env[1:])
     resets = ended * case.calls
     floor = times[BARE] + ended * times["reset"]
+    cached_bytes = runners[CACHED].rollout.peak_bytes
     harness.print_table(
         f"{case.env}{' (ending on a fall)' * case.falls} on {impl}: {num_envs} envs, "
         f"episodes of {steps / resets:.0f} steps",
-        ["", "us a step", "Over cached", "Over floor", "Compile, s", "Peak MB", "Over cached"],
+        ["", "us a step", "Over cached", "Over floor", "Compile, s", "Peak MB", "Over cached's"],
         [
             [
                 variant,
@@ -180,7 +181,8 @@ def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str]
                 harness.spread(times[variant] / floor),
                 f"{runner.reset.compile_seconds + runner.rollout.compile_seconds:.0f}",
                 f"{runner.rollout.peak_bytes / 1e6:.1f}",
-                f"{runner.rollout.peak_bytes / runners[CACHED].rollout.peak_bytes:.3f}",
+                # A shorter rollout keeps fewer transitions, so its memory is not comparable.
+                f"{runner.rollout.peak_bytes / cached_bytes:.3f}" if scales[variant] == 1 else "-",
             ]
             for variant, runner in runners.items()
         ],
