@@ -9,7 +9,7 @@ def get_config() -> ConfigDict:
             "env": "CartpoleBalance",
             "num_timesteps": 1_500_000,
             "episode_length": 1000,
-            "train_episode_length": 250,
+            "train_episode_length": 500,
             "num_evals": 7,
             "num_eval_envs": 64,
             "num_envs": 256,
