@@ -42,7 +42,7 @@ def observation_shapes(env: Any, precision: str = "default") -> Any:
 
 
 def require_time_out(env: Any) -> None:
-    if "time_out" not in jax.eval_shape(env.reset, jax.random.PRNGKey(0)).info:
+    if "time_out" not in jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))).info:
         raise SurefootError(
             'bootstrap_on_timeout needs info["time_out"], which this env does not have. Turn it '
             "off: PPO already treats the time limit as a truncation."

@@ -64,7 +64,9 @@ def _batch(values: Sequence[Any], axes: Sequence[Any], *, rule: Filter, env_axes
     return _filter_p.bind(*values, rule=rule, env_axes=env_axes + 1), [0] * len(values)
 
 
-def _drop_unused(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
+    eqn = arguments[-1]  # jax 0.12 puts the inputs' liveness before it.
+
     def kept(variables: Sequence[Any]) -> list[Any]:
         return [v for v, is_used in zip(variables, used, strict=True) if is_used]
 
