@@ -108,6 +108,7 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
                     ppo.train(wrapped, wrap_env=False, network_factory=factory, **arguments)
             except AssertionError:  # Brax's last check, that the parameters are replicated.
                 print(f"{name}, seed {seed}: the parameters are NaN")
+        jax.clear_caches()  # Each program holds memory maps, of which a process has only so many.
         result = {"task": task, "wrapper": name, "faulty": faulty, "returns": returns}
         result["steps_per_eval"] = updates * per_update  # Brax rounds up to whole updates.
         (folder / f"{task}-{number}.json").write_text(json.dumps(result))
