@@ -142,7 +142,7 @@ def report(folder: Path, picture: Path) -> None:
                 f"{returns[:, 1:].mean():.1f}",
             ]
         )
-    plotting.legend(panels[0, 0], [(line, name) for name, line in entries.items()])
+    plotting.legend(panels[1, 0], [(line, name) for name, line in entries.items()])
     plotting.save_figure(figure, picture)
     header = [
         "Task",
