@@ -45,6 +45,30 @@ def test_starts(starts, different):
     assert len(np.unique([first.info["goal"], *states.info["goal"]])) == different
 
 
+@pytest.mark.parametrize("options", [{}, {"on_incident": print}], ids=["plain", "monitored"])
+def test_no_part_of_reset_runs_until_an_episode_ends(options):
+    calls = []
+
+    def settle(pose):
+        calls.append(pose)
+        return pose
+
+    class Settling(Counter):
+        def reset(self, rng):
+            # This does not depend on the key, so XLA may take it for loop-invariant.
+            pose = jax.pure_callback(settle, jax.ShapeDtypeStruct((), jnp.float32), jnp.zeros(()))
+            return super().reset(rng).replace(data=pose)
+
+    env = surefoot.wrap(Settling(), episode_length=4, **options)
+    state, step = jax.block_until_ready(env.reset(keys(3))), jax.jit(env.step)
+    calls.clear()
+    counts = []
+    for _ in range(6):
+        state = jax.block_until_ready(step(state, jnp.zeros((3, 1))))
+        counts.append(len(calls))
+    assert counts == [0, 0, 0, 1, 1, 1]
+
+
 def test_info_restarts_with_the_observation_and_keep_survives():
     env = surefoot.wrap(RichCounter(), 3, keep=("level",))
     first, states = rollout(env, idle(4, 2) + 0.25)

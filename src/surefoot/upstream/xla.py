@@ -1,11 +1,19 @@
-"""XLA's flags, which count only before the backend starts and kill the process if unknown."""
+"""XLA's flags, and ways around its optimizer.
+
+Flags count only before the backend starts, and an unknown one kills the process.
+"""
 
 import os
 import subprocess
 import sys
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 from jax._src import xla_bridge
+from jax.experimental.xla_metadata import set_xla_metadata
+
+T = TypeVar("T")
 
 
 def backend_has_started() -> bool:
@@ -41,3 +49,13 @@ def computed_once(flags: jax.Array) -> jax.Array:
     XLA does not copy a square root into its consumers. On a CPU it ignores `optimization_barrier`.
     """
     return jax.lax.sqrt(flags.astype("float32")) != 0
+
+
+def rare_loop(cond: Callable[[T], jax.Array], body: Callable[[T], T], carry: T) -> T:
+    """A `while_loop` that costs nothing when it does not run.
+
+    XLA would move whatever does not depend on `carry` ahead of the loop, where it always runs.
+    """
+    return set_xla_metadata(
+        jax.lax.while_loop(cond, body, carry), _xla_disable_loop_instr_hoisting=True
+    )

@@ -118,7 +118,7 @@ class AutoReset(Wrapper):
             return stock._replace(starts=_with_evidence(_stand_ins(stock.starts), stock.starts))
 
         def refilled(stock: Stock) -> Stock:
-            return jax.lax.while_loop(lambda stock: supply.is_short(stock, done), refill, stock)
+            return xla.rare_loop(lambda stock: supply.is_short(stock, done), refill, stock)
 
         if report is None:
             return refilled(stock)
@@ -128,7 +128,7 @@ class AutoReset(Wrapper):
             return ~carry[0], refilled(carry[1])
 
         pending = report.due | supply.is_short(stock, done)
-        return jax.lax.while_loop(lambda carry: carry[0], attend, (pending, stock))[1]
+        return xla.rare_loop(lambda carry: carry[0], attend, (pending, stock))[1]
 
     def _draw(self, carried: dict[str, Any], keys: jax.Array, index: jax.Array | None) -> Any:
         with contextlib.ExitStack() as stack:
@@ -177,7 +177,7 @@ def _stand_ins(starts: Any) -> Any:
         return ~pending, select(faults, new, old)
 
     first = (faults.any(), varying_like(starts, faults))
-    return jax.lax.while_loop(lambda carry: carry[0], replace, first)[1]
+    return xla.rare_loop(lambda carry: carry[0], replace, first)[1]
 
 
 def _with_evidence(healthy: Any, drawn: Any) -> Any:
