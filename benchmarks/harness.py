@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from surefoot import storage
+from surefoot.core import storage
 
 _COMPILERS = ThreadPoolExecutor(4)
 

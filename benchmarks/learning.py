@@ -23,13 +23,14 @@ from mujoco_playground import wrapper as playground
 from overhead import UsualRecipe
 
 import surefoot
-from surefoot import plotting
-from surefoot.train import config_sources, runtime
+from surefoot.core import plotting
+from surefoot.config import sources
+from surefoot.train import runtime
 from surefoot.upstream import trainers, warp
-from surefoot.wrappers.state import without
+from surefoot.core.state import without
 
 SEEDS, FAULT_RATE = 5, 0.01
-_CARTPOLE = config_sources.read_source("cartpole_ppo")
+_CARTPOLE = sources.read_source("cartpole_ppo")
 SETTINGS = {k: v for k, v in _CARTPOLE.items() if "." not in k and "episode_length" not in k}
 TASKS = {
     "cartpole": ({}, _CARTPOLE["train_episode_length"], _CARTPOLE["episode_length"]),

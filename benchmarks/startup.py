@@ -13,7 +13,7 @@ COMMAND = ("ppo", "--config", "cartpole_ppo", "--config.num_timesteps=1")
 CHILD = """
 import os, sys
 from surefoot.cli import main
-from surefoot.garbage import rare_full_collections
+from surefoot.core.garbage import rare_full_collections
 with rare_full_collections():  # As in the command, which imports this inside main.
     from surefoot.train.supervisor import Supervisor
 Supervisor._note_epoch = lambda *_: os._exit(42)

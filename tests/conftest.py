@@ -8,7 +8,7 @@ import hypothesis
 import jax
 import pytest
 
-from surefoot.garbage import rare_full_collections
+from surefoot.core.garbage import rare_full_collections
 from surefoot.train.runtime import use_compilation_cache
 from surefoot.upstream import xla
 

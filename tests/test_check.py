@@ -13,7 +13,7 @@ from test_episodes import Changing
 from toys import Counter
 
 import surefoot
-from surefoot import storage
+from surefoot.core import storage
 from surefoot.cli import main
 from surefoot.diagnose import doctor
 from surefoot.diagnose.findings import Report

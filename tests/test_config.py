@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surefoot
-from surefoot.train import config as configs
-from surefoot.train.config_sources import read_source, split_overrides
+from surefoot.config import resolution as configs
+from surefoot.config.sources import read_source, split_overrides
 from surefoot.train.supervisor import Schedule
 
 

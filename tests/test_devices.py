@@ -7,7 +7,8 @@ import time
 import pytest
 from commands import ROOT, arguments, finish, log_of, start
 
-from surefoot.train import checkpoints, runtime
+from surefoot.runs import checkpoints
+from surefoot.train import runtime
 
 TWO_CPUS = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
 

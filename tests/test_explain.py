@@ -18,8 +18,8 @@ from surefoot.diagnose.explanation import locate
 from surefoot.diagnose.provenance import origin_of_value
 from surefoot.envs import recipes
 from surefoot.upstream.matmuls import emulated_tf32
-from surefoot.wrappers import records
-from surefoot.wrappers.recorder import recipe_of
+from surefoot.faults import records
+from surefoot.faults.recorder import recipe_of
 
 PLANTED = f"{ROOT}/tests/planted.py:Planted"
 pytestmark = pytest.mark.filterwarnings("ignore::surefoot.SurefootWarning")

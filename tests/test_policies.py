@@ -13,8 +13,10 @@ from toys import assert_same, keys
 
 import surefoot
 from surefoot.cli import main
-from surefoot.extras import optional
-from surefoot.train import checkpoints, export, video
+from surefoot.core.extras import optional
+from surefoot.runs import checkpoints
+from surefoot.policy import export
+from surefoot.policy import video
 
 STORED = ROOT / "tests/fixtures/run_v1"
 KINDS = {

@@ -13,8 +13,8 @@ from toys import Counter, keys
 
 import surefoot
 from surefoot.cli import main
-from surefoot.nested import flatten
-from surefoot.train import config as configs
+from surefoot.core.nested import flatten
+from surefoot.config import resolution as configs
 
 RELEASED = json.loads((ROOT / "tests/fixtures/release_0_1_0.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")

@@ -16,7 +16,8 @@ from toys import assert_same
 
 import surefoot
 from surefoot.cli import main
-from surefoot.train import checkpoints, run_folder
+from surefoot.runs import checkpoints
+from surefoot.runs import run_folder
 
 RETURN = "eval/episode_reward"
 ENDLESS = {"num_timesteps": 1280 * 10**6, "num_evals": 10**6 + 1}  # Evenly spaced evaluations.

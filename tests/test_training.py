@@ -11,8 +11,8 @@ from commands import ROOT, arguments, error_of, finish, log_of, start, train
 from toys import assert_finite
 
 from surefoot.cli import main
-from surefoot.train import checkpoints
-from surefoot.train.ledger import Ledger
+from surefoot.runs import checkpoints
+from surefoot.train.fault_counter import Ledger
 from surefoot.train.progress import Progress
 from surefoot.wrappers import Incident
 

@@ -2,21 +2,28 @@
 
     ppo.train(env, wrap_env_fn=surefoot.wrap, ...)
 
-Names load on first use, so importing the package changes nothing and costs nothing.
+Names load on first use, so importing the package patches nothing and costs nothing.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import sys
+from typing import TYPE_CHECKING
+
+from surefoot import moved
 
 if TYPE_CHECKING:
     from surefoot import envs, wrappers
+    from surefoot.core.env import Env, State
+    from surefoot.core.errors import SurefootError, SurefootWarning
+    from surefoot.core.info import InfoKey, Lifetime
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
     from surefoot.diagnose.provenance import explain_gradient
-    from surefoot.errors import SurefootError, SurefootWarning
     from surefoot.physics.implicit import step
     from surefoot.physics.worlds import select
-    from surefoot.train.policy import load_policy
+    from surefoot.policy.evaluation import evaluate
+    from surefoot.policy.loading import load_policy
+    from surefoot.train.launch import fit
     from surefoot.wrappers import (
         AutoReset,
         Batch,
@@ -43,15 +50,19 @@ __all__ = [
     "Batch",
     "Bounds",
     "Differentiable",
+    "Env",
     "Episode",
     "Fault",
     "FaultRecorder",
     "Incident",
+    "InfoKey",
     "InjectFaults",
+    "Lifetime",
     "Monitor",
     "Precision",
     "ReportOverflow",
     "Sanitize",
+    "State",
     "SurefootError",
     "SurefootWarning",
     "TerminateOnFault",
@@ -59,8 +70,10 @@ __all__ = [
     "Wrapper",
     "check",
     "envs",
+    "evaluate",
     "explain",
     "explain_gradient",
+    "fit",
     "load_policy",
     "select",
     "staggered",
@@ -71,22 +84,30 @@ __all__ = [
 
 # Every other name is in `surefoot.wrappers`.
 _HOMES = {
-    "SurefootError": "surefoot.errors",
-    "SurefootWarning": "surefoot.errors",
+    "Env": "surefoot.core.env",
+    "InfoKey": "surefoot.core.info",
+    "Lifetime": "surefoot.core.info",
+    "State": "surefoot.core.env",
+    "SurefootError": "surefoot.core.errors",
+    "SurefootWarning": "surefoot.core.errors",
     "check": "surefoot.diagnose.checks",
+    "evaluate": "surefoot.policy.evaluation",
     "explain": "surefoot.diagnose.explanation",
     "explain_gradient": "surefoot.diagnose.provenance",
-    "load_policy": "surefoot.train.policy",
+    "fit": "surefoot.train.launch",
+    "load_policy": "surefoot.policy.loading",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",
 }
 
+sys.meta_path.append(moved.Finder())
 
-def __getattr__(name: str) -> Any:
+
+def __getattr__(name: str) -> object:
+    if name in ("envs", "wrappers") or f"surefoot.{name}" in moved.MOVED:
+        return importlib.import_module(f"surefoot.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
-    if name in ("envs", "wrappers"):
-        return importlib.import_module(f"surefoot.{name}")
     return getattr(importlib.import_module(_HOMES.get(name, "surefoot.wrappers")), name)
 
 

@@ -6,10 +6,11 @@ import json
 import math
 import sys
 from argparse import Namespace
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from surefoot.errors import SurefootError
+from surefoot.core.errors import SurefootError
+from surefoot.core.nested import Settings
 
 
 def train(options: Namespace) -> None:
@@ -28,23 +29,21 @@ def train(options: Namespace) -> None:
 
 
 def evaluate(options: Namespace) -> None:
-    from surefoot import nested
-    from surefoot.train import checkpoints, evaluation, runtime
+    from surefoot.policy import evaluation
+    from surefoot.runs import checkpoints
 
     checkpoint = checkpoints.find(options.run, options.checkpoint)
     flags = {"impl": options.impl, "precision": options.precision}
     overrides = _given(flags | {"num_eval_envs": options.episodes}) | options.overrides
-    settings = evaluation.settings_for(nested.flatten(checkpoint.header["config"]), overrides)
-    runtime.prepare(settings)
     video = checkpoint.run / "video.mp4" if options.video is True else options.video
     with _only_json_on_stdout(options):
-        report = evaluation.evaluate(checkpoint, settings, video)
+        report = evaluation.evaluate_checkpoint(checkpoint, overrides, video)
     _show(options, report, evaluation.describe(report))
 
 
 def export(options: Namespace) -> None:
-    from surefoot.train import export
-    from surefoot.train.policy import load_policy
+    from surefoot.policy import export
+    from surefoot.policy.loading import load_policy
 
     policy = load_policy(options.run, options.checkpoint)
     path = options.out or policy.checkpoint.run / "policy.onnx"
@@ -53,7 +52,7 @@ def export(options: Namespace) -> None:
 
 
 def plot(options: Namespace) -> None:
-    from surefoot.train import curves, run_folder
+    from surefoot.runs import curves, run_folder
 
     logs = {str(run): run_folder.read_metrics(run) for run in options.runs}
     for run, log in logs.items():
@@ -64,12 +63,12 @@ def plot(options: Namespace) -> None:
 
 
 def explain(options: Namespace) -> None:
-    from surefoot.diagnose import explanation, referee
-    from surefoot.train import dropped_gradients, runtime
+    from surefoot.diagnose import c_mujoco, explanation
+    from surefoot.policy import dropped_gradients
+    from surefoot.train import runtime
 
-    runtime.prepare({})
     records = explanation.find_records(options.path)
-    with _only_json_on_stdout(options):
+    with runtime.configured({}), _only_json_on_stdout(options):
         gradient = dropped_gradients.explain(options.path, options.env)
         report = explanation.explain(records[0], options.env) if records else None
     parts = [str(x) for x in (report, gradient) if x] or [f"{options.path} holds no fault records."]
@@ -80,16 +79,16 @@ def explain(options: Namespace) -> None:
     data = dataclasses.asdict(report) if report else {}
     _show(options, data | {"records": records, "gradient": gradient}, "\n\n".join(parts))
     if options.view and records:
-        referee.view(records[0])
+        c_mujoco.view(records[0])
 
 
 def check(options: Namespace) -> int:
-    from surefoot.train import config_sources, preflight, runtime
+    from surefoot.config import sources
+    from surefoot.train import preflight, runtime
 
-    settings = config_sources.read_source(options.env) | _given({"impl": options.impl})
+    settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
-    runtime.prepare(settings)
-    with _only_json_on_stdout(options):
+    with runtime.configured(settings), _only_json_on_stdout(options):
         report = preflight.check_config(
             settings,
             options.num_envs,
@@ -118,20 +117,20 @@ def list_envs(_options: Namespace) -> None:
         print(f"{entry.name:<38}{entry.suite:<18}{note}".rstrip())
 
 
-def _given(flags: dict[str, Any]) -> dict[str, Any]:
+def _given(flags: Settings) -> Settings:
     return {key: value for key, value in flags.items() if value is not None}
 
 
-def _only_json_on_stdout(options: Namespace) -> contextlib.AbstractContextManager[Any]:
+def _only_json_on_stdout(options: Namespace) -> contextlib.AbstractContextManager[object]:
     """Envs and libraries print as they please."""
     return contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout)
 
 
-def _show(options: Namespace, data: dict[str, Any], text: str) -> None:
+def _show(options: Namespace, data: Mapping[str, object], text: str) -> None:
     print(json.dumps(_plain(data), indent=2) if options.json else text)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):

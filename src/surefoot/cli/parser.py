@@ -4,14 +4,17 @@ import argparse
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from surefoot import algorithms
 from surefoot.cli import actions
-from surefoot.errors import SurefootError, SurefootWarning, suggest
-from surefoot.garbage import rare_full_collections
-from surefoot.train.config_sources import split_overrides
+from surefoot.config.sources import split_overrides
+from surefoot.core.errors import SurefootError, SurefootWarning, suggest
+from surefoot.core.garbage import rare_full_collections
+
+Action = Callable[[argparse.Namespace], int | None]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,15 +32,25 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 class _Parser(argparse.ArgumentParser):
+    algorithm: str | None = None
+
     def error(self, message: str) -> NoReturn:
         raise SurefootError(f"{message}. See `{self.prog} --help`.")
 
+    def format_help(self) -> str:
+        if self.algorithm is None:
+            return super().format_help()
+        keys = algorithms.named(self.algorithm).schema.describe()
+        note = "For a Playground env, its tuned settings take the place of these defaults."
+        return f"{super().format_help()}{note}\n\nconfig keys:\n{keys}\n"
 
-def _parsers() -> tuple[argparse.ArgumentParser, Any]:
+
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    """Returns the main parser, and each command's."""
     parser = _Parser(prog="surefoot", description="Train on MJX and MJX-Warp, safely.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, action: Any, summary: str, takes_overrides: bool = False) -> Any:
+    def command(name: str, action: Action, summary: str, takes_overrides: bool = False) -> _Parser:
         epilog = "Override any config key with --config.KEY=VALUE." if takes_overrides else None
         sub = commands.add_parser(
             name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
@@ -45,10 +58,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, Any]:
         sub.set_defaults(action=action, command=name, takes_overrides=takes_overrides)
         return sub
 
-    for name in ("ppo", "apg"):
-        sub = command(
-            name, actions.train, f"Train with Brax's {name.upper()}.", takes_overrides=True
-        )
+    for name, entry in algorithms.ALGORITHMS.items():
+        sub = command(name, actions.train, entry.summary, takes_overrides=True)
+        sub.algorithm = name
         sub.add_argument("--config", metavar="FILE_OR_ENV", help="a config file, or an env's name")
         sub.add_argument("--out", type=_path, metavar="RUN", help="default: a new folder in runs/")
         sub.add_argument("--resume", action="store_true", help="go on with the run in --out")
@@ -94,21 +106,21 @@ def _parsers() -> tuple[argparse.ArgumentParser, Any]:
     sub.add_argument("--json", action="store_true")
 
     command("envs", actions.list_envs, "List the envs that load by name.")
-    return parser, commands
+    return parser, commands.choices
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser, commands = _parsers()
-    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands.choices:
+    if arguments and not arguments[0].startswith("-") and arguments[0] not in commands:
         wrong = arguments[0]
-        raise SurefootError(f"There is no command {wrong!r}. {suggest(wrong, commands.choices)}")
+        raise SurefootError(f"There is no command {wrong!r}. {suggest(wrong, commands)}")
     overrides, rest = split_overrides(arguments)
     options, unknown = parser.parse_known_args(rest)
     if overrides and not options.takes_overrides:
         unknown.append(f"--config.{next(iter(overrides))}")
     if unknown:
         flag = unknown[0].partition("=")[0]
-        usage = commands.choices[options.command].format_usage().replace("]", " ").split("[")
+        usage = commands[options.command].format_usage().replace("]", " ").split("[")
         flags = [word for part in usage for word in part.split() if word.startswith("--")]
         hint = " Config keys are set as --config.KEY=VALUE." if options.takes_overrides else ""
         raise SurefootError(f"Unknown argument {flag}. {suggest(flag, ['--help', *flags])}{hint}")
@@ -131,7 +143,9 @@ def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         show_others, seen = warnings.showwarning, set()
 
-        def show(message: Any, category: Any, *args: Any, **kwargs: Any) -> None:
+        def show(
+            message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any
+        ) -> None:
             if not issubclass(category, SurefootWarning):
                 show_others(message, category, *args, **kwargs)
             elif str(message) not in seen:

@@ -10,22 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
+from surefoot.core.env import Env, Observation, State
+from surefoot.core.errors import SurefootError, one_line, require_count
+from surefoot.core.nested import Settings
+from surefoot.core.state import physics_of
+from surefoot.core.trees import PyTree
 from surefoot.diagnose import explanation, gradients, variants
 from surefoot.diagnose.findings import Report
 from surefoot.diagnose.precisions import compare
 from surefoot.envs import recipes
-from surefoot.errors import SurefootError, one_line, require_count
 from surefoot.physics import buffers
 from surefoot.upstream import envs, stepping, warp
 from surefoot.wrappers import Bounds, Fault, FaultRecorder, Precision, TerminateOnFault, wrap
-from surefoot.wrappers.state import physics_of
 
 _HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
 _TIGHT = 0.9
 
 
 def check(
-    env: Any,
+    env: Env | str,
     *,
     num_envs: int = 16,
     steps: int = 100,
@@ -63,8 +66,8 @@ def check(
     return report
 
 
-def _check_contract(env: Any, report: Report, num_envs: int, options: dict[str, Any]) -> bool:
-    def trace(keys: jax.Array) -> Any:
+def _check_contract(env: Env, report: Report, num_envs: int, options: Settings) -> bool:
+    def trace(keys: jax.Array) -> State:
         wrapped = wrap(env, **options)
         return wrapped.step(wrapped.reset(keys), jnp.zeros((num_envs, env.action_size)))
 
@@ -96,7 +99,7 @@ def _check_contract(env: Any, report: Report, num_envs: int, options: dict[str, 
     return True
 
 
-def _attributes_with_tracers(env: Any) -> str:
+def _attributes_with_tracers(env: Env) -> str:
     return ", ".join(
         f"self.{name}"
         for layer in envs.layers(env)
@@ -105,11 +108,11 @@ def _attributes_with_tracers(env: Any) -> str:
     )
 
 
-def _skipped(_physics: Any, _model: Any, data: Any) -> Any:
+def _skipped(_physics: stepping.PhysicsFn, _model: mjx.Model, data: mjx.Data) -> mjx.Data:
     return data
 
 
-def _with_place(error: Exception, env: Any) -> str:
+def _with_place(error: Exception, env: Env) -> str:
     names = {type(layer).__module__ for layer in envs.layers(env)}
     frames = traceback.walk_tb(error.__traceback__)
     own = [
@@ -118,9 +121,7 @@ def _with_place(error: Exception, env: Any) -> str:
     return one_line(error) + (f" ({own[-1][0]}:{own[-1][1]})" if own else "")
 
 
-def _check_rollouts(
-    env: Any, report: Report, num_envs: int, steps: int, options: dict[str, Any]
-) -> None:
+def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options: Settings) -> None:
     random = np.random.default_rng(0)
     shape = (steps, num_envs, env.action_size)
     signs = random.choice([-1.0, 1.0], shape)[np.arange(steps) // _HOLD]
@@ -138,7 +139,7 @@ def _check_rollouts(
             "on_incident": lambda _: None,
             "starts": "cached",  # It spares compiling the reset a second time.
         }
-        settings: dict[str, Any] = {"episode_length": steps} | options | own
+        settings: Settings = {"episode_length": steps} | options | own
         wrapped = wrap(env, **settings)
         first, step = jax.jit(wrapped.reset)(keys), jax.jit(wrapped.step)
         for kind, sequence in actions.items():
@@ -175,7 +176,7 @@ def _add_faults(report: Report, name: str, masks: np.ndarray, episodes: int) -> 
     report.add(name, "defect", f"{np.count_nonzero(masks)} of {episodes} episodes: bad {sources}")
 
 
-def _add_headroom(env: Any, report: Report, seen: list[Any], capacity: dict[str, int]) -> None:
+def _add_headroom(env: Env, report: Report, seen: list[PyTree], capacity: dict[str, int]) -> None:
     masks, asked = jax.tree.map(lambda *steps: np.stack(steps), *seen)
     demand = buffers.peak_demand(env, masks, asked, capacity)
     report.data["warp_buffers"] = dataclasses.asdict(demand)
@@ -190,10 +191,10 @@ def _add_headroom(env: Any, report: Report, seen: list[Any], capacity: dict[str,
         report.add("Warp buffers", "warning" if tight else "ok", detail)
 
 
-def _check_gradient(env: Any, report: Report) -> None:
+def _check_gradient(env: Env, report: Report) -> None:
     random = np.random.default_rng(0)
 
-    def actor(_number: int, obs: Any) -> np.ndarray:
+    def actor(_number: int, obs: Observation) -> np.ndarray:
         actions = random.uniform(-1, 1, (len(jax.tree.leaves(obs)[0]), env.action_size))
         actions[0] = 0  # Norms and square roots fail at zero, where a new policy starts.
         return actions.astype(np.float32)
@@ -218,7 +219,7 @@ def _check_gradient(env: Any, report: Report) -> None:
 
 
 def _compare_precisions(
-    env: Any, report: Report, num_envs: int, steps: int, bounds: Bounds | None
+    env: Env, report: Report, num_envs: int, steps: int, bounds: Bounds | None
 ) -> None:
     try:
         results = compare(env, num_envs, steps, bounds=bounds)

@@ -2,14 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
+from surefoot.core.env import Env
+from surefoot.core.errors import one_line
+from surefoot.core.nested import Settings
 from surefoot.diagnose import variants
 from surefoot.diagnose.replay import Outcome, Replay, Starts
-from surefoot.errors import one_line
+from surefoot.faults.records import FaultRecord
 from surefoot.physics import buffers
 from surefoot.upstream import envs
-from surefoot.wrappers.records import FaultRecord
 from surefoot.wrappers.tune import INTEGRATORS
 
 _STEP_DIVISORS = (4, 16, 64)
@@ -30,7 +31,7 @@ class Cure:
     """
 
     name: str
-    config: dict[str, Any]
+    config: Settings
     same_step: bool | None = None
     whole_episode: bool | None = None
     note: str | None = None
@@ -43,12 +44,12 @@ class Cure:
 class Trials:
     """Tries changes against the outcome of the unchanged replay."""
 
-    def __init__(self, env: Any, record: FaultRecord, starts: Starts, baseline: Outcome) -> None:
+    def __init__(self, env: Env, record: FaultRecord, starts: Starts, baseline: Outcome) -> None:
         self._env, self._record = env, record
         self._starts, self._baseline = starts, baseline
 
     def of_precision(self) -> Iterator[Cure]:
-        current = self._record.header["settings"].get("precision", "float32")
+        current = self._record.header.settings.get("precision", "float32")
         name, config = "float32 matmuls", {"precision": "float32"}
         if envs.uses_warp(self._env):
             yield Cure(name, config, note="Warp has no TF32")
@@ -67,7 +68,7 @@ class Trials:
 
     def of_physics(self) -> Iterator[Cure]:
         options = envs.model_of(self._env).opt
-        tuned = self._record.header["recipe"].get("physics", {})
+        tuned = self._record.header.recipe.get("physics", {})
         counts = {
             f"physics.{name}": max(
                 _MANY_ITERATIONS, 2 * tuned.get(name, int(getattr(options, name)))
@@ -85,21 +86,21 @@ class Trials:
                 yield self._try(f"the {name} integrator", {"physics.integrator": name})
 
     def of_buffers(self) -> Iterator[Cure]:
-        name, demand = "larger Warp buffers", self._record.header["demand"]
-        if not self._record.header["overflow"]:
+        name, demand = "larger Warp buffers", self._record.header.demand
+        if not (demand and self._record.header.overflow):
             yield Cure(name, {}, note="nothing overflowed")
             return
-        sizes = buffers.enough(envs.mj_model_of(self._env), buffers.Demand(**demand))
-        grown = {f"physics.{key}": size for key, size in sizes.items() if size > demand[key]}
+        sizes = buffers.enough(envs.mj_model_of(self._env), demand)
+        grown = {
+            f"physics.{key}": size for key, size in sizes.items() if size > getattr(demand, key)
+        }
         yield self._try(name, grown, reuse=False)
 
-    def _try(self, name: str, config: dict[str, Any], env: Any = None, reuse: bool = True) -> Cure:
+    def _try(self, name: str, config: Settings, env: Env | None = None, reuse: bool = True) -> Cure:
         env = env or self._env
         physics = {k.removeprefix("physics."): v for k, v in config.items() if "physics." in k}
         if "substeps" in physics:  # The env already splits its steps as the record says.
-            physics["substeps"] //= (
-                self._record.header["recipe"].get("physics", {}).get("substeps", 1)
-            )
+            physics["substeps"] //= self._record.header.recipe.get("physics", {}).get("substeps", 1)
         try:
             replay = Replay(env, self._record, config.get("precision"), **physics)
             outcome = replay.run(self._starts if reuse and env is self._env else None)

@@ -10,9 +10,10 @@ import re
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-from surefoot import storage
+from surefoot.core import storage
 from surefoot.diagnose.findings import Report
 
 _SHOWN = ("jax", "jaxlib", "mujoco", "mujoco-mjx", "warp-lang", "brax", "playground")
@@ -47,14 +48,20 @@ def examine() -> Report:
 
 
 def check_versions(
-    report: Report, versions: dict[str, Any], plugins: dict[str, Any], driver: str | None
+    report: Report,
+    versions: dict[str, str | None],
+    plugins: Mapping[str, str | None],
+    driver: str | None,
 ) -> None:
-    needed = _minimum_versions()
+    minima, caps = _supported_versions(">="), _supported_versions("<")
     for name in _SHOWN:
-        version, minimum = versions[name], needed.get(name, "0")
+        version, minimum = versions[name], minima.get(name, "0")
+        cap = f",<{caps[name]}" if name in caps else ""
+        fix = f"Run: pip install '{name}>={minimum}{cap}'"
         if version is None or _numbers(version) < _numbers(minimum):
-            detail = f"{version or 'missing'}. Run: pip install '{name}>={minimum}'"
-            report.add(name, "defect", detail)
+            report.add(name, "defect", f"{version or 'missing'}. {fix}")
+        elif name in caps and _numbers(version) >= _numbers(caps[name]):
+            report.add(name, "warning", f"{version} is newer than Surefoot supports. {fix}")
         else:
             report.add(name, "ok", version)
     # A real incompatibility also fails the start-up below, which is what counts as a defect.
@@ -93,7 +100,10 @@ def _add_runtime(report: Report, found: dict[str, Any]) -> None:
         f"{'on' if found['x64'] else 'off'}; `wrap` makes the physics' matmuls float32",
     )
     for name, applies in found["repairs"].items():
-        report.add("repair", "note", f"{name}: {'applies' if applies else 'not needed'}")
+        if applies is None:
+            report.add("repair", "warning", f"{name}: the code that it mends has moved")
+        else:
+            report.add("repair", "note", f"{name}: {'applies' if applies else 'not needed'}")
 
 
 def _probe() -> dict[str, Any]:
@@ -119,9 +129,9 @@ def _driver_version() -> str | None:
     return found and found[0]
 
 
-def _minimum_versions() -> dict[str, str]:
+def _supported_versions(operator: str) -> dict[str, str]:
     requirements = importlib.metadata.requires("surefoot") if storage.version_of("surefoot") else []
-    matches = (re.match(r"([\w-]+).*>=([\d.]+)", line) for line in requirements or [])
+    matches = (re.match(rf"([\w-]+).*{operator}([\d.]+)", line) for line in requirements or [])
     return {match[1]: match[2] for match in matches if match}
 
 

@@ -1,21 +1,23 @@
 """Looks for a step of an env whose value is finite and whose gradient is not."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from mujoco import mjx
 
+from surefoot.core.env import Env, Observation, State
+from surefoot.core.state import physics_of, with_physics
+from surefoot.core.trees import PyTree, is_float
 from surefoot.diagnose.provenance import Origin, explain_gradient
 from surefoot.physics.implicit import implicit_gradients, require_differentiable
-from surefoot.physics.precision import is_float
 from surefoot.upstream import envs
 from surefoot.wrappers import Precision
-from surefoot.wrappers.state import State, physics_of, with_physics
 
-Actor = Callable[[int, Any], Any]  # From the step's number and the observations, to actions.
+Actor = Callable[[int, Observation], ArrayLike]  # From the step's number, to all envs' actions.
 _DYNAMIC = ("qpos", "qvel", "act")
 
 
@@ -27,13 +29,13 @@ class GradientProbe(NamedTuple):
 
 
 def probe(
-    env: Any, actor: Actor, num_envs: int = 8, steps: int = 20, seed: int = 0
+    env: Env, actor: Actor, num_envs: int = 8, steps: int = 20, seed: int = 0
 ) -> GradientProbe:
     """Differentiates each step's reward, observation and next state in its action and state."""
     require_differentiable(envs.model_of(env))
     env = Precision(env)
 
-    def outputs(inputs: Any, state: State) -> tuple[Any, State]:
+    def outputs(inputs: PyTree, state: State) -> tuple[PyTree, State]:
         action, varied = inputs
         physics = physics_of(state)
         physics = physics.replace(**varied) if isinstance(physics, mjx.Data) else varied
@@ -43,7 +45,7 @@ def probe(
 
     @jax.jit
     @jax.vmap
-    def step(state: State, action: jax.Array) -> Any:
+    def step(state: State, action: jax.Array) -> PyTree:
         inputs = (action, _dynamic_part(state))
         values, pull, new = jax.vjp(lambda x: outputs(x, state), inputs, has_aux=True)
         # One backward pass for everything, and one for the reward alone.
@@ -74,12 +76,12 @@ def probe(
     return GradientProbe(tried, bad, is_zero and tried > 0, origin)
 
 
-def _dynamic_part(state: State) -> Any:
+def _dynamic_part(state: State) -> PyTree:
     physics = physics_of(state)
     if isinstance(physics, mjx.Data):
         return {name: getattr(physics, name) for name in _DYNAMIC}
     return physics
 
 
-def _floats(tree: Any) -> list[jax.Array]:
+def _floats(tree: PyTree) -> list[jax.Array]:
     return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]

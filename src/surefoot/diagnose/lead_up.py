@@ -1,22 +1,22 @@
 """Plots the steps before a fault."""
 
 from pathlib import Path
-from typing import Any
 
+import mujoco
 import numpy as np
 
-from surefoot import plotting
-from surefoot.wrappers.records import FaultRecord
+from surefoot.core import plotting
+from surefoot.faults.records import FaultRecord
 
 _LABELLED = 4
 
 
-def plot(record: FaultRecord, model: Any) -> Path | None:
+def plot(record: FaultRecord, model: mujoco.MjModel | None) -> Path | None:
     """Returns None if the record has no history."""
     history = record.group("history")
     if not history:
         return None
-    repeat = record.header["settings"].get("action_repeat", 1)
+    repeat = record.header.settings.get("action_repeat", 1)
     count = min(int(record.arrays.get("steps", 0)) // repeat, len(history["action"]))
     figure = plotting.new_figure(8, 2.2 * len(history))
     panels = figure.subplots(len(history), squeeze=False, sharex=True)[:, 0]
@@ -34,7 +34,7 @@ def plot(record: FaultRecord, model: Any) -> Path | None:
     return path
 
 
-def _label(model: Any, field: str, index: int) -> str:
+def _label(model: mujoco.MjModel | None, field: str, index: int) -> str:
     if model is None or field not in ("qpos", "qvel"):
         return f"{field}[{index}]"
     addresses = model.jnt_qposadr if field == "qpos" else model.jnt_dofadr

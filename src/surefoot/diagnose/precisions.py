@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from surefoot.core.env import Env, State
+from surefoot.core.state import physics_of
+from surefoot.core.trees import PyTree
 from surefoot.diagnose import variants
 from surefoot.physics.precision import POLICIES
 from surefoot.wrappers import Batch, Bounds, Precision, TerminateOnFault
-from surefoot.wrappers.state import State, physics_of
 
 DRIFT_STEPS = 10  # Over longer, chaos hides what the arithmetic did.
 DRIFT_LIMIT = 1e-3
@@ -43,7 +45,7 @@ class PolicyResult:
 
 
 def compare(
-    env: Any, num_envs: int = 16, steps: int = 50, rounds: int = 3, bounds: Bounds | None = None
+    env: Env, num_envs: int = 16, steps: int = 50, rounds: int = 3, bounds: Bounds | None = None
 ) -> list[PolicyResult]:
     """Returns the cheapest policy first. The env must be on the JAX backend."""
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
@@ -59,7 +61,7 @@ def compare(
             first = variants.recast(start, jax.eval_shape(batch.reset, keys))
             programs[policy] = (_rollout(batch).lower(first, actions).compile(), first)
 
-    results: dict[str, Any] = {}
+    results: dict[str, PyTree] = {}
     seconds: dict[str, list[float]] = {policy: [] for policy in POLICIES}
     for _ in range(rounds + 1):
         for policy, (program, first) in programs.items():
@@ -94,14 +96,14 @@ def compare(
     ]
 
 
-def _rollout(batch: Batch) -> Any:
-    def step(state: State, action: jax.Array) -> tuple[State, Any]:
+def _rollout(batch: Batch) -> jax.stages.Wrapped:
+    def step(state: State, action: jax.Array) -> tuple[State, PyTree]:
         state = batch.step(state, action)
         return state, (jnp.asarray(physics_of(state).qpos), state.info["fault"], state.done)
 
     return jax.jit(lambda state, actions: jax.lax.scan(step, state, actions)[1])
 
 
-def _peak_bytes(program: Any) -> int:
-    use = program.memory_analysis()
+def _peak_bytes(program: jax.stages.Compiled) -> int:
+    use: Any = program.memory_analysis()
     return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes

@@ -8,17 +8,20 @@ import dataclasses
 import functools
 import linecache
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
+from jax.typing import ArrayLike
+from mujoco import mjx
 
-from surefoot.physics.precision import is_float
-from surefoot.upstream import jaxprs
-from surefoot.wrappers.faults import unhealthy
+from surefoot.core.trees import PyTree, is_float
+from surefoot.faults.detection import unhealthy
+from surefoot.upstream import jaxprs, stepping
 
 # These only move elements about, so the same operation moves their identities.
 _MOVES = {
@@ -62,7 +65,9 @@ class Origin:
         return f"`{self.operation}` at {self.file}:{self.line}{via}: {self.code}"
 
 
-def origin_of_value(fn: Callable[..., Any], *args: Any, bound: float = np.inf) -> Origin | None:
+def origin_of_value(
+    fn: Callable[..., PyTree], *args: PyTree, bound: float = np.inf
+) -> Origin | None:
     """Explains the first output of `fn(*args)` that is not finite or is beyond `bound`."""
     program = jax.make_jaxpr(fn)(*args)
     tracker = _Tracker(bound)
@@ -72,13 +77,13 @@ def origin_of_value(fn: Callable[..., Any], *args: Any, bound: float = np.inf) -
     return None
 
 
-def explain_gradient(fn: Callable[..., Any], *args: Any) -> Origin | None:
+def explain_gradient(fn: Callable[..., PyTree], *args: PyTree) -> Origin | None:
     """Names what makes the gradient of `fn(*args)` in its first argument NaN or infinite.
 
     The outputs of `fn` are summed. Returns None if the gradient is finite.
     """
 
-    def total(*args: Any) -> Any:
+    def total(*args: PyTree) -> ArrayLike:
         return sum(jnp.sum(leaf) for leaf in jax.tree.leaves(fn(*args)) if is_float(leaf))
 
     # Traced first, so that each operation of the derivative has the call stack of the original.
@@ -86,10 +91,10 @@ def explain_gradient(fn: Callable[..., Any], *args: Any) -> Origin | None:
     return origin and dataclasses.replace(origin, backward=True)
 
 
-def as_one_operation(step: Callable[..., Any], model: Any, data: Any) -> Any:
+def as_one_operation(step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
     """A hook on `mjx.step`, for when the physics is known not to be the cause."""
 
-    def mjx_step(data: Any) -> Any:
+    def mjx_step(data: mjx.Data) -> mjx.Data:
         return step(model, data)
 
     return jax.jit(mjx_step)(data)
@@ -106,9 +111,11 @@ class _Tracker:
     def __init__(self, bound: float) -> None:
         self._bound = bound
         self.origins: list[Origin] = []
-        self._written_as: dict[Any, str] = {}  # The first operation with each call stack.
+        self._written_as: dict[Hashable, str] = {}  # The first operation with each call stack.
 
-    def run(self, program: Any, inputs: list[_Value], within: Any) -> list[_Value]:
+    def run(
+        self, program: jaxprs.Program, inputs: list[_Value], within: JaxprEqn | None
+    ) -> list[_Value]:
         """`within` is the call of a JAX function that this program implements, if any."""
         jaxpr, constants = jaxprs.opened(program)
         values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -122,7 +129,9 @@ class _Tracker:
             values |= zip(eqn.outvars, outputs, strict=True)
         return [read(atom) for atom in jaxpr.outvars]
 
-    def _equation(self, eqn: Any, inputs: list[_Value], within: Any) -> list[_Value]:
+    def _equation(
+        self, eqn: JaxprEqn, inputs: list[_Value], within: JaxprEqn | None
+    ) -> list[_Value]:
         name = eqn.primitive.name
         program = jaxprs.called_program(eqn)
         if program is not None and eqn.params.get("name") != _PHYSICS:
@@ -154,7 +163,7 @@ class _Tracker:
             outputs.append(_Value(array, None if mask is None else np.where(mask, origins, 0)))
         return outputs
 
-    def _scan(self, eqn: Any, inputs: list[_Value], within: Any) -> list[_Value]:
+    def _scan(self, eqn: JaxprEqn, inputs: list[_Value], within: JaxprEqn | None) -> list[_Value]:
         fixed, carried = jaxprs.scan_layout(eqn)
         carry, stacked = inputs[fixed : fixed + carried], inputs[fixed + carried :]
         steps = range(eqn.params["length"])
@@ -168,13 +177,13 @@ class _Tracker:
         columns = zip(*(results[i] for i in steps), strict=True)
         return [*carry, *map(_stacked, columns)]
 
-    def _bad(self, array: Any) -> np.ndarray | None:
+    def _bad(self, array: jax.Array) -> np.ndarray | None:
         if not is_float(array):
             return None
         mask = unhealthy(np.asarray(array), self._bound)
         return mask if mask.any() else None
 
-    def _new_origin(self, eqn: Any, within: Any) -> int:
+    def _new_origin(self, eqn: JaxprEqn, within: JaxprEqn | None) -> int:
         operation = self._written_as.get(jaxprs.call_stack(eqn), eqn.primitive.name)
         if within is not None:
             function = within.params["name"].lstrip("_")
@@ -189,7 +198,7 @@ class _Tracker:
         return len(self.origins)
 
 
-def _inherited(eqn: Any, inputs: list[_Value], outputs: list[Any]) -> list[np.ndarray]:
+def _inherited(eqn: JaxprEqn, inputs: list[_Value], outputs: list[jax.Array]) -> list[np.ndarray]:
     """For each element of each output, the origin that reaches it from the inputs."""
     tainted = [value.origins for value in inputs if value.origins is not None]
     if not tainted:

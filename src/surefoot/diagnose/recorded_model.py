@@ -1,14 +1,14 @@
 """An env made of a record's own model, for when the real env's code is not at hand."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import mujoco_playground as playground
 from mujoco import mjx
 
-from surefoot.diagnose.referee import saved_model
-from surefoot.wrappers.records import FaultRecord
+from surefoot.core.env import State
+from surefoot.core.state import physics_of
+from surefoot.diagnose.c_mujoco import saved_model
+from surefoot.faults.records import FaultRecord
 
 
 class RecordedModel:
@@ -16,15 +16,20 @@ class RecordedModel:
 
     def __init__(self, record: FaultRecord) -> None:
         self.mj_model = saved_model(record)
-        self._impl = record.header["recipe"]["impl"]
+        self._impl = record.header.recipe["impl"]
         self._record = record
+        self.action_size = len(record.arrays["action"])
         self.mjx_model = mjx.put_model(self.mj_model, impl=self._impl)
 
-    def reset(self, rng: jax.Array) -> Any:
+    def reset(self, rng: jax.Array) -> State:
         data = mjx.make_data(self.mj_model, impl=self._impl)
         return playground.State(data, {}, jnp.zeros(()), jnp.zeros(()), {}, {})
 
-    def step(self, state: Any, action: jax.Array) -> Any:
-        ctrl = jnp.asarray(self._record.arrays.get("applied_ctrl", ()), state.data.ctrl.dtype)
-        substeps = self._record.header["substeps"]
-        return state.replace(data=playground.step(self.mjx_model, state.data, ctrl, substeps))
+    def step(self, state: State, action: jax.Array) -> State:
+        ctrl = jnp.asarray(
+            self._record.arrays.get("applied_ctrl", ()), physics_of(state).ctrl.dtype
+        )
+        substeps = self._record.header.substeps
+        return state.replace(
+            data=playground.step(self.mjx_model, physics_of(state), ctrl, substeps)
+        )

@@ -10,10 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
-from surefoot.diagnose import provenance, referee, stages, variants
-from surefoot.errors import SurefootError
-from surefoot.leaves import named_leaves, path_name
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.state import physics_of, with_info, with_physics
+from surefoot.core.trees import PyTree, T, from_storable, named_leaves, path_name, storable
+from surefoot.diagnose import c_mujoco, provenance, stages, variants
+from surefoot.faults.detection import flag, watched
+from surefoot.faults.recorder import INPUT_FIELDS, replay_inputs
+from surefoot.faults.records import FaultRecord
+from surefoot.physics.randomization import with_parameters
 from surefoot.upstream import envs, stepping
+from surefoot.upstream.traits import Traits, traits_of
 from surefoot.wrappers import (
     Bounds,
     Fault,
@@ -22,11 +29,6 @@ from surefoot.wrappers import (
     TerminateOnFault,
     TunePhysics,
 )
-from surefoot.wrappers.faults import flag, watched
-from surefoot.wrappers.randomization import with_parameters
-from surefoot.wrappers.recorder import INPUT_FIELDS, replay_inputs
-from surefoot.wrappers.records import FaultRecord
-from surefoot.wrappers.state import State, physics_of, with_info, with_physics
 
 _MAX_WORLDS = 64  # An overflow depends on the batch, so it is replayed in copies of the env.
 _MAX_LEAD_UP, _MARGIN = 200, 20  # Steps before the fault, and after it.
@@ -52,23 +54,23 @@ class Replay:
     """
 
     def __init__(
-        self, env: Any, record: FaultRecord, precision: str | None = None, **physics: Any
+        self, env: Env, record: FaultRecord, precision: str | None = None, **physics: Any
     ) -> None:
         header = record.header
         self.record = record
-        self.bounds = Bounds(**header["settings"].get("bounds", {}))
+        self.bounds = Bounds(**header.settings.get("bounds", {}))
         self.substeps: list[stages.Substep] = []
-        self._precision = precision or header["settings"].get("precision", "float32")
+        self._precision = precision or header.settings.get("precision", "float32")
         self._emulates = self._precision == "default" and emulates_tf32(record)
-        self._repeat = header["settings"].get("action_repeat", 1)
+        self._repeat = header.settings.get("action_repeat", 1)
         self._worlds = 0
-        if header["demand"] and header["overflow"] and envs.uses_warp(env):
-            self._worlds = min(header["num_envs"], _MAX_WORLDS)
-            physics = {name: header["demand"][name] for name in ("naconmax", "njmax")} | physics
-            share = physics["naconmax"] * self._worlds / header["num_envs"]
+        if header.demand and header.overflow and envs.uses_warp(env):
+            self._worlds = min(header.num_envs, _MAX_WORLDS)
+            physics = {"naconmax": header.demand.naconmax, "njmax": header.demand.njmax} | physics
+            share = physics["naconmax"] * self._worlds / header.num_envs
             physics["naconmax"] = math.ceil(share)
         self._env = TunePhysics(env, **physics) if physics else env
-        self._before_fault: State = None
+        self._before_fault: State | None = None
 
     def starts(self) -> Starts:
         with self._settings() as (_, guarded):
@@ -93,19 +95,21 @@ class Replay:
 
     def origin_in_env(self) -> tuple[str, provenance.Origin | None]:
         """After `run`: names the first bad entry of the state, and the code that made it."""
-        at_reset = self.record.header["fault"] & Fault.RESET
+        at_reset = self.record.header.fault & Fault.RESET
         state, key = self._before_fault, self._key()
         if self._worlds:
             return "state", None
         with self._settings() as (plain, _):
 
-            def entries(*args: Any) -> list[tuple[Fault, str, Any]]:
-                return _leaves(plain.reset(*args) if at_reset else plain.step(*args))
+            def entries(*args: PyTree) -> list[tuple[Fault, str, jax.Array]]:
+                return _leaves(
+                    plain.reset(*args) if at_reset else plain.step(*args), traits_of(plain)
+                )
 
             args = (key,) if at_reset else (state, self.record.arrays["action"])
             names: list[tuple[Fault, str]] = []
 
-            def values(*args: Any) -> list[Any]:
+            def values(*args: PyTree) -> list[jax.Array]:
                 found = entries(*args)
                 names[:] = [entry[:2] for entry in found]
                 return [entry[2] for entry in found]
@@ -126,7 +130,7 @@ class Replay:
                 )
 
     @contextlib.contextmanager
-    def _settings(self) -> Iterator[tuple[Any, Any]]:
+    def _settings(self) -> Iterator[tuple[Env, Env]]:
         """Yields the env without its guard, and with it."""
         env = self._env
         with contextlib.ExitStack() as stack:
@@ -149,14 +153,14 @@ class Replay:
     def _tiled(self, value: np.ndarray) -> jax.Array:
         return jnp.asarray(np.stack([value] * self._worlds) if self._worlds else value)
 
-    def _batched(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def _batched(self, fn: Callable[..., T]) -> Callable[..., T]:
         return jax.vmap(fn) if self._worlds else fn
 
-    def _starts(self, guarded: Any, key: jax.Array) -> Starts:
+    def _starts(self, guarded: Env, key: jax.Array) -> Starts:
         first = guarded.reset(key)
-        if self.record.header["fault"] & Fault.RESET:
+        if self.record.header.fault & Fault.RESET:
             return Starts(first, first)
-        inputs = jax.tree.map_with_path(self._recorded, replay_inputs(first))
+        inputs = jax.tree.map_with_path(self._recorded, replay_inputs(first, traits_of(guarded)))
         physics = inputs["physics"]
         if isinstance(data := physics_of(first), mjx.Data):
             # Envs may read fields that the last step computed, and a record does not hold those.
@@ -170,14 +174,12 @@ class Replay:
         value = self.record.arrays.get(name := path_name(path))
         if value is None:
             return leaf
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(jnp.asarray(value), impl=jax.random.key_impl(leaf))
-        if value.shape != leaf.shape:
+        if value.shape != storable(leaf).shape:
             raise SurefootError(
                 f"The record's {name} has shape {value.shape}, and this env's has {leaf.shape}. "
                 "Explain it with the env that made it."
             )
-        return jnp.asarray(value, leaf.dtype)
+        return from_storable(value, leaf)
 
     def _episode_actions(self) -> list[np.ndarray]:
         """The history's actions where there is one, and otherwise the recorded action held."""
@@ -187,18 +189,20 @@ class Replay:
         earlier = [(known or [arrays["action"]])[0]] * (min(count, _MAX_LEAD_UP) - len(known))
         return [*earlier, *known, *[arrays["action"]] * (1 + _MARGIN)]
 
-    def _rollout(self, step: Any, state: State, actions: list[np.ndarray]) -> int:
+    def _rollout(
+        self, step: Callable[[State, jax.Array], State], state: State, actions: list[np.ndarray]
+    ) -> int:
         for action in np.repeat(actions, self._repeat, axis=0):
             self._before_fault, state = state, step(state, self._tiled(action))
             if np.any(state.done):
                 break
         return int(np.bitwise_or.reduce(np.ravel(state.info["fault"])))
 
-    def _capture(self, step: Callable[..., Any], model: Any, data: Any) -> Any:
-        def store(fields: Any) -> None:
+    def _capture(self, step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
+        def store(fields: PyTree) -> None:
             self.substeps.append(stages.Substep(*jax.tree.map(np.asarray, fields)))
 
-        options = {name: jnp.asarray(getattr(model.opt, name) + 0) for name in referee.OPTIONS}
+        options = {name: jnp.asarray(getattr(model.opt, name) + 0) for name in c_mujoco.OPTIONS}
         before = {name: getattr(data, name) for name in INPUT_FIELDS}
         data = step(model, data)
         jax.debug.callback(store, (options, before, stages.snapshot(data)), ordered=True)
@@ -207,12 +211,12 @@ class Replay:
 
 def emulates_tf32(record: FaultRecord) -> bool:
     """Whether the fault happened on TF32 hardware that this machine lacks."""
-    return record.header["tf32"] and not variants.device_has_tf32()
+    return record.header.tf32 and not variants.device_has_tf32()
 
 
-def _leaves(state: State) -> list[tuple[Fault, str, Any]]:
+def _leaves(state: State, traits: Traits) -> list[tuple[Fault, str, jax.Array]]:
     return [
         (source, name + jax.tree_util.keystr(path), leaf)
-        for source, name, value in watched(state)
+        for source, name, value in watched(state, traits)
         for path, leaf in jax.tree.leaves_with_path(value)
     ]

@@ -1,13 +1,15 @@
 """Finds the physics stage, and the part of the model, in which a step first went bad."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsInt
 
+import jax
 import mujoco
 import numpy as np
+from mujoco import mjx
 
+from surefoot.faults.detection import Bounds, unhealthy
 from surefoot.upstream import data_fields
-from surefoot.wrappers.faults import Bounds, unhealthy
 
 Fields = dict[str, np.ndarray]
 
@@ -54,14 +56,14 @@ class Failure(NamedTuple):
     driver: str | None  # What pushes that joint hardest.
 
 
-def snapshot(data: Any) -> dict[str, Any]:
+def snapshot(data: mjx.Data) -> dict[str, jax.Array]:
     """What `first_failure` needs from the result of a step."""
     names = {name for name, *_ in _STAGES} | set(_FORCES)
     internal = data_fields.internals(data)
     return {name: getattr(data, name) for name in names - set(internal)} | internal
 
 
-def first_failure(model: Any, substeps: list[Substep], bounds: Bounds) -> Failure | None:
+def first_failure(model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds) -> Failure | None:
     """Returns None if the physics was healthy, or was handed a bad value to begin with."""
     for number, (_, before, after) in enumerate(substeps, 1):
         if any(_is_bad(x, getattr(bounds, name, np.inf)).any() for name, x in before.items()):
@@ -87,7 +89,7 @@ def _is_bad(values: np.ndarray, bound: float) -> np.ndarray:
     return unhealthy(values, bound)
 
 
-def _driver(model: Any, after: Fields, dof: int) -> str | None:
+def _driver(model: mujoco.MjModel, after: Fields, dof: int) -> str | None:
     sizes = {name: abs(after[name][dof]) for name in _FORCES if np.isfinite(after[name][dof])}
     largest = max(sizes, key=lambda name: sizes[name], default=None)
     if largest is None or not sizes[largest]:
@@ -98,8 +100,8 @@ def _driver(model: Any, after: Fields, dof: int) -> str | None:
     return _FORCES[largest]
 
 
-def _name(model: Any, after: Fields, rows: str, row: int) -> str:
-    def named(kind: str, index: Any) -> str:
+def _name(model: mujoco.MjModel, after: Fields, rows: str, row: int) -> str:
+    def named(kind: str, index: SupportsInt) -> str:
         item = getattr(model, kind)(int(index))
         label = "equality constraint" if kind == "eq" else kind
         if item.name:
@@ -135,14 +137,14 @@ def _name(model: Any, after: Fields, rows: str, row: int) -> str:
     return prefix.get(kind.partition("_")[0], "") + named(what, index)
 
 
-def _owner_of_row(model: Any, after: Fields, kind: str, row: int) -> int:
+def _owner_of_row(model: mujoco.MjModel, after: Fields, kind: str, row: int) -> int:
     """The JAX backend keeps no owners, but lays out each kind of row in a fixed order."""
     rank = int(np.sum(after["efc_type"][:row] == after["efc_type"][row]))
     owners = list(_row_owners(model, kind))
     return int(owners[min(rank, len(owners) - 1)])
 
 
-def _row_owners(model: Any, kind: str) -> Iterator[Any]:
+def _row_owners(model: mujoco.MjModel, kind: str) -> Iterator[SupportsInt]:
     if kind == "EQUALITY":
         for index in np.argsort(model.eq_type, kind="stable"):
             rows = {int(mujoco.mjtEq.mjEQ_CONNECT): 3, int(mujoco.mjtEq.mjEQ_WELD): 6}

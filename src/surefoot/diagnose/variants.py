@@ -2,25 +2,24 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import cast_floats
 from surefoot.envs import recipes
-from surefoot.errors import SurefootError
-from surefoot.physics.precision import cast_floats
+from surefoot.faults.recipes import recipe_of
 from surefoot.upstream import envs, xla
 from surefoot.upstream.matmuls import emulated_tf32
-from surefoot.wrappers.recorder import recipe_of
-from surefoot.wrappers.state import State
 
 
 def device_has_tf32() -> bool:
     return xla.has_tf32(jax.local_devices()[0])
 
 
-def on_jax_backend(env: Any) -> Any:
+def on_jax_backend(env: Env) -> Env | None:
     """Returns the env itself, a JAX twin of a Warp env, or None if there can be no twin."""
     if not envs.uses_warp(env):
         return env
@@ -35,7 +34,7 @@ def on_jax_backend(env: Any) -> Any:
 
 
 @contextlib.contextmanager
-def arithmetic(env: Any, policy: str, emulate_tf32: bool = False) -> Iterator[None]:
+def arithmetic(env: Env, policy: str, emulate_tf32: bool = False) -> Iterator[None]:
     """Build, trace and run the env's wrappers in this block to get `policy` in any process."""
     with contextlib.ExitStack() as stack:
         if policy == "float64":

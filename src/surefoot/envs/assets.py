@@ -9,12 +9,12 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import mujoco
 import numpy as np
+from mujoco_playground import MjxEnv
 
-from surefoot.errors import SurefootError, SurefootWarning, one_line
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.upstream import playground
 
 _ROBOTS = {"G1": "g1", "Go1": "go1"}
@@ -30,7 +30,9 @@ def robot_with_placeholders(name: str) -> str | None:
     return next((robot for prefix, robot in _ROBOTS.items() if name.startswith(prefix)), None)
 
 
-def build_with_assets(name: str, build: Callable[[], Any], folder: str | os.PathLike | None) -> Any:
+def build_with_assets(
+    name: str, build: Callable[[], MjxEnv], folder: str | os.PathLike | None
+) -> MjxEnv:
     """Builds a robot on Menagerie's real assets, which are downloaded unless `folder` has them."""
     path = playground.menagerie_folder() if folder is None else Path(folder).expanduser()
     if folder is None and not path.exists():
@@ -52,7 +54,7 @@ def build_with_assets(name: str, build: Callable[[], Any], folder: str | os.Path
         raise SurefootError(message) from error
 
 
-def build_with_placeholders(name: str, build: Callable[[], Any]) -> Any:
+def build_with_placeholders(name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
     """Builds G1 or Go1 with a tetrahedron for each mesh, and checks that physics ignores them."""
     robot = robot_with_placeholders(name)
     if robot is None:
@@ -73,7 +75,7 @@ def build_with_placeholders(name: str, build: Callable[[], Any]) -> Any:
     return env
 
 
-def require_visual_only(model: Any, with_other_meshes: Any) -> None:
+def require_visual_only(model: mujoco.MjModel, with_other_meshes: mujoco.MjModel) -> None:
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     collides[[*model.pair_geom1, *model.pair_geom2]] = True
     # A primitive that is fitted to a mesh has its `dataid` too.

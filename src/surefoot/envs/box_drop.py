@@ -1,12 +1,13 @@
 """A box dropped on a plane."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from mujoco import mjx
 from mujoco_playground import State
 
+from surefoot.core.nested import Settings
 from surefoot.envs.reference import ReferenceEnv
 
 
@@ -15,7 +16,7 @@ class BoxDrop(ReferenceEnv):
 
     xml_name = "box_drop.xml"
     contacts_per_env = 8
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[Settings] = {
         "ctrl_dt": 0.02,
         "sim_dt": 0.01,
         "episode_length": 100,

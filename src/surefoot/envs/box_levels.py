@@ -1,11 +1,12 @@
 """A curriculum on the falling box."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from mujoco_playground import State
 
+from surefoot.core.nested import Settings
 from surefoot.envs.box_drop import BoxDrop
 
 
@@ -16,7 +17,7 @@ class BoxLevels(BoxDrop):
     """
 
     keep = ("level", "airtime")
-    defaults: ClassVar[dict[str, Any]] = BoxDrop.defaults | {
+    defaults: ClassVar[Settings] = BoxDrop.defaults | {
         "promote_after": 1.0,
         "max_level": 5,
         "speed_per_level": 0.25,

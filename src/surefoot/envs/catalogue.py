@@ -1,10 +1,15 @@
 """The envs that load by name."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from surefoot.envs import user_files
+import jax
+from mujoco import mjx
+
+from surefoot.core.env import RandomizationFn
+from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.trees import PyTree
+from surefoot.envs import objects, user_files
 from surefoot.envs.assets import robot_with_placeholders
 from surefoot.envs.box_drop import BoxDrop
 from surefoot.envs.box_levels import BoxLevels
@@ -12,7 +17,6 @@ from surefoot.envs.linkage import Linkage
 from surefoot.envs.push import PushPuck
 from surefoot.envs.reference import ReferenceEnv
 from surefoot.envs.starfish import Starfish
-from surefoot.errors import SurefootError, suggest
 from surefoot.upstream import brax_envs, playground
 
 REFERENCE_ENVS: dict[str, type[ReferenceEnv]] = {
@@ -33,11 +37,12 @@ def catalogue() -> dict[str, Entry]:
         is_robot = suite != "dm_control_suite"
         offline = not is_robot or robot_with_placeholders(name) is not None
         entries.append(Entry(name, suite, is_robot, offline))
-    entries += [Entry(name, "brax", False, True) for name in brax_envs.registered()]
+    entries += [Entry(name, "brax", False, True) for name in brax_envs.names()]
     return {entry.name: entry for entry in entries}
 
 
 def look_up(name: str) -> Entry:
+    objects.refuse(name)
     entries = catalogue()
     if name not in entries:
         raise SurefootError(
@@ -47,7 +52,7 @@ def look_up(name: str) -> Entry:
     return entries[name]
 
 
-def randomizer(name: str, assets: str | None = None) -> Callable[..., Any] | None:
+def randomizer(name: str, assets: str | None = None) -> RandomizationFn | None:
     """Returns an env's `(model, rng) -> (batched model, in_axes)`, if it has one.
 
     That is Playground's, or the static method `domain_randomize` of the env's class. `assets` is
@@ -61,7 +66,7 @@ def randomizer(name: str, assets: str | None = None) -> Callable[..., Any] | Non
     if stock is None or assets is None:
         return stock
 
-    def randomize(model: Any, rng: Any) -> Any:
+    def randomize(model: mjx.Model, rng: jax.Array) -> tuple[mjx.Model, PyTree]:
         with playground.menagerie_at(Path(assets).expanduser().absolute()):
             return stock(model, rng)
 

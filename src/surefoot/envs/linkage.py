@@ -1,12 +1,13 @@
 """A walker on two closed loops, solved with a single iteration."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from mujoco import mjx
 from mujoco_playground import State
 
+from surefoot.core.nested import Settings
 from surefoot.envs.reference import ReferenceEnv
 
 
@@ -19,7 +20,7 @@ class Linkage(ReferenceEnv):
 
     xml_name = "linkage.xml"
     contacts_per_env = 12
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[Settings] = {
         "ctrl_dt": 0.02,
         "sim_dt": 0.002,
         "episode_length": 250,

@@ -5,18 +5,27 @@ import functools
 import inspect
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 from mujoco_playground import registry
 
-from surefoot import nested
+from surefoot.core import nested
+from surefoot.core.env import Env
+from surefoot.core.errors import (
+    SurefootError,
+    SurefootWarning,
+    require_choice,
+    require_count,
+    suggest,
+)
+from surefoot.core.nested import Settings
+from surefoot.core.python_files import explained
 from surefoot.envs import assets as robot_assets
-from surefoot.envs import user_files
+from surefoot.envs import objects, user_files
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
-from surefoot.errors import SurefootError, SurefootWarning, require_choice, require_count, suggest
-from surefoot.python_files import explained
 from surefoot.upstream import brax_envs, envs, placement, playground, warp
 
 IMPLS = ("jax", "warp")
@@ -35,7 +44,7 @@ def load(
     assets: str | os.PathLike[str] | None = None,
     num_envs: int | None = None,
     **overrides: Any,
-) -> Any:
+) -> Env:
     """Builds an env, ready for `wrap`.
 
     Args:
@@ -63,11 +72,11 @@ def load(
     elif (entry := look_up(name)).suite == "brax":
         if impl == "warp":
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
-        env = _construct(brax_envs.registered()[name], "jax", {"backend": "mjx"} | overrides)
+        env = _construct(brax_envs.class_named(name), "jax", {"backend": "mjx"} | overrides)
     elif entry.suite == "surefoot":
-        cls = REFERENCE_ENVS[name]
-        env = cls(_configured(cls.default_config(), impl, overrides))
-        _size_contacts(env, cls.contacts_per_env, num_envs, overrides)
+        reference = REFERENCE_ENVS[name]
+        env = reference(_configured(reference.default_config(), impl, overrides))
+        _size_contacts(env, reference.contacts_per_env, num_envs, overrides)
     else:
         build = functools.partial(_from_playground, name, impl, overrides)
         if not entry.needs_assets:
@@ -77,11 +86,11 @@ def load(
         else:
             env = robot_assets.build_with_assets(name, build, assets)
         # Playground sizes the buffer for the thousands of envs that it was tuned with.
-        if tuned_envs := playground.tuned_ppo(name).get("num_envs"):
+        if tuned_envs := playground.tuned("ppo", name).get("num_envs"):
             per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
             _size_contacts(env, per_env, num_envs, overrides)
         if name in playground.KEPT_INFO:
-            env.keep = playground.KEPT_INFO[name]
+            vars(env)["keep"] = playground.KEPT_INFO[name]
 
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
@@ -100,16 +109,17 @@ def load(
         "num_envs": num_envs,
         "overrides": overrides,
     }
+    objects.note_as_loaded(env)
     return env
 
 
-def _from_playground(name: str, impl: str | None, overrides: dict[str, Any]) -> Any:
+def _from_playground(name: str, impl: str | None, overrides: Settings) -> Env:
     config = _configured(registry.get_default_config(name), impl, overrides)
     # Given twice, because some constructors write over their config before they apply overrides.
     return registry.load(name, config, _flat_overrides(config, overrides))
 
 
-def _size_contacts(env: Any, per_env: int, num_envs: int | None, overrides: dict[str, Any]) -> None:
+def _size_contacts(env: Env, per_env: int, num_envs: int | None, overrides: Settings) -> None:
     config = envs.config_of(env)
     if num_envs and per_env and "naconmax" not in overrides:
         config.naconmax = per_env * num_envs + _SPARE_CONTACTS
@@ -117,7 +127,7 @@ def _size_contacts(env: Any, per_env: int, num_envs: int | None, overrides: dict
         config.naccdmax = config.naconmax
 
 
-def _configured(config: ConfigDict, impl: str | None, overrides: dict[str, Any]) -> ConfigDict:
+def _configured(config: ConfigDict, impl: str | None, overrides: Settings) -> ConfigDict:
     if "impl" in config:
         config.impl = impl or default_impl()
     with config.ignore_type():
@@ -126,7 +136,7 @@ def _configured(config: ConfigDict, impl: str | None, overrides: dict[str, Any])
     return config
 
 
-def _flat_overrides(config: ConfigDict, overrides: dict[str, Any]) -> dict[str, Any]:
+def _flat_overrides(config: ConfigDict, overrides: Settings) -> Settings:
     known, flat = nested.flatten(config), nested.flatten(overrides)
     for key, value in flat.items():
         if key not in known:
@@ -139,7 +149,7 @@ def _flat_overrides(config: ConfigDict, overrides: dict[str, Any]) -> dict[str, 
     return flat
 
 
-def _construct(cls: Any, impl: str | None, overrides: dict[str, Any]) -> Any:
+def _construct(cls: Callable[..., Env], impl: str | None, overrides: Settings) -> Env:
     signature = inspect.signature(cls)
     named, takes_any = _parameters(cls)
     arguments = {key: value for key, value in overrides.items() if key in named}
@@ -165,7 +175,7 @@ def _construct(cls: Any, impl: str | None, overrides: dict[str, Any]) -> Any:
     return cls(**arguments)
 
 
-def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
+def _parameters(cls: Callable[..., Env]) -> tuple[dict[str, inspect.Parameter], bool]:
     """The arguments that a class takes, through `**kwargs` too, and whether it takes any at all."""
     named: dict[str, inspect.Parameter] = {}
     for owner in getattr(cls, "__mro__", (cls, object))[:-1]:
@@ -180,19 +190,21 @@ def _parameters(cls: Any) -> tuple[dict[str, inspect.Parameter], bool]:
     return named, True
 
 
-def _default_config(cls: Any, parameters: dict[str, inspect.Parameter]) -> ConfigDict | None:
+def _default_config(
+    cls: Callable[..., Env], parameters: dict[str, inspect.Parameter]
+) -> ConfigDict | None:
     """A copy, because Playground's envs write their overrides into the shared default."""
     if "config" not in parameters:
         return None
     config = parameters["config"].default
     if not isinstance(config, ConfigDict):
-        owners: tuple[Any, ...] = (cls, inspect.getmodule(cls))
+        owners: tuple[object, ...] = (cls, inspect.getmodule(cls))
         factories = [owner.default_config for owner in owners if hasattr(owner, "default_config")]
         config = factories[0]() if factories else None
     return copy.deepcopy(config) if isinstance(config, ConfigDict) else None
 
 
-def _with_impl_override(cls: Any, arguments: dict[str, Any], impl: str) -> Any:
+def _with_impl_override(cls: Callable[..., Env], arguments: Settings, impl: str) -> Env:
     """Builds a class whose config cannot be seen beforehand, and so may have no `impl`."""
     overrides = arguments.pop("config_overrides")
     build = functools.partial(cls, **arguments)

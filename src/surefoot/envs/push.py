@@ -1,12 +1,13 @@
 """Pushing a puck to a goal: a task that only contact and friction can solve."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from mujoco import mjx
 from mujoco_playground import State
 
+from surefoot.core.nested import Settings
 from surefoot.envs.reference import ReferenceEnv
 
 _PADDLE, _PUCK = slice(0, 2), slice(2, 4)
@@ -21,7 +22,7 @@ class PushPuck(ReferenceEnv):
 
     xml_name = "push.xml"
     contacts_per_env = 2
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[Settings] = {
         "ctrl_dt": 0.04,
         "sim_dt": 0.01,
         "episode_length": 50,

@@ -1,7 +1,7 @@
 """The base class of the small envs that come with Surefoot."""
 
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,14 @@ import mujoco_playground as playground
 from ml_collections import ConfigDict
 from mujoco import mjx
 
+from surefoot.core.nested import Settings
+
 
 class ReferenceEnv(playground.MjxEnv):
     """A Playground env around one XML file in `xmls/`, which needs no download."""
 
     xml_name: ClassVar[str]
-    defaults: ClassVar[dict[str, Any]]
+    defaults: ClassVar[Settings]
     contacts_per_env: ClassVar[int]
 
     @classmethod
@@ -24,7 +26,7 @@ class ReferenceEnv(playground.MjxEnv):
         return ConfigDict(shared | cls.defaults)
 
     def __init__(
-        self, config: ConfigDict | None = None, config_overrides: dict[str, Any] | None = None
+        self, config: ConfigDict | None = None, config_overrides: Settings | None = None
     ) -> None:
         super().__init__(config or self.default_config(), config_overrides)
         self._mj_model = mujoco.MjModel.from_xml_path(self.xml_path)

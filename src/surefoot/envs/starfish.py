@@ -1,12 +1,13 @@
 """A many-jointed body on a cheap, unconverged solver."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from mujoco import mjx
 from mujoco_playground import State
 
+from surefoot.core.nested import Settings
 from surefoot.envs.reference import ReferenceEnv
 
 
@@ -18,7 +19,7 @@ class Starfish(ReferenceEnv):
 
     xml_name = "starfish.xml"
     contacts_per_env = 24
-    defaults: ClassVar[dict[str, Any]] = {
+    defaults: ClassVar[Settings] = {
         "ctrl_dt": 0.02,
         "sim_dt": 0.01,
         "episode_length": 50,

@@ -1,10 +1,11 @@
 """Envs named as `path/to/file.py:Class`."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
-from surefoot.errors import SurefootError, suggest
-from surefoot.python_files import existing_file, import_file
+from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.python_files import existing_file, import_file
 
 
 def is_file_name(name: str) -> bool:
@@ -19,7 +20,7 @@ def absolute_name(name: str) -> str:
     return f"{existing_file(file).resolve()}:{attribute}"
 
 
-def find_class(name: str) -> Any:
+def find_class(name: str) -> Callable[..., Any]:
     if ":" not in name:
         raise SurefootError(f"Name the env's class too, as in {name}:MyEnv.")
     file, _, attribute = name.rpartition(":")

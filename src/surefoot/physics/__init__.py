@@ -1,1 +1,1 @@
-"""Functions on `mjx.Data` and `mjx.step` that need no env."""
+"""Functions on `mjx.Model`, `mjx.Data` and `mjx.step` that need no env."""

@@ -1,11 +1,11 @@
 """Sizes for Warp's contact and constraint buffers."""
 
 import dataclasses
-from typing import Any
 
 import mujoco
 import numpy as np
 
+from surefoot.core.env import Env
 from surefoot.upstream import warp
 
 _CONTACTS_PER_GEOM = 16  # Two faces' worth, with every corner touching.
@@ -39,7 +39,9 @@ class Demand:
         return any(self.overflow & warp.overflow_flags()[name] for name in names)
 
 
-def peak_demand(env: Any, masks: np.ndarray, asked: Any, capacity: dict[str, int]) -> Demand:
+def peak_demand(
+    env: Env, masks: np.ndarray, asked: dict[str, np.ndarray], capacity: dict[str, int]
+) -> Demand:
     """Sums up overflow masks and `warp.demand_of`, of one step or of several stacked."""
     return Demand(
         overflow=int(np.bitwise_or.reduce(masks.ravel())),
@@ -95,7 +97,7 @@ def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
     return " ".join(parts) or f"Warp overflowed: {warp.overflow_flags()(demand.overflow)!r}."
 
 
-def _most_contacts(model: Any) -> tuple[int, int]:
+def _most_contacts(model: mujoco.MjModel) -> tuple[int, int]:
     """Bounds one world's contacts, and counts the geoms that can collide."""
     if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONTACT:
         return 0, 0
@@ -109,7 +111,7 @@ def _most_contacts(model: Any) -> tuple[int, int]:
     second = np.concatenate([second[possible], model.pair_geom2])
     kinds = np.stack([model.geom_type[first], model.geom_type[second]])
 
-    def involves(kind: Any) -> np.ndarray:
+    def involves(kind: mujoco.mjtGeom) -> np.ndarray:
         return (kinds == int(kind)).any(0)
 
     geom = mujoco.mjtGeom

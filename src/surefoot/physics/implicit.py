@@ -7,13 +7,13 @@ change `dr` that the inputs cause is met by `dqacc = -H^-1 dr`, where `H` is the
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 from mujoco import mjx
 
-from surefoot.errors import SurefootError
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import PyTree
 from surefoot.physics import rotations
 from surefoot.upstream import jax_config, solver
 
@@ -29,7 +29,7 @@ def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
         return mjx.step(model, data)
 
 
-def require_differentiable(model: Any) -> None:
+def require_differentiable(model: PyTree) -> None:
     if not isinstance(model, mjx.Model):
         return
     if model.impl != mjx.Impl.JAX:
@@ -43,7 +43,7 @@ def require_differentiable(model: Any) -> None:
         )
 
 
-def _solve(stock_solve: Callable[..., Any], model: Any, data: Any) -> Any:
+def _solve(stock_solve: Callable[..., mjx.Data], model: mjx.Model, data: mjx.Data) -> mjx.Data:
     require_differentiable(model)
     solved = stock_solve(*jax.lax.stop_gradient((model, data)))
     # JAX traces the rule later, when the caller's precision block may have closed.
@@ -53,18 +53,18 @@ def _solve(stock_solve: Callable[..., Any], model: Any, data: Any) -> Any:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _as_solution(precision: str | None, solution: Any, problem: Any) -> Any:
+def _as_solution(precision: str | None, solution: PyTree, problem: PyTree) -> PyTree:
     return solution
 
 
-def _solution_jvp(precision: str | None, primals: Any, tangents: Any) -> Any:
+def _solution_jvp(precision: str | None, primals: PyTree, tangents: PyTree) -> PyTree:
     solution = _as_solution(precision, *primals)  # Through the rule again, for higher derivatives.
     qacc = solution[0]
     leaves, structure = jax.tree.flatten(primals[1])
     changes = dict(enumerate(jax.tree.leaves(tangents[1])))
     changes = {i: t for i, t in changes.items() if not isinstance(t, SymbolicZero)}
 
-    def forces_of_inputs(varied: dict[int, jax.Array]) -> Any:
+    def forces_of_inputs(varied: dict[int, jax.Array]) -> PyTree:
         merged = [varied.get(i, x) for i, x in enumerate(leaves)]
         model, data = jax.tree.unflatten(structure, merged)
         return solver.forces_at(model, data, qacc)

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from mujoco import mjx
 
-from surefoot.errors import SurefootError, require_choice
+from surefoot.core.errors import SurefootError, require_choice
+from surefoot.core.trees import PyTree
 from surefoot.upstream import jax_config
 from surefoot.upstream.matmuls import unpinned_dots
 
@@ -25,7 +26,7 @@ def require_possible(policy: str, impl: str | None) -> None:
         )
 
 
-def require_ready(policy: str, model: Any) -> None:
+def require_ready(policy: str, model: PyTree) -> None:
     """Refuses a policy that this model or process cannot honour."""
     is_mjx = isinstance(model, mjx.Model)
     require_possible(policy, model.impl.value if is_mjx else None)
@@ -46,11 +47,3 @@ def matmul_precision(policy: str) -> Iterator[None]:
         return
     with jax.default_matmul_precision("highest"), unpinned_dots():
         yield
-
-
-def is_float(leaf: Any) -> bool:
-    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
-
-
-def cast_floats(tree: Any, dtype: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if is_float(x) else x, tree)

@@ -4,18 +4,20 @@ Warp keeps one contact buffer for all worlds. Those leaves have no batch axis, s
 `jax.tree.map` over them is wrong.
 """
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from surefoot.errors import SurefootError
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import PyTree
 from surefoot.upstream import warp
 
 T = TypeVar("T")
 
 
-def select(done: Any, if_done: T, otherwise: T) -> T:
+def select(done: ArrayLike, if_done: T, otherwise: T) -> T:
     """Takes `if_done` in the worlds where `done` is non-zero, and `otherwise` in the rest.
 
     Args:
@@ -26,7 +28,7 @@ def select(done: Any, if_done: T, otherwise: T) -> T:
     """
     done = jnp.asarray(done) != 0
 
-    def pick(new: Any, old: Any) -> Any:
+    def pick(new: PyTree, old: PyTree) -> PyTree:
         if new is old:
             return old
         shape = jnp.shape(old.time if warp.is_warp_data(old) else old)
@@ -48,7 +50,7 @@ def select(done: Any, if_done: T, otherwise: T) -> T:
 def per_world(tree: T) -> T:
     """Leaves out the leaves that all worlds share, and empty ones."""
 
-    def strip(node: Any) -> Any:
+    def strip(node: PyTree) -> PyTree:
         if warp.is_warp_data(node):
             node = warp.unshared(node)
         return jax.tree.map(lambda x: x if jnp.size(x) else None, node)
@@ -59,7 +61,7 @@ def per_world(tree: T) -> T:
 def filled_from(stripped: T, whole: T) -> T:
     """Undoes `per_world`, with the missing leaves taken from `whole`."""
 
-    def fill(node: Any, part: Any) -> Any:
+    def fill(node: PyTree, part: PyTree) -> PyTree:
         if warp.is_warp_data(node):
             return warp.reshared(filled_from(part, warp.unshared(node)), node)
         return node if part is None else part

@@ -1,1 +1,1 @@
-"""Configs, run folders, Brax's trainers, and the policies that come out."""
+"""The training loop, with its evaluations and its devices."""

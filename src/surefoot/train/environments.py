@@ -1,21 +1,57 @@
-"""The wrapped envs of a run."""
+"""The envs of a run: built from its config, or handed over as objects, and then wrapped."""
 
-import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from surefoot.envs import randomizer
-from surefoot.errors import SurefootError
+from surefoot.config import sizes
+from surefoot.config.resolution import randomizer_of
+from surefoot.core.env import Env, Shapes
+from surefoot.core.nested import Settings
+from surefoot.core.recipe import Recipe
+from surefoot.envs import objects, recipes
+from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import matmul_precision
-from surefoot.upstream import trainers
 from surefoot.wrappers import Bounds, wrap
 
 
-def guard_options(config: ConfigDict) -> dict[str, Any]:
+def recipe(config: ConfigDict, num_envs: int) -> Recipe:
+    """For `num_envs` envs on one device."""
+    return Recipe(
+        env=config.env,
+        impl=config.impl,
+        placeholder_meshes=config.placeholder_meshes,
+        assets=config.assets,
+        num_envs=num_envs,
+        largest_batch=max(sizes.envs_per_device(config), config.num_eval_envs),
+        overrides=config.env_overrides.to_dict(),
+        physics=config.physics.to_dict(),
+        inject=config.faults.inject.to_dict(),
+    )
+
+
+def single(recipe: Recipe, env: Env | None) -> Env:
+    """The env that was handed over, or else the one that is named, with the recipe's additions."""
+    return recipes.build(recipe) if env is None else recipes.with_additions(env, recipe)
+
+
+def single_for_evaluation(config: ConfigDict, own: Objects) -> Env:
+    for_batch = recipe(config, config.num_eval_envs)
+    if config.eval_env is None:
+        return single(for_batch, own.env)
+    if own.eval_env is None:
+        objects.refuse(config.eval_env, "eval_env")
+    return single(for_batch | {"env": config.eval_env}, own.eval_env)
+
+
+def observation_shapes(env: Env, precision: str = "default") -> Shapes:
+    with matmul_precision(precision):  # As later, so that JAX's inner traces are reused.
+        obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
+    return jax.tree.map(lambda leaf: leaf.shape, obs)
+
+
+def guard_options(config: ConfigDict) -> Settings:
     """The arguments of `TerminateOnFault`."""
     return {
         "bounds": Bounds(**config.faults.bounds),
@@ -24,54 +60,21 @@ def guard_options(config: ConfigDict) -> dict[str, Any]:
     }
 
 
-def for_training(env: Any, config: ConfigDict, **options: Any) -> Any:
-    return _wrapped(env, config, config.train_episode_length, starts=config.starts, **options)
-
-
-def for_evaluation(env: Any, config: ConfigDict, **options: Any) -> Any:
-    # Only each env's first episode counts, so later starts need not be made.
-    return _wrapped(
-        env, config, config.episode_length, starts="cached", metrics_by_source=True, **options
-    )
-
-
-def observation_shapes(env: Any, precision: str = "default") -> Any:
-    with matmul_precision(precision):  # As later, so that JAX's inner traces are reused.
-        obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
-    return jax.tree.map(lambda leaf: leaf.shape, obs)
-
-
-def require_time_out(env: Any) -> None:
-    if "time_out" not in jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))).info:
-        raise SurefootError(
-            'bootstrap_on_timeout needs info["time_out"], which this env does not have. Turn it '
-            "off: PPO already treats the time limit as a truncation."
-        )
-
-
-def evaluator(
-    env: Any, config: ConfigDict, make_policy: Callable[..., Any], seed: int, **options: Any
-) -> trainers.Evaluator:
-    return trainers.Evaluator(
-        for_evaluation(env, config, **options),
-        functools.partial(make_policy, deterministic=config.deterministic_eval),
-        num_eval_envs=config.num_eval_envs,
-        # Brax rounds down to whole actions, and would then miss the end of the episode.
-        episode_length=math.ceil(config.episode_length / config.action_repeat)
-        * config.action_repeat,
-        action_repeat=config.action_repeat,
-        key=jax.random.PRNGKey(seed),
-    )
-
-
-def task_options(config: ConfigDict) -> dict[str, Any]:
+def task_options(config: ConfigDict, own: Objects = NO_OBJECTS) -> Settings:
     """The arguments of `wrap` that training, evaluation and `check` share."""
     options = guard_options(config) | {k: config[k] for k in ("action_repeat", "keep", "precision")}
     if config.randomization != "off":
-        options["randomization_fn"] = randomizer(config.env, config.assets)
+        options["randomization_fn"] = randomizer_of(config, own)
         options["randomize"] = config.randomization
     return options
 
 
-def _wrapped(env: Any, config: ConfigDict, episode_length: int, **options: Any) -> Any:
-    return wrap(env, episode_length, **task_options(config), **options)
+def for_training(env: Env, config: ConfigDict, own: Objects, **options: Any) -> Env:
+    options |= task_options(config, own)
+    return wrap(env, config.train_episode_length, starts=config.starts, **options)
+
+
+def for_evaluation(env: Env, config: ConfigDict, own: Objects, **options: Any) -> Env:
+    options |= task_options(config, own)
+    # Only each env's first episode counts, so later starts need not be made.
+    return wrap(env, config.episode_length, starts="cached", metrics_by_source=True, **options)

@@ -2,12 +2,16 @@
 
 import sys
 import time
-from typing import Any, Self
+from typing import Self
 
 import jax.monitoring
 from tqdm import tqdm
 
-from surefoot.train import checkpoints, ledger
+from surefoot.runs import log_keys
+from surefoot.runs.log_keys import Line
+from surefoot.train.schedule import Schedule
+
+_RARE_COUNTS = {log_keys.OVERFLOWS: "overflows", log_keys.DROPPED: "dropped gradients"}
 
 
 class CompileClock:
@@ -27,7 +31,7 @@ class CompileClock:
     def seconds(self) -> float:
         return sum(end - start for start, end in self._spans)
 
-    def _on_span(self, event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
+    def _on_span(self, event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
         if event.startswith("/jax/core/compile/"):
             while self._spans and self._spans[-1][0] >= start_time:  # Traces nest.
                 self._spans.pop()
@@ -37,15 +41,15 @@ class CompileClock:
 class Progress:
     """A bar on a terminal; otherwise a plain line for each evaluation, and one a minute."""
 
-    def __init__(self, first_step: int, total_steps: int) -> None:
-        self._total = total_steps
+    def __init__(self, schedule: Schedule) -> None:
+        self._total = schedule.budget.total_steps
         self._return: float | None = None
         self._last_line = time.monotonic()
         self._bar = None
         if sys.stdout.isatty():
             self._bar = tqdm(
-                total=total_steps,
-                initial=first_step,
+                total=self._total,
+                initial=schedule.first_step,
                 file=sys.stdout,
                 unit_scale=True,
                 dynamic_ncols=True,
@@ -53,19 +57,21 @@ class Progress:
                 bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}",
             )
 
-    def show(self, line: dict[str, Any]) -> None:
-        self._return = line.get(checkpoints.RETURN, self._return)
+    def show(self, line: Line) -> None:
+        is_evaluation = log_keys.RETURN in line
+        self._return = line.get(log_keys.RETURN, self._return)
         parts = [] if self._return is None else [f"return {self._return:.1f}"]
-        parts.append(f"faults {line[ledger.FAULTS]}")
-        for name, label in ((ledger.OVERFLOWS, "overflows"), (ledger.DROPPED, "dropped gradients")):
-            parts += [f"{label} {line[name]}"] if line.get(name) else []
-        if "training/sps" in line:
-            parts.append(f"{line['training/sps']:,.0f} steps/s")
-        parts.append(f"compile {line['training/compile_time']:.0f} s")
+        if log_keys.TRAINING_RETURN in line and not is_evaluation:
+            parts.append(f"training return {line[log_keys.TRAINING_RETURN]:.1f}")
+        parts.append(f"faults {line[log_keys.FAULTS]}")
+        parts += [f"{label} {line[name]}" for name, label in _RARE_COUNTS.items() if line.get(name)]
+        if log_keys.SPEED in line:
+            parts.append(f"{line[log_keys.SPEED]:,.0f} steps/s")
+        parts.append(f"compile {line[log_keys.COMPILE_TIME]:.0f} s")
         if self._bar is not None:
             self._bar.n = min(line["step"], self._total)
             self._bar.set_postfix_str(", ".join(parts))
-        elif checkpoints.RETURN in line or time.monotonic() - self._last_line > 60:
+        elif is_evaluation or time.monotonic() - self._last_line > 60:
             self._last_line = time.monotonic()
             print(f"step {line['step']:,}/{self._total:,}: {', '.join(parts)}", flush=True)
 

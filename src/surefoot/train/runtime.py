@@ -1,20 +1,21 @@
 """Process-wide settings, which must be made before JAX's backend starts."""
 
+import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from surefoot.errors import SurefootError, SurefootWarning, require_choice
-from surefoot.train.config_sources import parsed
+from surefoot.config.keys import PROCESS
+from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.nested import Settings
 from surefoot.upstream import callback_cache, jax_config, placement, warp, xla
 
-# For XLA's "results do not match the reference", mildest first. Each includes those before it.
-AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
 _TRITON_ANY = "--xla_gpu_triton_gemm_any"
 _FIX_FLAGS = {
     "no_triton_any": f"{_TRITON_ANY}=false",
@@ -36,43 +37,56 @@ class Cluster(NamedTuple):
     process_id: int | None = None
 
 
-def prepare(settings: dict[str, Any]) -> None:
-    """Applies the dotted settings that concern the process, before the config is resolved."""
-    fix = str(settings.get("xla.autotuner_fix", "off"))
-    require_choice("xla.autotuner_fix", fix, AUTOTUNER_FIXES)
-    steps = AUTOTUNER_FIXES[1 : AUTOTUNER_FIXES.index(fix) + 1]
-    if steps:
-        jax.config.update("jax_default_matmul_precision", "highest")
-    flags = [_FIX_FLAGS[step] for step in steps if step in _FIX_FLAGS]
-    if parsed(settings.get("xla.deterministic")):
-        flags += _DETERMINISM_FLAGS
-    add_xla_flags(flags)
+@contextlib.contextmanager
+def configured(settings: Settings, refuse_late_flags: bool = False) -> Iterator[None]:
+    """Applies the dotted settings that concern the process, before the config is resolved.
+
+    JAX's own are put back after the block, so that one run's do not reach the next.
+    """
+    own = {
+        name: key.checked(name, settings.get(name, key.default)) for name, key in PROCESS.items()
+    }
+    fixes = xla.AUTOTUNER_FIXES[1 : xla.AUTOTUNER_FIXES.index(own["xla.autotuner_fix"]) + 1]
+    flags = [_FIX_FLAGS[fix] for fix in fixes if fix in _FIX_FLAGS]
+    add_xla_flags([*flags, *_DETERMINISM_FLAGS * own["xla.deterministic"]], refuse_late_flags)
+    options: dict[str, object]
+    options = _cache_options() if own["xla.cache"] else {"enable_compilation_cache": False}
+    if fixes:
+        options["default_matmul_precision"] = "highest"
     if settings.get("precision") == "float64":
-        jax.config.update("jax_enable_x64", True)
-    if parsed(settings.get("xla.cache", True)):
-        use_compilation_cache()
-    else:
-        jax.config.update("jax_enable_compilation_cache", False)
+        options["enable_x64"] = True
     # Warp allocates outside XLA's pool, which would otherwise take three quarters of the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     warp.hide_kernel_log()
+    before = jax_config.update(options)
+    try:
+        yield
+    finally:
+        jax_config.update(before)
 
 
 def use_compilation_cache() -> None:
+    """For the rest of the process."""
+    jax_config.update(_cache_options())
+
+
+def _cache_options() -> dict[str, object]:
     callback_cache.repair()
-    if jax_config.current("compilation_cache_dir") is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "surefoot" / "xla"))
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = jax_config.current("compilation_cache_dir") or str(home / "surefoot" / "xla")
     # Start-up runs hundreds of tiny programs, and together they are not tiny.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    return {"compilation_cache_dir": folder, "persistent_cache_min_compile_time_secs": 0}
 
 
-def add_xla_flags(flags: list[str]) -> None:
+def add_xla_flags(flags: list[str], refuse_if_late: bool = False) -> None:
     """Adds to XLA_FLAGS. The user's own stay, except the one that a fix exists to turn off."""
     present = xla.flags_in_force()
     flags = [flag for flag in flags if flag not in present]
     if flags and xla.backend_has_started():
-        _warn(f"Too late for {' '.join(flags)}: JAX has started. Put them in XLA_FLAGS instead.")
+        message = f"Too late for {' '.join(flags)}: JAX has started. Put them in XLA_FLAGS instead."
+        if refuse_if_late:
+            raise SurefootError(message)
+        _warn(message)
         return
     for flag in flags:
         own = [other for other in present if xla.flag_name(other) == xla.flag_name(flag)]
@@ -100,7 +114,7 @@ def join(cluster: Cluster) -> None:
     if xla.backend_has_started():
         raise SurefootError(
             "JAX started before it could join the other processes. Make no arrays while the "
-            "config file is imported."
+            "config file is imported. Before `fit`, call jax.distributed.initialize() first of all."
         )
     # A process that fails alone waits this long for the others, and then ends them.
     jax.distributed.initialize(*cluster, shutdown_timeout_seconds=30)

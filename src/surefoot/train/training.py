@@ -2,125 +2,175 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
-from surefoot import nested
-from surefoot.envs import recipes
-from surefoot.errors import SurefootError
-from surefoot.train import algorithms, checkpoints, environments, networks, run_folder
-from surefoot.train.config import device_count, recipe, settle_from_env
-from surefoot.train.journal import Journal
-from surefoot.train.ledger import Ledger
-from surefoot.train.supervisor import Stop, Supervisor
-from surefoot.upstream import envs, jax_config, trainers
-from surefoot.wrappers import FaultRecorder
+from surefoot.algorithms import networks
+from surefoot.algorithms.base import Algorithm, Job, Trainer
+from surefoot.config import sizes
+from surefoot.config.resolution import settle_from_env
+from surefoot.core import nested
+from surefoot.core.env import Env, Observation, Shapes
+from surefoot.core.errors import SurefootError
+from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.faults.recorder import FaultRecorder
+from surefoot.runs import checkpoints, run_folder
+from surefoot.runs.checkpoints import Checkpoint
+from surefoot.runs.writer import RunWriter
+from surefoot.train import devices, environments, resuming
+from surefoot.train.evaluator import Evaluator
+from surefoot.train.fault_counter import FaultCounter
+from surefoot.train.loop import Loop
+from surefoot.train.progress import CompileClock, Progress
+from surefoot.train.reporter import Reporter
+from surefoot.train.schedule import Schedule
+from surefoot.train.signals import StopRequest
+from surefoot.train.statistics import TrainingStatistics
+from surefoot.upstream import envs, jax_config
+from surefoot.wrappers.episode_statistics import EpisodeStatistics
 
-_FIXED_ON_RESUME = ("algorithm", "network_factory", "normalize_observations")
+
+class _Envs(NamedTuple):
+    """Wrapped and batched."""
+
+    training: Env
+    evaluation: Env
+    obs_shapes: Shapes
 
 
-def train(config: ConfigDict, folder: Path, resume: bool = False) -> None:
+def train(
+    algorithm: Algorithm,
+    config: ConfigDict,
+    folder: Path,
+    resume: bool = False,
+    own: Objects = NO_OBJECTS,
+) -> int:
+    """Returns the signal that stopped the run in this process, or 0."""
     is_writer = jax.process_index() == 0
     if is_writer and not resume:
         run_folder.require_free(folder)
-    env, eval_env = _build_envs(config)
-    counts = Ledger(config.num_envs // jax.process_count(), config.faults.max_share)
-    recorder = None
-    if is_writer and config.faults.records:
-        limit, history = config.faults.records, config.faults.history
-        recorder = FaultRecorder(folder / run_folder.FAULTS, limit, history)
-    train_env = environments.for_training(
-        env,
-        config,
-        record_faults=recorder,
-        on_incident=counts.on_incident,
-        **algorithms.wrap_options(config, counts.on_dropped),
-    )
-    obs_shapes = environments.observation_shapes(env, config.precision)
-    nets = networks.build(config, obs_shapes, env.action_size)
+    counter = FaultCounter(config.num_envs // jax.process_count(), config.faults.max_share)
+    env, eval_env, obs_shapes = _wrapped_envs(algorithm, config, own, folder, counter)
+    nets = algorithm.make_networks(config, obs_shapes, env.action_size)
+    blank = algorithm.blank_params(config, nets, obs_shapes)
 
     with contextlib.ExitStack() as stack:
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
         last = checkpoints.find(folder) if resume and checkpoints.folders_in(folder) else None
-        restored = _starting_params(config, last, algorithms.blank_params(config, nets, obs_shapes))
-        schedule = algorithms.schedule_of(config, last.step if last else 0)
-        conclusion = _already_done(config, schedule, last)
-        journal = None
+        params = resuming.starting_params(algorithm, config, last, blank)
+        schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
+        conclusion = _already_done(algorithm, config, schedule, last)
         if is_writer:
             env_config = nested.unflatten(nested.flatten(envs.config_of(env)))
-            journal = stack.enter_context(Journal(folder, config, env_config, last))
+            writer = stack.enter_context(RunWriter(folder, config, env_config, last))
             print(conclusion or _introduction(config, folder, schedule), flush=True)
         if conclusion:
-            return
+            return 0
 
-        # A resumed run must not replay the random numbers that it began with.
+        clock = stack.enter_context(CompileClock())
+        stop_request = stack.enter_context(StopRequest())
+        # Envs that a resumed run starts afresh must not replay the numbers that it began with.
         seed = (config.seed + schedule.first_step) % 2**31
-        supervisor = Supervisor(config, schedule, counts, journal, last)
-        supervisor.header = {
-            "obs_shapes": obs_shapes,
-            "action_size": int(env.action_size),
-            "matmul_precision": jax_config.current("default_matmul_precision"),
-        }
-        supervisor.evaluator = environments.evaluator(
-            eval_env,
-            config,
-            algorithms.policy_maker(config, nets),
-            seed + 1,
-            record_faults=recorder,
-            on_incident=counts.advise,
-        )
-        job = algorithms.Job(train_env, config, schedule, seed, nets, obs_shapes, restored)
-        try:
-            with supervisor.watching(), trainers.after_each_epoch(supervisor.after_epoch):
-                algorithms.TRAINERS[config.algorithm](job)
-            outcome = f"Finished at step {supervisor.step:,}."
-        except Stop as stop:
-            outcome = str(stop)
+        job = Job(env, config, nets, obs_shapes, seed, schedule.updates_per_epoch)
+        reporter = None
         if is_writer:
-            print(f"{outcome} The run is in {folder}", flush=True)
-
-
-def _build_envs(config: ConfigDict) -> tuple[Any, Any]:
-    """Returns the training and evaluation envs, and settles the config keys that they decide."""
-    env = eval_env = recipes.build(recipe(config, config.num_envs // device_count(config)))
-    if envs.uses_warp(env):  # Its contact buffer is sized by the batch.
-        eval_env = recipes.build(recipe(config, config.num_eval_envs))
-    settle_from_env(config, env)
-    if config.get("bootstrap_on_timeout"):
-        environments.require_time_out(env)
-    return env, eval_env
-
-
-def _starting_params(
-    config: ConfigDict, last: checkpoints.Checkpoint | None, blank: dict[str, Any]
-) -> dict[str, Any] | None:
-    if last is None and config.init_from is None:
-        return None
-    source = last or checkpoints.find(config.init_from)
-    theirs, ours = nested.flatten(source.header["config"]), nested.flatten(config)
-    for key, value in theirs.items():
-        value = tuple(value) if isinstance(value, list) else value
-        if key.startswith(_FIXED_ON_RESUME) and ours.get(key, value) != value:
-            raise SurefootError(
-                f"{source.path} was trained with {key}={value}, and this config has {ours[key]}. "
-                "Its policy only works with the same value."
+            reporter = Reporter(
+                algorithm,
+                config,
+                _header(job),
+                _evaluator(job, eval_env),
+                writer,
+                stack.enter_context(contextlib.closing(Progress(schedule))),
+                clock,
+                TrainingStatistics(last.header if last else None),
             )
-    if last and theirs["env"].rpartition(":")[2] != config.env.rpartition(":")[2]:
+        loop = Loop(schedule, counter, stop_request, clock, reporter)
+        outcome = loop.run(_started(algorithm, job, last, params), is_resumed=last is not None)
+    if is_writer:
+        print(f"{outcome} The run is in {folder}", flush=True)
+    return stop_request.number
+
+
+def _wrapped_envs(
+    algorithm: Algorithm, config: ConfigDict, own: Objects, folder: Path, counter: FaultCounter
+) -> _Envs:
+    """Also settles the config keys that the env decides."""
+    recipe = environments.recipe(config, sizes.envs_per_device(config))
+    env = eval_env = environments.single(recipe, own.env)
+    if config.eval_env or envs.uses_warp(env):  # Warp's contact buffer is sized by the batch.
+        eval_env = environments.single_for_evaluation(config, own)
+    settle_from_env(config, env)
+
+    recorder = None
+    if jax.process_index() == 0 and config.faults.records:
+        limit, history = config.faults.records, config.faults.history
+        recorder = FaultRecorder(folder / run_folder.FAULTS, limit, history)
+    options = algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
+    if algorithm.schema.needs.gradients:
+        options |= {"differentiable": True, "on_dropped": counter.on_dropped}
+    training = environments.for_training(env, config, own, record_faults=recorder, **options)
+    evaluation = environments.for_evaluation(
+        eval_env, config, own, record_faults=recorder, on_incident=counter.advise
+    )
+    obs_shapes = environments.observation_shapes(env, config.precision)
+    algorithm.check_env(config, env, obs_shapes)
+    if config.eval_env:
+        _require_alike(config, env, obs_shapes, eval_env)
+    return _Envs(EpisodeStatistics(training), evaluation, obs_shapes)
+
+
+def _require_alike(config: ConfigDict, env: Env, obs_shapes: Shapes, eval_env: Env) -> None:
+    key = config.network_factory.policy_obs_key
+    eval_shapes = environments.observation_shapes(eval_env, config.precision)
+    ours = (*networks.shape_of(obs_shapes, key), env.action_size)
+    theirs = (*networks.shape_of(eval_shapes, key), eval_env.action_size)
+    if ours != theirs:
         raise SurefootError(
-            f"This run trains {theirs['env']}, not {config.env}. To carry its policy over, start a "
-            f"new run with --config.init_from={last.run}"
+            "eval_env has {} observations and {} actions, where env has {} and {}. One policy "
+            "must fit both.".format(*theirs, *ours)
         )
-    return source.fill(blank)
+
+
+def _started(
+    algorithm: Algorithm, job: Job, last: Checkpoint | None, params: networks.Params | None
+) -> Trainer:
+    state, epoch = algorithm.start(job)
+    if last and params:
+        state = resuming.resumed(algorithm, job, state, last, params)
+    elif params:
+        state = resuming.with_params(algorithm, job, state, params)
+    return Trainer(devices.placed(state), epoch)
+
+
+def _evaluator(job: Job, eval_env: Env) -> Evaluator:
+    config = job.config
+
+    def actor(params: networks.Params, obs: Observation, key: jax.Array) -> jax.Array:
+        own = networks.entry_of(obs, config.network_factory.policy_obs_key)
+        return networks.act(job.networks, params, own, None if config.deterministic_eval else key)
+
+    lengths = (config.episode_length, config.action_repeat)
+    return Evaluator(eval_env, actor, config.num_eval_envs, *lengths)
+
+
+def _header(job: Job) -> checkpoints.Header:
+    return checkpoints.Header(
+        step=0,
+        config=job.config.to_dict(),
+        obs_shapes=job.obs_shapes,
+        action_size=int(job.env.action_size),
+        matmul_precision=jax_config.current("default_matmul_precision"),
+    )
 
 
 def _already_done(
-    config: ConfigDict, schedule: algorithms.Schedule, last: checkpoints.Checkpoint | None
+    algorithm: Algorithm, config: ConfigDict, schedule: Schedule, last: Checkpoint | None
 ) -> str | None:
-    if not schedule.epochs:
-        limit = "num_timesteps" if config.algorithm == "ppo" else "policy_updates"
+    if schedule.is_over(schedule.first_step):
+        limit = algorithm.budget_key
     elif last and config.target_return is not None and last.score >= config.target_return:
         limit = "target_return"
     else:
@@ -128,9 +178,10 @@ def _already_done(
     return f"The run is complete at step {schedule.first_step:,}. Raise {limit} to go on."
 
 
-def _introduction(config: ConfigDict, folder: Path, schedule: algorithms.Schedule) -> str:
+def _introduction(config: ConfigDict, folder: Path, schedule: Schedule) -> str:
     start = f", from step {schedule.first_step:,}" if schedule.first_step else ""
+    hardware = f"{sizes.device_count(config)} x {jax.local_devices()[0].device_kind}"
     return (
         f"{config.algorithm.upper()} on {config.env} ({config.impl}, {config.num_envs} envs, "
-        f"{device_count(config)} x {jax.local_devices()[0].device_kind}){start}, into {folder}"
+        f"{hardware}){start}, into {folder}"
     )

@@ -1,10 +1,15 @@
 """Brax's env registry."""
 
-from typing import Any
+from surefoot.core.env import Env
+from surefoot.upstream.private import find, private
+
+_REGISTRY = "brax.envs:_envs"
 
 
-def registered() -> dict[str, Any]:
+def names() -> list[str]:
     """Leaves out the swimmer, which refuses the `mjx` backend."""
-    from brax import envs
+    return [name for name in find(_REGISTRY) or () if name != "swimmer"]
 
-    return {name: cls for name, cls in envs._envs.items() if name != "swimmer"}
+
+def class_named(name: str) -> type[Env]:
+    return private(_REGISTRY, "loading Brax's envs by name")[name]

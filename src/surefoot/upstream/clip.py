@@ -2,17 +2,18 @@
 
 import inspect
 import sys
-from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
 class _NumpyWithOldNames:
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(jnp, name)
 
     @staticmethod
-    def clip(x: Any, *args: Any, **limits: Any) -> Any:
+    def clip(x: ArrayLike, *args: ArrayLike, **limits: ArrayLike) -> jax.Array:
         return jnp.clip(x, *args, **{name.removeprefix("a_"): v for name, v in limits.items()})
 
 

@@ -12,8 +12,11 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, mlir
+
+from surefoot.core.trees import PyTree
+from surefoot.upstream.private import private
 
 T = TypeVar("T")
 # Gets the cotangents, and how many of their leading axes index envs.
@@ -38,22 +41,26 @@ def _identity(rule: Filter, values: list[jax.Array]) -> list[jax.Array]:
     return values
 
 
-def _identity_jvp(rule: Filter, primals: Any, tangents: Any) -> Any:
+def _identity_jvp(rule: Filter, primals: PyTree, tangents: PyTree) -> PyTree:
     live = [t for t in tangents[0] if not isinstance(t, SymbolicZero) and t.size]
-    passed = iter(_filter_p.bind(*live, rule=rule, env_axes=0) if live else ())
+    passed = iter(_primitive().bind(*live, rule=rule, env_axes=0) if live else ())
     return primals[0], [
         t if isinstance(t, SymbolicZero) or not t.size else next(passed) for t in tangents[0]
     ]
 
 
-def _transpose(cotangents: Sequence[Any], *inputs: Any, rule: Filter, env_axes: int) -> list[Any]:
+def _transpose(
+    cotangents: Sequence[jax.Array], *inputs: object, rule: Filter, env_axes: int
+) -> list[jax.Array | None]:
     live = [c for c in cotangents if not isinstance(c, ad.Zero)]
     filtered = iter(rule(live, env_axes) if live else ())
     result = [None if isinstance(c, ad.Zero) else next(filtered) for c in cotangents]
     return [c if ad.is_undefined_primal(x) else None for c, x in zip(result, inputs, strict=True)]
 
 
-def _batch(values: Sequence[Any], axes: Sequence[Any], *, rule: Filter, env_axes: int) -> Any:
+def _batch(
+    values: Sequence[jax.Array], axes: Sequence[int | None], *, rule: Filter, env_axes: int
+) -> tuple[list[jax.Array], list[int]]:
     pairs = list(zip(values, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     # A value that the envs share gets a copy for each, so that it too is filtered env by env.
@@ -61,13 +68,13 @@ def _batch(values: Sequence[Any], axes: Sequence[Any], *, rule: Filter, env_axes
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in pairs
     ]
-    return _filter_p.bind(*values, rule=rule, env_axes=env_axes + 1), [0] * len(values)
+    return _primitive().bind(*values, rule=rule, env_axes=env_axes + 1), [0] * len(values)
 
 
-def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn = arguments[-1]  # jax 0.12 puts the inputs' liveness before it.
 
-    def kept(variables: Sequence[Any]) -> list[Any]:
+    def kept(variables: Sequence[T]) -> list[T]:
         return [v for v, is_used in zip(variables, used, strict=True) if is_used]
 
     if not any(used):
@@ -75,12 +82,17 @@ def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], Any]:
     return used, eqn.replace(invars=kept(eqn.invars), outvars=kept(eqn.outvars))
 
 
+@functools.cache
+def _primitive() -> Primitive:
+    primitive = Primitive("surefoot_filter_cotangents")
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *values, **_: list(values))
+    primitive.def_abstract_eval(lambda *types, **_: list(types))
+    mlir.register_lowering(primitive, lambda _context, *values, **_: list(values))
+    ad.deflinear2(primitive, _transpose)
+    private("jax.interpreters.batching:primitive_batchers", "gradients")[primitive] = _batch
+    private("jax.interpreters.partial_eval:dce_rules", "gradients")[primitive] = _drop_unused
+    return primitive
+
+
 _identity.defjvp(_identity_jvp, symbolic_zeros=True)
-_filter_p = Primitive("surefoot_filter_cotangents")
-_filter_p.multiple_results = True
-_filter_p.def_impl(lambda *values, **_: list(values))
-_filter_p.def_abstract_eval(lambda *types, **_: list(types))
-mlir.register_lowering(_filter_p, lambda _context, *values, **_: list(values))
-ad.deflinear2(_filter_p, _transpose)
-batching.primitive_batchers[_filter_p] = _batch
-partial_eval.dce_rules[_filter_p] = _drop_unused

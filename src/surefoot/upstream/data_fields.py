@@ -1,11 +1,12 @@
 """The private fields of one world's `mjx.Data`, under names that both backends share."""
 
-from typing import Any
+import jax
+from mujoco import mjx
 
 from surefoot.upstream.warp import is_warp_data
 
 
-def internals(data: Any) -> dict[str, Any]:
+def internals(data: mjx.Data) -> dict[str, jax.Array]:
     impl = data._impl
     if is_warp_data(data):
         return {

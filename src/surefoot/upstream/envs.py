@@ -2,43 +2,64 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
+import mujoco
+from ml_collections import ConfigDict
 from mujoco import mjx
 
-from surefoot.errors import SurefootError
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import PyTree
 from surefoot.upstream import clip, warp
 from surefoot.upstream.patching import replaced
 
-_RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
-_BATCHING_WRAPPERS = {"VmapWrapper", *_RANDOMIZING_WRAPPERS}
+RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
 _EPISODE_WRAPPERS = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper"}
 
 
-def layers(env: Any) -> Iterator[Any]:
+def layers(env: Env) -> Iterator[Env]:
     """Yields `env` and everything that it wraps, outermost first."""
-    while env is not None:
-        yield env
-        attributes = getattr(env, "__dict__", {})
-        inner = [attributes[name] for name in ("env", "_env") if name in attributes]
-        unwrapped = getattr(env, "unwrapped", env)
-        env = next((x for x in (*inner, unwrapped) if x is not env and hasattr(x, "step")), None)
+    yield env
+    attributes = attributes_of(env)
+    candidates = [attributes[name] for name in ("env", "_env") if name in attributes]
+    for inner in (*candidates, getattr(env, "unwrapped", env)):
+        if inner is not env and hasattr(inner, "step"):
+            yield from layers(inner)
+            return
 
 
-def innermost(env: Any) -> Any:
+def innermost(env: Env) -> Env:
     *_, last = layers(env)
     return last
 
 
-def is_batched(env: Any) -> bool:
-    return any(
-        type(layer).__name__ in _BATCHING_WRAPPERS or getattr(type(layer), "batches", False)
-        for layer in layers(env)
-    )
+def attributes_of(layer: Env) -> dict[str, Any]:
+    """A layer's own, not those that it passes on from the env inside."""
+    return getattr(layer, "__dict__", {})
 
 
-def refuse_own_episodes(env: Any) -> None:
+def is_builtin(layer: Env) -> bool:
+    """Whether it is one of Surefoot's own wrappers, and not a user's subclass of one."""
+    return getattr(type(layer), "surefoot_builtin", False)
+
+
+def with_reset(env: Env, layer: Env, reset: Callable[[jax.Array], State]) -> Env:
+    """A view of `env` in which one layer resets differently, and the layers around it still run."""
+    view = object.__new__(type(env))
+    vars(view).update(vars(env))
+    if env is layer:
+        vars(view)["reset"] = reset
+        return view
+    _, inner, *_ = layers(env)
+    inner_view = with_reset(inner, layer, reset)
+    vars(view).update({name: inner_view for name, value in vars(env).items() if value is inner})
+    return view
+
+
+def refuse_own_episodes(env: Env) -> None:
     """Their resets would come first, and hide the last state of each episode."""
     for cls in map(type, layers(env)):
         if cls.__name__ in _EPISODE_WRAPPERS and cls.__module__.startswith(("brax", "mujoco_play")):
@@ -48,22 +69,24 @@ def refuse_own_episodes(env: Any) -> None:
             )
 
 
-def refuse_fixed_batch(env: Any) -> None:
+def refuse_fixed_batch(env: Env) -> None:
     """These take no key for each env, or tie each start to one env's model."""
     for layer in layers(env):
         name = type(layer).__name__
-        if name in _RANDOMIZING_WRAPPERS or (name == "VmapWrapper" and layer.batch_size):
+        if name in RANDOMIZING_WRAPPERS or (
+            name == "VmapWrapper" and getattr(layer, "batch_size", None)
+        ):
             raise SurefootError(f"AutoReset cannot make starts through this {name}. Use Batch.")
 
 
-def repair(env: Any) -> None:
+def repair(env: Env) -> None:
     """Applies the lasting repairs that this env needs in order to trace."""
     clip.repair(type(innermost(env)))
     if uses_warp(env):
         warp.repair_large_scalars()
 
 
-def model_of(env: Any) -> Any:
+def model_of(env: Env) -> PyTree:
     """Returns the env's `mjx.Model` (Brax's `System` is one), or None if it has none."""
     base = innermost(env)
     for name in ("mjx_model", "sys", "_mjx_model"):
@@ -73,7 +96,7 @@ def model_of(env: Any) -> Any:
     return None
 
 
-def mj_model_of(env: Any) -> Any:
+def mj_model_of(env: Env) -> mujoco.MjModel | None:
     """Returns the env's `mujoco.MjModel`, or None if it has none."""
     for owner in (innermost(env), model_of(env)):
         with contextlib.suppress(NotImplementedError):
@@ -82,34 +105,34 @@ def mj_model_of(env: Any) -> Any:
     return None
 
 
-def config_of(env: Any) -> Any:
+def config_of(env: Env) -> ConfigDict:
     """Returns a Playground env's config, or an empty mapping."""
     config = getattr(innermost(env), "_config", None)
     return config if hasattr(config, "get") else {}
 
 
-def substeps_of(env: Any) -> int:
+def substeps_of(env: Env) -> int:
     """How many physics steps Playground or Brax takes for each env step."""
     base = innermost(env)
     return int(getattr(base, "n_substeps", getattr(base, "_n_frames", 1)))
 
 
-def uses_warp(env: Any) -> bool:
+def uses_warp(env: Env) -> bool:
     model = model_of(env)
     return isinstance(model, mjx.Model) and model.impl == mjx.Impl.WARP
 
 
-def impl_of(env: Any) -> str:
+def impl_of(env: Env) -> str:
     return "warp" if uses_warp(env) else "jax"
 
 
-def assets_of(env: Any) -> dict[str, bytes]:
+def assets_of(env: Env) -> dict[str, bytes]:
     """The files that a Playground env's XML refers to, by name."""
     return getattr(env, "_model_assets", None) or {}
 
 
 @contextlib.contextmanager
-def using_model(env: Any, model: Any) -> Iterator[None]:
+def using_model(env: Env, model: PyTree) -> Iterator[None]:
     """Gives the env another model for a block, while all its wrappers keep running."""
     with contextlib.ExitStack() as stack:
         for layer, name in _holders_of_model(env):
@@ -117,17 +140,17 @@ def using_model(env: Any, model: Any) -> Iterator[None]:
         yield
 
 
-def set_model(env: Any, model: Any) -> None:
+def set_model(env: Env, model: PyTree) -> None:
     for layer, name in _holders_of_model(env):
         vars(layer)[name] = model
 
 
-def _holders_of_model(env: Any) -> list[tuple[Any, str]]:
+def _holders_of_model(env: Env) -> list[tuple[Env, str]]:
     model = model_of(env)
     holders = [
         (layer, name)
         for layer in layers(env)
-        for name, value in getattr(layer, "__dict__", {}).items()
+        for name, value in attributes_of(layer).items()
         if value is model
     ]
     if not holders:
@@ -148,7 +171,7 @@ def called_by_evaluator() -> bool:
     return False
 
 
-def refuse_vision(config: Any) -> None:
+def refuse_vision(config: ConfigDict) -> None:
     if config.get("vision"):
         raise SurefootError(
             "vision=True envs are not supported: their renderer is built for one fixed number of "

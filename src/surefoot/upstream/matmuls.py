@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from surefoot.upstream.patching import TracePatch
 
 
-def _unpinned_dot(dot: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _unpinned_dot(dot: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
     if kwargs.get("precision") == jax.lax.Precision.HIGH:
         del kwargs["precision"]
     return dot(*args, **kwargs)
@@ -19,7 +19,7 @@ def _unpinned_dot(dot: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 unpinned_dots = TracePatch((jnp, "dot", _unpinned_dot))
 
 
-def _tf32_dot(bind: Callable[..., Any], *operands: Any, **params: Any) -> Any:
+def _tf32_dot(bind: Callable[..., jax.Array], *operands: jax.Array, **params: Any) -> jax.Array:
     if params["precision"] != (jax.lax.Precision.HIGHEST,) * 2:
         operands = tuple(
             jax.lax.reduce_precision(x, 8, 10) if jax.typeof(x).dtype == jnp.float32 else x

@@ -1,7 +1,6 @@
 """Orbax for one process's NumPy arrays, without waiting for the run's other processes."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,7 +19,7 @@ def load_arrays(folder: Path) -> dict[str, np.ndarray]:
         return checkpointer.restore(folder.absolute())
 
 
-def _checkpointer() -> Any:
+def _checkpointer() -> ocp.Checkpointer:
     options = ocp.options.MultiprocessingOptions()
     if jax.process_count() > 1:
         own = jax.process_index()

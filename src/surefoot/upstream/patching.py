@@ -2,16 +2,19 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 
+from surefoot.upstream.private import private
+
 _ABSENT = object()
+_Target = tuple[object, str, Callable[..., Any]]
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     """Sets `owner.name` for the length of a block."""
     previous = vars(owner).get(name, _ABSENT)
     vars_only = not isinstance(owner, type)  # Frozen dataclasses refuse setattr.
@@ -37,9 +40,12 @@ class TracePatch:
     missed after earlier ones. The block is therefore part of JAX's cache key.
     """
 
-    def __init__(self, *targets: tuple[Any, str, Callable[..., Any]]) -> None:
-        """Takes `(owner, name, replacement)`; a replacement gets the original function first."""
-        self._targets = targets
+    def __init__(self, *targets: _Target, needed_for: str = "") -> None:
+        """Takes `(owner, name, replacement)`; a replacement gets the original function first.
+
+        An owner that is a private module is given by its name, and is read only inside a block.
+        """
+        self._targets, self._needed_for = targets, needed_for
         self._setting = jax.make_user_context(None)
         self._lock = threading.Lock()
         self._depth = 0
@@ -51,10 +57,10 @@ class TracePatch:
         return self._setting.value
 
     @contextlib.contextmanager
-    def __call__(self, setting: Any = True) -> Iterator[None]:
+    def __call__(self, setting: Hashable = True) -> Iterator[None]:
         with self._lock:
             if self._depth == 0:
-                for owner, name, replacement in self._targets:
+                for owner, name, replacement in [self._found(*x) for x in self._targets]:
                     dispatch = self._dispatcher(getattr(owner, name), replacement)
                     self._installed.enter_context(replaced(owner, name, dispatch))
             self._depth += 1
@@ -66,6 +72,12 @@ class TracePatch:
                 self._depth -= 1
                 if self._depth == 0:
                     self._installed.close()
+
+    def _found(self, owner: object, name: str, replacement: Callable[..., Any]) -> _Target:
+        if isinstance(owner, str):
+            private(f"{owner}:{name}", self._needed_for)
+            owner = private(owner, self._needed_for)
+        return owner, name, replacement
 
     def _dispatcher(
         self, original: Callable[..., Any], replacement: Callable[..., Any]

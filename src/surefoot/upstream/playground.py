@@ -3,21 +3,24 @@
 import contextlib
 import io
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from etils import epath
 from mujoco_playground import dm_control_suite, locomotion, manipulation, registry
-from mujoco_playground._src import mjx_env
 from mujoco_playground.config import (
     dm_control_suite_params,
     locomotion_params,
     manipulation_params,
 )
 
+from surefoot.core.env import RandomizationFn
+from surefoot.core.nested import Settings
 from surefoot.upstream.patching import replaced
+from surefoot.upstream.private import private
 
+_ASSETS = "mujoco_playground._src.mjx_env"
 _SUITES = {
     "dm_control_suite": (dm_control_suite, dm_control_suite_params),
     "locomotion": (locomotion, locomotion_params),
@@ -33,32 +36,39 @@ def suites() -> dict[str, str]:
     return {name: suite for suite, (module, _) in _SUITES.items() for name in module.ALL_ENVS}
 
 
-def tuned_ppo(name: str) -> dict[str, Any]:
-    """Playground's PPO settings for an env; empty if it has none."""
+def tuned(algorithm: str, name: str) -> Settings:
+    """Playground's settings for one of Brax's trainers on an env; empty if it has none."""
+    params = _SUITES[suites()[name]][1] if name in suites() else None
+    config = getattr(params, f"brax_{algorithm}_config", None)
     try:
-        return _SUITES[suites()[name]][1].brax_ppo_config(name).to_dict()
-    except (KeyError, ValueError):
+        return config(name).to_dict() if config else {}
+    except ValueError:  # An env that a user has registered.
         return {}
 
 
-def randomizer(name: str) -> Callable[..., Any] | None:
+def randomizer(name: str) -> RandomizationFn | None:
     with contextlib.redirect_stdout(io.StringIO()):  # It prints a line when there is none.
         return registry.get_domain_randomizer(name)
 
 
 def menagerie_folder() -> Path:
-    return Path(mjx_env.MENAGERIE_PATH)
+    return Path(_of_assets("MENAGERIE_PATH"))
 
 
 def download_menagerie() -> None:
-    mjx_env.ensure_menagerie_exists()
+    _of_assets("ensure_menagerie_exists")()
 
 
 @contextlib.contextmanager
 def menagerie_at(folder: Path) -> Iterator[None]:
-    with replaced(mjx_env, "MENAGERIE_PATH", epath.Path(folder)):
+    menagerie_folder()  # Setting a name that has moved would go unnoticed.
+    with replaced(private(_ASSETS, "robots' assets"), "MENAGERIE_PATH", epath.Path(folder)):
         yield
 
 
 def xml_folder(robot: str) -> Path:
-    return Path(mjx_env.ROOT_PATH) / "locomotion" / robot / "xmls"
+    return Path(_of_assets("ROOT_PATH")) / "locomotion" / robot / "xmls"
+
+
+def _of_assets(name: str) -> Any:
+    return private(f"{_ASSETS}:{name}", "robots' assets")

@@ -1,16 +1,20 @@
 """Hooks on the MJX functions that envs call."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mujoco
 from mujoco import mjx
 
 from surefoot.upstream.patching import TracePatch
+from surefoot.upstream.private import private
+
+PhysicsFn = Callable[..., mjx.Data]
 
 
-def _through_hook(name: str) -> Callable[..., Any]:
-    def replacement(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _through_hook(name: str) -> PhysicsFn:
+    def replacement(original: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
         return _hooks[name].setting(original, *args, **kwargs)
 
     return replacement
@@ -21,24 +25,23 @@ _hooks = {
 }
 
 
-def around(name: str, hook: Callable[..., Any]) -> Any:
+def around(name: str, hook: PhysicsFn) -> AbstractContextManager[None]:
     """In a block, sends calls of `mjx.step`, `forward` or `make_data` to `hook(original, ...)`."""
     outer = _hooks[name].setting
     if outer is None:
         return _hooks[name](hook)
 
-    def chained(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def chained(original: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
         return hook(lambda *a, **k: outer(original, *a, **k), *args, **kwargs)
 
     return _hooks[name](chained)
 
 
-def integrator_named(name: str) -> Any:
+def integrator_named(name: str) -> mjx.IntegratorType:
     return mjx.IntegratorType[name.upper()]
 
 
 def default_contacts_per_world(model: mujoco.MjModel) -> int:
     """Warp's own guess, which `mjx.make_data` applies to a whole batch as if it were one world."""
-    from mujoco.mjx.third_party.mujoco_warp._src import io
-
-    return int(io._default_nconmax(model))
+    path = "mujoco.mjx.third_party.mujoco_warp._src.io:_default_nconmax"
+    return int(private(path, "sizing Warp's contact buffer, unless naconmax is set")(model))

@@ -1,73 +1,66 @@
-"""Hooks into Brax's trainers, which have no callback that can stop or see everything."""
+"""Takes the compiled epoch out of one of Brax's trainers, so that a loop of ours can call it.
 
-import contextlib
-import types
-from collections.abc import Callable, Iterator
-from typing import Any
+Brax's PPO, APG and SAC each build a `training_epoch` and hand it to `jax.pmap`. Their own `train`
+runs up to the first call of it. So the networks, the optimizer and the learning are all Brax's.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
-from brax.envs.wrappers.training import EvalWrapper
-from brax.training import acting
-from brax.training.acme import running_statistics
-from brax.training.agents.ppo import train as ppo_train
-from brax.training.types import UInt64
+import numpy as np
+from brax import envs
 
+from surefoot.core import storage
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import PyTree
 from surefoot.upstream.patching import replaced
-from surefoot.upstream.replicate import pmap_sharding
 
-# Gets the parameters and the training metrics; on processes other than 0, None and no metrics.
-EpochHook = Callable[[Any, dict[str, Any]], None]
-
-
-class Evaluator(acting.Evaluator):
-    """Brax's evaluator, compiled once.
-
-    Brax compiles a reset just to have a state to donate, and compiles its rollout again whenever
-    that state's type or the parameters' sharding changes.
-    """
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        with replaced(EvalWrapper, "reset", lambda _self, _keys: ()):
-            super().__init__(*args, **kwargs)
-        rollout = self._generate_eval_unroll  # type: ignore[has-type]
-
-        @jax.jit
-        def evaluate(params: Any, key: jax.Array) -> Any:
-            return rollout((), params, key).info["eval_metrics"]
-
-        def books_only(_state: Any, params: Any, key: jax.Array) -> Any:
-            return types.SimpleNamespace(
-                info={"eval_metrics": evaluate(jax.device_get(params), key)}
-            )
-
-        self._generate_eval_unroll = books_only
+EpochFn = Callable[..., tuple[PyTree, ...]]
+_TAKING = threading.Lock()
 
 
-@contextlib.contextmanager
-def after_each_epoch(hook: EpochHook) -> Iterator[None]:
-    """Calls `hook` in place of Brax's evaluations: on process 0 also once before the first epoch.
+class Epoch(NamedTuple):
+    run: EpochFn
+    arguments: tuple[PyTree, ...]  # Of its first call: the whole initial state.
 
-    Brax skips that first call when `num_evals` is 1.
-    """
 
-    class Relay:
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            pass
+class _Reached(Exception):
+    """Leaves Brax's `train` before it has learned anything."""
 
-        def run_evaluation(self, params: Any, training_metrics: dict[str, Any]) -> dict[str, Any]:
-            hook(params, training_metrics)
-            return training_metrics
 
-    unpmap = ppo_train._unpmap
+def take_epoch(train: Callable[..., object], env: Env, **arguments: Any) -> Epoch:
+    """Returns the one epoch that `train(env, **arguments)` would run. `env` is already wrapped."""
 
-    def unpmap_and_relay(value: Any) -> Any:
-        # Reading the step count is all that PPO does between epochs on the other processes.
-        if isinstance(value, UInt64) and jax.process_index() != 0:
-            hook(None, {})
-        return unpmap(value)
+    def pmap(fn: EpochFn, *args: Any, **kwargs: Any) -> EpochFn:
+        mapped = plain_pmap(fn, *args, **kwargs)
+        if getattr(fn, "__name__", None) != "training_epoch" or threading.get_ident() != thread:
+            return mapped
 
-    with replaced(acting, "Evaluator", Relay), replaced(ppo_train, "_unpmap", unpmap_and_relay):
-        yield
+        def first_call(*state: PyTree) -> tuple[PyTree, ...]:
+            raise _Reached(Epoch(mapped, state))
+
+        return first_call
+
+    own = {
+        "num_evals": 1,
+        "eval_env": _NoEvaluation(),
+        "num_eval_envs": 1,
+        "wrap_env_fn": lambda env, **_: env,  # With `wrap_env=False`, SAC never makes its key.
+    }
+    with _TAKING:
+        plain_pmap, thread = jax.pmap, threading.get_ident()
+        try:
+            with replaced(jax, "pmap", pmap):
+                train(env, **arguments, **own)
+        except _Reached as reached:
+            return reached.args[0]
+    raise SurefootError(
+        f"{train.__module__} of brax {storage.version_of('brax')} hands no training_epoch to "
+        "jax.pmap. Install a version that Surefoot supports; `surefoot doctor` names them."
+    )
 
 
 class PerDevice(int):
@@ -77,22 +70,9 @@ class PerDevice(int):
         return 0
 
 
-def steady_pmap() -> contextlib.AbstractContextManager[None]:
-    """Gives APG's first epoch inputs like those of the later ones, so that it compiles once."""
-    pmap = jax.pmap
+class _NoEvaluation:
+    """Brax resets an evaluation env before it trains. This one costs nothing to compile."""
 
-    def steady(fn: Callable[..., Any], **kwargs: Any) -> Callable[..., Any]:
-        mapped = pmap(fn, **kwargs)
-
-        def call(*args: Any) -> Any:
-            sharding = pmap_sharding(jax.local_devices()[: len(jax.tree.leaves(args)[0])])
-            return mapped(*jax.device_put(args, sharding))
-
-        return call
-
-    return replaced(jax, "pmap", steady)
-
-
-def starting_normalizer(state: Any) -> contextlib.AbstractContextManager[None]:
-    """Makes APG, which cannot restore anything, begin with this normalizer."""
-    return replaced(running_statistics, "init_state", lambda *_args, **_kwargs: state)
+    def reset(self, _rng: jax.Array) -> State:
+        zero = np.zeros(1, np.float32)
+        return envs.State(None, zero, zero, zero, {}, {})

@@ -7,17 +7,21 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
-from jax._src import xla_bridge
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from surefoot.upstream.private import private
+
+# For "results do not match the reference", mildest first. Each includes those before it.
+AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
 T = TypeVar("T")
+Device: TypeAlias = jax.Device  # type: ignore[name-defined]
 
 
 def backend_has_started() -> bool:
-    return xla_bridge.backends_are_initialized()
+    return private("jax._src.xla_bridge:backends_are_initialized", "XLA flags and several hosts")()
 
 
 def flags_in_force() -> list[str]:
@@ -36,7 +40,7 @@ def accepts(flags: list[str]) -> bool:
     return probe.returncode == 0
 
 
-def has_tf32(device: jax.Device) -> bool:  # type: ignore[name-defined]
+def has_tf32(device: Device) -> bool:
     """Whether the device's default float32 matmul keeps only 10 bits: Ampere and later GPUs."""
     capability = str(getattr(device, "compute_capability", "0"))
     major = capability.partition(".")[0]

@@ -1,16 +1,16 @@
 """The wrappers. Each works alone, and `wrap` stacks them."""
 
+from surefoot.faults.detection import Bounds, Fault
+from surefoot.faults.recorder import FaultRecorder
 from surefoot.wrappers.autoreset import AutoReset
 from surefoot.wrappers.base import Wrapper
 from surefoot.wrappers.batch import Batch
 from surefoot.wrappers.differentiable import Differentiable
 from surefoot.wrappers.episode import Episode
-from surefoot.wrappers.faults import Bounds, Fault
 from surefoot.wrappers.inject import InjectFaults
 from surefoot.wrappers.monitor import Incident, Monitor
 from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
-from surefoot.wrappers.recorder import FaultRecorder
 from surefoot.wrappers.sanitize import Sanitize
 from surefoot.wrappers.stack import staggered, wrap
 from surefoot.wrappers.terminate import TerminateOnFault

@@ -1,53 +1,81 @@
 """The base class of the wrappers."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from surefoot.errors import SurefootError
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.info import InfoKey
 from surefoot.upstream import envs
+from surefoot.upstream.contract import conformed, fresh_containers, regularized
 from surefoot.upstream.sharding import varying_like
-from surefoot.wrappers.state import State, conformed, fresh_containers, regularized
+from surefoot.upstream.traits import traits_of
+
+
+class HostCall(NamedTuple):
+    """A step's call to the host, not yet made. `send` does nothing unless it is `due`."""
+
+    due: jax.Array
+    send: Callable[[], None]
 
 
 class Wrapper:
     """Passes everything on to `env`.
 
     Subclasses reach the env through `super().reset` and `super().step`, which shield the caller
-    from its in-place changes and keep the state's types steady.
+    from its in-place changes and keep the state's types steady. They name the entries that they
+    add to `info` with `declare_info`.
     """
 
-    def __init__(self, env: Any) -> None:
+    # Surefoot's own wrappers are declared with `builtin=True`, which subclasses do not inherit.
+    # They need no shield, and a fault record knows how to put them back.
+    surefoot_builtin: ClassVar[bool] = True
+
+    def __init_subclass__(cls, *, builtin: bool = False, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        cls.surefoot_builtin = builtin
+
+    def __init__(self, env: Env) -> None:
         if not (hasattr(env, "reset") and hasattr(env, "step")) or isinstance(env, type):
             raise SurefootError(
                 f"{type(self).__name__} needs an env with reset and step; got {env!r}. "
                 "Build one by name with surefoot.envs.load."
             )
         self.env = env
-        self._wraps_foreign_env = not type(env).__module__.startswith("surefoot.wrappers.")
-        if self._wraps_foreign_env:
+        self._traits = traits_of(env).around(self)
+        self._shields = not envs.is_builtin(env)
+        if self._shields:
             envs.repair(env)
 
     def reset(self, rng: jax.Array) -> State:
         state = self.env.reset(rng)
-        return varying_like(regularized(state), rng) if self._wraps_foreign_env else state
+        return varying_like(regularized(state), rng) if self._shields else state
 
     def step(self, state: State, action: jax.Array) -> State:
-        if not self._wraps_foreign_env:
+        if not self._shields:
             return self.env.step(state, action)
         return conformed(self.env.step(fresh_containers(state), action), state)
 
-    def _claim(self, state: State, key: str) -> None:
-        """Refuses to overwrite an entry of the env's own."""
-        repeated = any(isinstance(layer, type(self)) for layer in envs.layers(self.env))
-        if key in state.info and not repeated:
+    def declare_info(self, *keys: InfoKey) -> None:
+        """Says how long this wrapper's `info` entries hold. Call it in `__init__`."""
+        self._traits = self._traits.around(self, keys)
+
+    def step_unreported(self, state: State, action: jax.Array) -> tuple[State, HostCall | None]:
+        """Like `step`, but a wrapper that calls the host may leave that call to its caller."""
+        return self.step(state, action), None
+
+    def _refuse_envs_own(self, state: State, key: InfoKey) -> None:
+        """Refuses to overwrite an entry that no layer beneath has declared."""
+        if key.name in state.info and self._traits.info_keys.count(key) == 1:
             raise SurefootError(
-                f"The env has its own info[{key!r}], which {type(self).__name__} would overwrite. "
-                "Rename that entry."
+                f"The env has its own info[{key.name!r}], which {type(self).__name__} would "
+                "overwrite. Rename that entry."
             )
 
     @property
-    def unwrapped(self) -> Any:
+    def unwrapped(self) -> Env:
         return envs.innermost(self.env)
 
     def __getattr__(self, name: str) -> Any:
@@ -60,12 +88,12 @@ class Wrapper:
         return f"{type(self).__name__}({inner})"
 
 
-class SingleEnvWrapper(Wrapper):
+class SingleEnvWrapper(Wrapper, builtin=True):
     """A wrapper that is written for one env, and so belongs inside `Batch`."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Env) -> None:
         super().__init__(env)
-        if envs.is_batched(env):
+        if traits_of(env).is_batched:
             raise SurefootError(
                 f"{type(self).__name__} takes a single env, but this one is already batched. Wrap "
                 "the bare env, once; if it is wrapped already, pass wrap_env=False to Brax."

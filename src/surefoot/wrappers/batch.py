@@ -1,34 +1,32 @@
 """Runs many copies of an env, each with its own model if randomized."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 
-from surefoot.errors import SurefootError, require_choice
-from surefoot.upstream import envs
-from surefoot.upstream.patching import replaced
-from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.randomization import (
+from surefoot.core.env import Env, Info, RandomizationFn, State
+from surefoot.core.errors import SurefootError, require_choice
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.state import with_info, without, without_info
+from surefoot.physics.randomization import (
     Parameters,
-    RandomizationFn,
     Randomizer,
     with_parameters,
 )
-from surefoot.wrappers.state import State, with_info, without
+from surefoot.upstream import envs
+from surefoot.upstream.patching import replaced
+from surefoot.upstream.traits import traits_of
+from surefoot.wrappers.base import SingleEnvWrapper
 
 Randomize = Literal["once", "episode"]
 MODEL = "randomized"  # The `info` entry that holds each env's own model parameters.
 
 
-def curriculum_of(env: Any) -> Any:
-    """Returns the layer that defines the `reset_from` hook, or None."""
-    return next((layer for layer in envs.layers(env) if hasattr(type(layer), "reset_from")), None)
-
-
-class Batch(SingleEnvWrapper):
+class Batch(SingleEnvWrapper, builtin=True):
     """Vectorizes an env over the leading axis of its keys, states and actions.
 
     Args:
@@ -46,7 +44,7 @@ class Batch(SingleEnvWrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         randomization_fn: RandomizationFn | None = None,
         randomize: Randomize = "once",
     ) -> None:
@@ -58,31 +56,36 @@ class Batch(SingleEnvWrapper):
             self._randomizer = Randomizer(randomization_fn, model, randomize == "episode")
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
         self.hook_keys: frozenset[str] = frozenset()
-        self._carried: dict[str, Any] = {}
+        self._curriculum = traits_of(env).curriculum
+        if self._randomizer:
+            lifetime = Lifetime.ENV if self.fixed_keys else Lifetime.EPISODE
+            self.declare_info(InfoKey(MODEL, lifetime, identifies_start=True))
 
-    def carrying(self, info: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
-        """Makes the resets in a block continue from these envs' fixed and kept `info` entries."""
-        return replaced(self, "_carried", info)
+    def carrying(self, info: Info) -> contextlib.AbstractContextManager[None]:
+        """Gives `carried=info` to every reset in a block."""
+        return replaced(self, "reset", functools.partial(self.reset, carried=info))
 
-    def reset(self, rng: jax.Array) -> State:
+    def reset(self, rng: jax.Array, carried: Info | None = None) -> State:
+        """`carried` holds the fixed and kept `info` entries that these starts continue from."""
+        carried = carried or {}
         if rng.ndim != (2 if jnp.issubdtype(rng.dtype, jnp.integer) else 1):
             raise SurefootError(
                 f"A batched reset takes one key for each env; got shape {rng.shape}. "
                 "Pass jax.random.split(key, num_envs)."
             )
-        parameters = self._carried.get(MODEL)
+        parameters = carried.get(MODEL)
         if parameters is None and self._randomizer:
             parameters = self._randomizer.draw(rng)
-        state = jax.vmap(self._reset_one)(rng, parameters, without(self._carried, {MODEL}))
+        state = jax.vmap(self._reset_one)(rng, parameters, without(carried, {MODEL}))
         return _with_model(state, parameters)
 
     def step(self, state: State, action: jax.Array) -> State:
         parameters = state.info[MODEL] if self._randomizer else None
         if parameters is not None:
-            state = state.replace(info=without(state.info, {MODEL}))
+            state = without_info(state, MODEL)
         return _with_model(jax.vmap(self._step_one)(state, action, parameters), parameters)
 
-    def _reset_one(self, rng: jax.Array, parameters: Parameters | None, kept: Any) -> State:
+    def _reset_one(self, rng: jax.Array, parameters: Parameters | None, kept: Info) -> State:
         with self._using(parameters), self._continuing(kept):
             return super().reset(rng)
 
@@ -96,9 +99,9 @@ class Batch(SingleEnvWrapper):
         return envs.using_model(self.env, with_parameters(self._randomizer.model, parameters))
 
     @contextlib.contextmanager
-    def _continuing(self, kept: dict[str, Any]) -> Iterator[None]:
+    def _continuing(self, kept: Info) -> Iterator[None]:
         """Routes the env's reset to its `reset_from` hook, beneath all its wrappers."""
-        owner = curriculum_of(self.env) if kept else None
+        owner = self._curriculum if kept else None
         if owner is None:
             yield
             return

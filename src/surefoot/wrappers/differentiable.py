@@ -4,21 +4,21 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from surefoot.errors import SurefootWarning, require_positive
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootWarning, require_positive
+from surefoot.core.host import call_when
 from surefoot.physics.implicit import implicit_gradients, require_differentiable
 from surefoot.upstream import envs
 from surefoot.upstream.cotangents import filter_cotangents
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.host import call_when
-from surefoot.wrappers.state import State
 
 
-class Differentiable(SingleEnvWrapper):
+class Differentiable(SingleEnvWrapper, builtin=True):
     """Differentiates an unmodified env's physics implicitly, and isolates its gradient.
 
     In reverse mode, nothing passes through a step whose gradient is not finite. Under `vmap` that
@@ -37,7 +37,7 @@ class Differentiable(SingleEnvWrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         *,
         max_cotangent_norm: float | None = None,
         remat: bool = False,
@@ -89,7 +89,7 @@ class Differentiable(SingleEnvWrapper):
         scale = _shrinkage(jnp.concatenate([per_env(c) for c in cotangents], -1), self._max_norm)
         return [c * spread(scale, c).astype(c.dtype) for c in cotangents]
 
-    def _count(self, dropped: Any) -> None:
+    def _count(self, dropped: np.ndarray) -> None:
         with self._lock:
             is_first = self.dropped_gradients == 0
             self.dropped_gradients += int(dropped)

@@ -1,20 +1,22 @@
-"""The clock and the books of an episode."""
-
-from typing import Any
+"""The clock and the totals of an episode."""
 
 import jax
 import jax.numpy as jnp
 
-from surefoot.errors import SurefootError, require_count
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, require_count
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.state import with_info, without
+from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import select
 from surefoot.upstream import envs
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.state import State, with_info, without
 
 _STAGGER_STREAM = 0x57A66E12  # Far from the small numbers that `jax.random.split` folds in.
+_Repeating = tuple[State, PyTree, jax.Array]  # The state, the sums, and whether it has ended.
 
 
-class Episode(SingleEnvWrapper):
+class Episode(SingleEnvWrapper, builtin=True):
     """Limits an episode's length, repeats actions and keeps Brax's totals in `info`.
 
     Args:
@@ -28,7 +30,7 @@ class Episode(SingleEnvWrapper):
     """
 
     def __init__(
-        self, env: Any, episode_length: int = 1000, action_repeat: int = 1, *, stagger: bool = False
+        self, env: Env, episode_length: int = 1000, action_repeat: int = 1, *, stagger: bool = False
     ) -> None:
         super().__init__(env)
         require_count("episode_length", episode_length)
@@ -36,24 +38,29 @@ class Episode(SingleEnvWrapper):
         self.episode_length = episode_length
         self.action_repeat = action_repeat
         self._staggers = stagger
+        # The rest of what it sets are Brax's own keys.
+        if action_repeat > 1:
+            self.declare_info(InfoKey("substep_metrics", Lifetime.EPISODE))
+        if stagger:
+            self.declare_info(InfoKey("stagger_limit", Lifetime.ENV))
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
         totals = without(state.metrics, {"reward"})
         totals |= {"sum_reward": state.reward, "length": state.done}
-        books = dict.fromkeys(("steps", "truncation", "episode_done"), state.done)
-        books = jax.tree.map(jnp.zeros_like, books | {"episode_metrics": totals})
+        entries = dict.fromkeys(("steps", "truncation", "episode_done"), state.done)
+        entries = jax.tree.map(jnp.zeros_like, entries | {"episode_metrics": totals})
         if self.action_repeat > 1:
-            books["substep_metrics"] = jax.tree.map(jnp.copy, state.metrics)
+            entries["substep_metrics"] = jax.tree.map(jnp.copy, state.metrics)
         if self._staggers:
-            books["stagger_limit"] = self._first_time_limit(rng)
-        return with_info(state, **books)
+            entries["stagger_limit"] = self._first_time_limit(rng)
+        return with_info(state, **entries)
 
     def step(self, state: State, action: jax.Array) -> State:
         if self.action_repeat == 1:
             return self._step_once(state, action)
 
-        def repeat(carry: tuple[State, Any, jax.Array], _: None) -> tuple[Any, None]:
+        def repeat(carry: _Repeating, _: None) -> tuple[_Repeating, None]:
             state, sums, ended = carry
             new = self._step_once(state, action)
             sums = select(ended, sums, jax.tree.map(jnp.add, sums, (new.reward, new.metrics)))
@@ -90,15 +97,15 @@ class Episode(SingleEnvWrapper):
         )
         truncated = timed_out | (ended & (new.info["truncation"] != 0))
         cut_short = timed_out & (steps < self.episode_length)
-        books = {
+        entries = {
             "steps": steps,
             "truncation": truncated.astype(info["truncation"].dtype),
             "episode_done": (done & ~cut_short).astype(info["episode_done"].dtype),
             "episode_metrics": totals,
         }
         if self._staggers:
-            books["stagger_limit"] = jnp.where(done, self.episode_length, limit)
-        return with_info(new, **books).replace(done=done.astype(new.done.dtype))
+            entries["stagger_limit"] = jnp.where(done, self.episode_length, limit)
+        return with_info(new, **entries).replace(done=done.astype(new.done.dtype))
 
     def _first_time_limit(self, rng: jax.Array) -> jax.Array:
         if envs.called_by_evaluator():

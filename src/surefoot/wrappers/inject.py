@@ -1,15 +1,16 @@
 """Plants faults, to test a training pipeline."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from surefoot.errors import SurefootError, require_choice, require_count
-from surefoot.physics.precision import is_float
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, require_choice, require_count
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.state import physics_of, with_info, with_physics
+from surefoot.core.trees import PyTree, is_float
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.state import State, physics_of, with_info, with_physics
 
 _READ_BY_PHYSICS = ("qpos", "qvel", "act")
 _WRITTEN_BY_PHYSICS = ("qacc", "qacc_warmstart", "sensordata")
@@ -18,7 +19,7 @@ SOURCES = ("action", *_READ_BY_PHYSICS, *_WRITTEN_BY_PHYSICS, "obs", "reward", "
 _INJECTION_STREAM = 0x1A7EC7ED  # Far from the small numbers that `jax.random.split` folds in.
 
 
-class InjectFaults(SingleEnvWrapper):
+class InjectFaults(SingleEnvWrapper, builtin=True):
     """Plants a bad value in a share of the episodes. It goes inside the wrappers under test.
 
     Args:
@@ -33,7 +34,7 @@ class InjectFaults(SingleEnvWrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         rate: float,
         source: str = "qvel",
         value: float = math.nan,
@@ -45,6 +46,7 @@ class InjectFaults(SingleEnvWrapper):
         require_choice("source", source, SOURCES)
         require_count("within", within)
         self._rate, self._source, self._value, self._within = rate, source, value, within
+        self.declare_info(InfoKey("steps_to_fault", Lifetime.EPISODE))
         self.surefoot_recipe = {
             "inject": {"rate": rate, "source": source, "value": value, "within": within}
         }
@@ -77,7 +79,7 @@ class InjectFaults(SingleEnvWrapper):
         field = self._spoiled(getattr(data, self._source, None), due)
         return with_physics(state, data.replace(**{self._source: field}))
 
-    def _spoiled(self, tree: Any, due: jax.Array) -> Any:
+    def _spoiled(self, tree: PyTree, due: jax.Array) -> PyTree:
         if not any(is_float(leaf) and leaf.size for leaf in jax.tree.leaves(tree)):
             raise SurefootError(f"This env has no {self._source} to spoil. Choose another source.")
         return jax.tree.map(lambda x: jnp.where(due, self._value, x) if is_float(x) else x, tree)

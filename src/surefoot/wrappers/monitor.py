@@ -4,20 +4,25 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.errors import SurefootWarning
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootWarning
+from surefoot.core.host import call_when
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.nested import Settings
+from surefoot.core.state import physics_of, with_info, without_info
+from surefoot.core.trees import PyTree
+from surefoot.faults.recorder import HISTORY, START_KEY, FaultRecorder
 from surefoot.physics import buffers
 from surefoot.upstream import envs, warp
-from surefoot.wrappers.base import Wrapper
+from surefoot.upstream.traits import traits_of
+from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
-from surefoot.wrappers.host import call_when
-from surefoot.wrappers.recorder import FaultRecorder
-from surefoot.wrappers.state import State, physics_of, with_info, without
 
 
 class Incident(NamedTuple):
@@ -29,14 +34,7 @@ class Incident(NamedTuple):
     advice: str | None  # With the first overflow: the sizes that would be enough.
 
 
-class Report(NamedTuple):
-    """A step's call to the host, not yet made. `send` does nothing unless it is `due`."""
-
-    due: jax.Array
-    send: Callable[[], None]
-
-
-class Monitor(Wrapper):
+class Monitor(Wrapper, builtin=True):
     """Reports incidents from inside compiled code. It goes between `Batch` and `AutoReset`.
 
     Args:
@@ -49,16 +47,19 @@ class Monitor(Wrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         listener: Callable[[Incident], None] | None = None,
         recorder: FaultRecorder | None = None,
-        settings: dict[str, Any] | None = None,
+        settings: Settings | None = None,
     ) -> None:
-        super().__init__(env if envs.is_batched(env) else Batch(env))
+        super().__init__(env if traits_of(env).is_batched else Batch(env))
         self._listener = listener
         self._recorder = recorder
         self._settings = settings or {}
         self._first_overflow = threading.Lock()
+        self.declare_info(InfoKey("episodes_ended", Lifetime.ENV))
+        if recorder:
+            self.declare_info(START_KEY, HISTORY)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
@@ -71,10 +72,10 @@ class Monitor(Wrapper):
         report.send()
         return state
 
-    def step_unreported(self, state: State, action: jax.Array) -> tuple[State, Report]:
+    def step_unreported(self, state: State, action: jax.Array) -> tuple[State, HostCall]:
         """Steps, and leaves it to the caller to send the report, once."""
         own = FaultRecorder.INFO_KEYS if self._recorder else ()
-        new = super().step(state.replace(info=without(state.info, own)), action)
+        new = super().step(without_info(state, *own), action)
         healthy = jnp.zeros_like(state.info["episodes_ended"])
         fault, overflow = (new.info.get(key, healthy) for key in ("fault", "overflow"))
         due = (overflow | (fault if self._listener or self._recorder else 0)).any()
@@ -82,17 +83,17 @@ class Monitor(Wrapper):
 
         data = physics_of(new)
         on_warp = warp.is_warp_data(data)
-        facts = {"fault": fault, "overflow": overflow, "episodes": episodes}
+        facts: dict[str, PyTree] = {"fault": fault, "overflow": overflow, "episodes": episodes}
         facts["demand"] = warp.demand_of(data) if on_warp else {}
         if self._recorder:
-            facts["evidence"] = self._recorder.evidence(state, action, new)
+            facts["evidence"] = self._recorder.evidence(state, action, new, self._traits)
             new = with_info(new, **self._recorder.advance(state, action))
         receive = functools.partial(self._receive, warp.capacity_of(data) if on_warp else {})
         facts = jax.lax.stop_gradient(facts)
         send = functools.partial(call_when, due, receive, facts, self._condensed)
-        return with_info(new, episodes_ended=jnp.where(due, 0, episodes)), Report(due, send)
+        return with_info(new, episodes_ended=jnp.where(due, 0, episodes)), HostCall(due, send)
 
-    def _condensed(self, facts: dict[str, Any]) -> dict[str, Any]:
+    def _condensed(self, facts: dict[str, PyTree]) -> dict[str, PyTree]:
         """Runs on the device, so that only a few envs' states travel to the host."""
         if not self._recorder:
             return facts
@@ -103,7 +104,7 @@ class Monitor(Wrapper):
         evidence = jax.tree.map(lambda x: x[index], facts["evidence"])
         return facts | {"index": index, "evidence": evidence}
 
-    def _receive(self, capacity: dict[str, int], facts: dict[str, Any]) -> None:
+    def _receive(self, capacity: dict[str, int], facts: dict[str, PyTree]) -> None:
         demand = advice = None
         if facts["overflow"].any():
             demand = buffers.peak_demand(self.env, facts["overflow"], facts["demand"], capacity)

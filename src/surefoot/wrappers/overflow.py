@@ -1,17 +1,20 @@
 """Makes Warp's dropped contacts and constraints visible."""
 
 import contextlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from surefoot.core.env import Env, State
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.state import physics_of, with_info, with_physics
 from surefoot.upstream import envs, warp
 from surefoot.wrappers.base import Wrapper
-from surefoot.wrappers.state import State, physics_of, with_info, with_physics
+
+OVERFLOW = InfoKey("overflow", Lifetime.STEP)
 
 
-class ReportOverflow(Wrapper):
+class ReportOverflow(Wrapper, builtin=True):
     """Sets `info["overflow"]` on the steps where Warp dropped contacts or constraints.
 
     The value is a mask of Warp's `OverflowType`, without the bits for solver iteration limits, and
@@ -19,14 +22,14 @@ class ReportOverflow(Wrapper):
     off. On the JAX backend nothing can overflow: the entry is always 0, and there is no metric.
     """
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._on_warp = envs.uses_warp(env)
+        self.declare_info(OVERFLOW)
 
     def reset(self, rng: jax.Array) -> State:
         with self._quietly():
             state = super().reset(rng)
-        self._claim(state, "overflow")
+        self._refuse_envs_own(state, OVERFLOW)
         return self._reported(state, jnp.zeros_like(state.done, jnp.int32))
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -40,7 +43,7 @@ class ReportOverflow(Wrapper):
         return self._reported(state, warp.overflow_of(data))
 
     def _quietly(self) -> contextlib.AbstractContextManager[None]:
-        if not self._on_warp:
+        if not self._traits.uses_warp:
             return contextlib.nullcontext()
         return envs.using_model(self.env, warp.with_warnings(envs.model_of(self.env), 0))
 

@@ -1,22 +1,21 @@
 """Applies a precision policy to an env, and to nothing else."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from surefoot.core.env import Env, State
+from surefoot.core.trees import cast_floats
 from surefoot.physics.precision import (
     PrecisionPolicy,
-    cast_floats,
     matmul_precision,
     require_ready,
 )
 from surefoot.upstream import envs
 from surefoot.wrappers.base import Wrapper
-from surefoot.wrappers.state import State
 
 
-class Precision(Wrapper):
+class Precision(Wrapper, builtin=True):
     """Sets the precision of the physics, and leaves the networks' alone.
 
     Args:
@@ -26,7 +25,7 @@ class Precision(Wrapper):
             learner float32 observations, rewards and metrics.
     """
 
-    def __init__(self, env: Any, policy: PrecisionPolicy = "float32") -> None:
+    def __init__(self, env: Env, policy: PrecisionPolicy = "float32") -> None:
         super().__init__(env)
         require_ready(policy, envs.model_of(env))
         self._policy = policy
@@ -42,7 +41,7 @@ class Precision(Wrapper):
             state = super().step(self._with_signals_as(jnp.float64, state), action)
         return self._with_signals_as(jnp.float32, state)
 
-    def _with_signals_as(self, dtype: Any, state: State) -> State:
+    def _with_signals_as(self, dtype: DTypeLike, state: State) -> State:
         if self._policy != "float64":
             return state
         signals = {name: getattr(state, name) for name in ("obs", "reward", "done", "metrics")}

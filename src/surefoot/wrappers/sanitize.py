@@ -1,24 +1,22 @@
 """Keeps what the learner sees finite and bounded."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
-from surefoot.physics.precision import is_float
+from surefoot.core.env import Env, State
+from surefoot.core.trees import PyTree, is_float
+from surefoot.faults.detection import Bounds, checked_bounds, representable
 from surefoot.wrappers.base import Wrapper
-from surefoot.wrappers.faults import Bounds, checked_bounds, representable
-from surefoot.wrappers.state import State
 
 
-class Sanitize(Wrapper):
+class Sanitize(Wrapper, builtin=True):
     """`nan_to_num` with bounds, for observations, rewards and metrics.
 
     NaN becomes 0, and anything beyond `bounds` becomes the bound: the usual 3.4e38 would ruin an
     observation normalizer for good. Healthy values and their gradients pass unchanged.
     """
 
-    def __init__(self, env: Any, bounds: Bounds | None = None) -> None:
+    def __init__(self, env: Env, bounds: Bounds | None = None) -> None:
         super().__init__(env)
         self._bounds = checked_bounds(bounds)
 
@@ -37,7 +35,7 @@ class Sanitize(Wrapper):
         )
 
 
-def _within(tree: Any, bound: float) -> Any:
+def _within(tree: PyTree, bound: float) -> PyTree:
     def limit(leaf: jax.Array) -> jax.Array:
         if not is_float(leaf):
             return leaf

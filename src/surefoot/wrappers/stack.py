@@ -5,25 +5,26 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from surefoot.errors import SurefootError
+from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.errors import SurefootError
+from surefoot.faults.detection import Bounds, checked_bounds
+from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics.precision import PrecisionPolicy
 from surefoot.upstream import envs, replicate
+from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.autoreset import AutoReset, Starts
 from surefoot.wrappers.batch import Batch, Randomize
 from surefoot.wrappers.differentiable import Differentiable
 from surefoot.wrappers.episode import Episode
-from surefoot.wrappers.faults import Bounds, checked_bounds
 from surefoot.wrappers.monitor import Incident, Monitor
 from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
-from surefoot.wrappers.randomization import RandomizationFn
-from surefoot.wrappers.recorder import FaultRecorder
 from surefoot.wrappers.sanitize import Sanitize
 from surefoot.wrappers.terminate import OnFault, TerminateOnFault
 
 
 def wrap(
-    env: Any,
+    env: Env,
     episode_length: int = 1000,
     action_repeat: int = 1,
     randomization_fn: RandomizationFn | None = None,
@@ -92,7 +93,7 @@ def wrap(
     env = Sanitize(env, bounds)
     env = Episode(env, episode_length, action_repeat, stagger=stagger)
     env = Batch(env, randomization_fn, randomize)
-    if record_faults or on_incident or envs.uses_warp(env):
+    if record_faults or on_incident or traits_of(env).uses_warp:
         settings = {
             "precision": precision,
             "action_repeat": action_repeat,
@@ -103,7 +104,7 @@ def wrap(
 
 
 def staggered(
-    env: Any,
+    env: Env,
     episode_length: int = 1000,
     action_repeat: int = 1,
     randomization_fn: RandomizationFn | None = None,

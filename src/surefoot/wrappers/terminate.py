@@ -1,22 +1,29 @@
 """Ends an episode on the step where a bad value appears."""
 
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from mujoco import mjx
 
-from surefoot.errors import require_choice
-from surefoot.physics.precision import is_float
+from surefoot.core.env import Env, Info, State
+from surefoot.core.errors import require_choice
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.state import physics_of, with_info, without
+from surefoot.core.trees import is_float
+from surefoot.faults.detection import Bounds, Fault, checked_bounds, find_faults, flag
 from surefoot.physics.worlds import filled_from, per_world, select
+from surefoot.upstream.contract import require_same_obs
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.faults import Bounds, Fault, checked_bounds, find_faults, flag
-from surefoot.wrappers.state import BOOKS, State, physics_of, require_same_obs, with_info, without
 
 OnFault = Literal["terminate", "truncate"]
 
+FAULT = InfoKey("fault", Lifetime.STEP)
+START_FAULT = InfoKey("start_fault", Lifetime.EPISODE, identifies_start=True)
 
-class TerminateOnFault(SingleEnvWrapper):
+
+class TerminateOnFault(SingleEnvWrapper, builtin=True):
     """Sets `done` where a value is not finite or is beyond `bounds`.
 
     That step has reward 0, metrics of 0 and the last healthy observation, and `info["fault"]` says
@@ -33,7 +40,7 @@ class TerminateOnFault(SingleEnvWrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         bounds: Bounds | None = None,
         on_fault: OnFault = "terminate",
         *,
@@ -46,11 +53,12 @@ class TerminateOnFault(SingleEnvWrapper):
         self._truncates = on_fault == "truncate"
         self._ends_on_overflow = end_on_overflow
         self._metrics_by_source = metrics_by_source
+        self.declare_info(FAULT, START_FAULT)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
-        self._claim(state, "fault")
-        fault = find_faults(state, self._bounds)
+        self._refuse_envs_own(state, FAULT)
+        fault = find_faults(state, self._traits, self._bounds)
         fault = jnp.where(fault != 0, fault | int(Fault.RESET), 0)
         state = state.replace(metrics=state.metrics | self._metrics(0 * fault, state.reward.dtype))
         if self._truncates:
@@ -69,7 +77,7 @@ class TerminateOnFault(SingleEnvWrapper):
 
         new = super().step(state, action)
         require_same_obs(new, state)
-        fault |= find_faults(new, self._bounds) | state.info["start_fault"]
+        fault |= find_faults(new, self._traits, self._bounds) | state.info["start_fault"]
         if self._ends_on_overflow and "overflow" in new.info:
             fault |= jnp.where(new.info["overflow"] != 0, jnp.int32(Fault.OVERFLOW), 0)
 
@@ -85,14 +93,14 @@ class TerminateOnFault(SingleEnvWrapper):
             info=self._info(new.info, state.info, fault),
         )
 
-    def _info(self, new: dict[str, Any], old: dict[str, Any], fault: jax.Array) -> dict[str, Any]:
+    def _info(self, new: Info, old: Info, fault: jax.Array) -> Info:
         faulted = fault != 0
 
         def mend(after: jax.Array, before: jax.Array) -> jax.Array:
             return jnp.where(faulted, before, after) if is_float(after) else after
 
-        # Some entries outlive the reset, and a wild value in one would end every later step.
-        own, previous = without(new, BOOKS), without(old, BOOKS)
+        # Kept entries outlive the reset, and a wild value in one would end every later step.
+        own, previous = (without(x, self._traits.outliving_reset) for x in (new, old))
         info = new | filled_from(jax.tree.map(mend, per_world(own), per_world(previous)), own)
         if "time_out" in info:  # Brax would add the critic's value to the reward.
             info["time_out"] = select(faulted, jnp.zeros_like(info["time_out"]), info["time_out"])
@@ -100,7 +108,7 @@ class TerminateOnFault(SingleEnvWrapper):
             info["truncation"] = jnp.where(faulted, 1, info["truncation"])
         return info | {"fault": fault, "start_fault": jnp.zeros_like(fault)}
 
-    def _metrics(self, fault: jax.Array, dtype: Any) -> dict[str, jax.Array]:
+    def _metrics(self, fault: jax.Array, dtype: DTypeLike) -> dict[str, jax.Array]:
         flags = {"fault": fault}
         if self._metrics_by_source:
             flags |= {f"fault/{Fault.names(source)[0]}": fault & int(source) for source in Fault}

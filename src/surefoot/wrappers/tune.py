@@ -1,22 +1,25 @@
 """Changes the physics settings of an env that has no option for them."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import mujoco
 from mujoco import mjx
 
-from surefoot.errors import SurefootError, require_choice, require_count
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, require_choice, require_count
+from surefoot.core.nested import Settings
+from surefoot.core.state import without
 from surefoot.upstream import envs, stepping
 from surefoot.upstream.patching import replaced
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.state import State, without
 
 INTEGRATORS = ("euler", "rk4", "implicitfast")
 
 
-class TunePhysics(SingleEnvWrapper):
+class TunePhysics(SingleEnvWrapper, builtin=True):
     """Overrides solver, integrator and buffer settings. None leaves the env's own.
 
     Args:
@@ -35,7 +38,7 @@ class TunePhysics(SingleEnvWrapper):
 
     def __init__(
         self,
-        env: Any,
+        env: Env,
         *,
         iterations: int | None = None,
         ls_iterations: int | None = None,
@@ -85,15 +88,17 @@ class TunePhysics(SingleEnvWrapper):
                         stack.enter_context(replaced(inner, "_options", rest))
             if self._substeps > 1:
                 stack.enter_context(stepping.around("step", self._split_step))
-            if envs.uses_warp(self.env):
+            if self._traits.uses_warp:
                 stack.enter_context(stepping.around("make_data", self._make_data))
             yield
 
-    def _split_step(self, step: Callable[..., Any], model: Any, data: Any) -> Any:
+    def _split_step(self, step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
         model = model.tree_replace({"opt.timestep": model.opt.timestep / self._substeps})
         return jax.lax.scan(lambda d, _: (step(model, d), None), data, length=self._substeps)[0]
 
-    def _make_data(self, make_data: Callable[..., Any], model: Any, *args: Any, **kw: Any) -> Any:
+    def _make_data(
+        self, make_data: stepping.PhysicsFn, model: mujoco.MjModel, *args: Any, **kw: Any
+    ) -> mjx.Data:
         if kw.get("naconmax") is None and self._num_envs:
             kw["naconmax"] = self._num_envs * stepping.default_contacts_per_world(model)
         kw |= self._buffers
@@ -102,5 +107,5 @@ class TunePhysics(SingleEnvWrapper):
         return make_data(model, *args, **kw)
 
 
-def _given(**values: Any) -> dict[str, Any]:
+def _given(**values: int | str | None) -> Settings:
     return {name: value for name, value in values.items() if value is not None}

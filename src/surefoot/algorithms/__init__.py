@@ -1,0 +1,27 @@
+"""The algorithms, one file each. `base.py` has the interface that the training loop sees."""
+
+import importlib
+from typing import TYPE_CHECKING, NamedTuple
+
+from surefoot.core.errors import require_choice
+
+if TYPE_CHECKING:
+    from surefoot.algorithms.base import Algorithm
+
+
+class Entry(NamedTuple):
+    path: str  # "module:Class", so that listing the commands imports no JAX.
+    summary: str
+
+
+ALGORITHMS = {
+    "ppo": Entry("surefoot.algorithms.ppo:PPO", "Train with Brax's PPO."),
+    "apg": Entry("surefoot.algorithms.apg:APG", "Train with Brax's APG."),
+    "sac": Entry("surefoot.algorithms.sac:SAC", "Train with Brax's SAC."),
+}
+
+
+def named(name: str) -> "Algorithm":
+    require_choice("algorithm", name, ALGORITHMS)
+    module, _, cls = ALGORITHMS[name].path.partition(":")
+    return getattr(importlib.import_module(module), cls)()

@@ -1,0 +1,130 @@
+"""What the training loop, the checkpoints and the policies need of an algorithm."""
+
+import abc
+from collections.abc import Callable, Collection
+from typing import ClassVar, NamedTuple
+
+import jax
+from ml_collections import ConfigDict
+
+from surefoot.algorithms.networks import Networks, Params
+from surefoot.config import resolution, sizes
+from surefoot.config.schema import Schema
+from surefoot.core import nested
+from surefoot.core.env import Env, Shapes, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.nested import Settings
+from surefoot.core.trees import PyTree
+from surefoot.envs.objects import NO_OBJECTS, Objects
+
+Metrics = dict[str, jax.Array]
+
+
+class TrainState(NamedTuple):
+    """All that changes as a run trains. Every leaf leads with an axis over the local devices."""
+
+    learner: PyTree  # The parameters and the optimizer, the same on every device.
+    envs: State
+    keys: jax.Array
+    replay: PyTree = None
+
+
+class Budget(NamedTuple):
+    """How a config spends env steps."""
+
+    total_steps: int
+    steps_per_update: int
+    max_updates_per_epoch: int = 8  # A run can only report or stop between epochs.
+    warmup_steps: int = 0  # Taken once, before the first update.
+
+
+class Job(NamedTuple):
+    """What an algorithm starts from."""
+
+    env: Env  # Wrapped and batched.
+    config: ConfigDict
+    networks: Networks
+    obs_shapes: Shapes
+    seed: int
+    updates_per_epoch: int
+
+
+class Trainer(NamedTuple):
+    """An initial state, and the function that trains one epoch from a state and its step count.
+
+    The result must not depend on where the epochs divide the updates. It may donate the state.
+    """
+
+    state: TrainState
+    epoch: Callable[[TrainState, int], tuple[TrainState, Metrics]]
+
+
+class Algorithm(abc.ABC):
+    """It has no state of its own. `learner` below is one device's, without the device axis."""
+
+    schema: ClassVar[Schema]
+    budget_key: ClassVar[str]  # The key that makes a run longer.
+
+    def resolve(
+        self, given: Settings, own: Objects = NO_OBJECTS, trains: bool = True
+    ) -> ConfigDict:
+        """Returns the checked config. Sizes need only fit the devices if it `trains`."""
+        config = resolution.resolve(self.schema, given, own)
+        self.settle(config)
+        resolution.refuse_idle_keys(self.schema, config)
+        if trains:
+            if self.schema.needs.one_host and jax.process_count() > 1:
+                name = self.schema.algorithm.upper()
+                raise SurefootError(f"{name} runs on one host only. Start a single process.")
+            sizes.require_shared_evenly(config, "num_envs")
+            self.check_sizes(config)
+        return config
+
+    def stored(self, config: Settings) -> ConfigDict:
+        """Opens a checkpoint's config, with the keys that were added since at their defaults."""
+        opened = ConfigDict(nested.unflatten(self.schema.filled(config)))
+        self.settle(opened)
+        return opened
+
+    def settle(self, config: ConfigDict) -> None:  # noqa: B027
+        """Settles and checks the keys that depend on each other."""
+
+    def check_sizes(self, config: ConfigDict) -> None:  # noqa: B027
+        """Refuses batch sizes that do not fit each other or the devices."""
+
+    def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:  # noqa: B027
+        """Refuses settings that this single env cannot honour."""
+
+    @abc.abstractmethod
+    def budget(self, config: ConfigDict) -> Budget: ...
+
+    @abc.abstractmethod
+    def wrap_options(self, config: ConfigDict) -> Settings:
+        """Its own arguments of `wrap`, for the training envs, beside those that `needs` implies."""
+
+    @abc.abstractmethod
+    def make_networks(
+        self, config: ConfigDict, obs_shapes: Shapes, action_size: int
+    ) -> Networks: ...
+
+    @abc.abstractmethod
+    def blank_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
+        """The structure of `params`, for a checkpoint to fill."""
+
+    @abc.abstractmethod
+    def start(self, job: Job) -> Trainer: ...
+
+    @abc.abstractmethod
+    def params(self, learner: PyTree) -> Params: ...
+
+    @abc.abstractmethod
+    def with_params(self, job: Job, learner: PyTree, params: Params, step: int) -> PyTree:
+        """Puts parameters into a new learner, for a run that has taken `step` steps."""
+
+    def left_out_of_init_from(self, config: ConfigDict) -> Collection[str]:
+        """The entries of `params` that a new run does not take from another."""
+        return ()
+
+    def with_changes(self, config: ConfigDict, learner: PyTree, changed: Collection[str]) -> PyTree:
+        """Applies the `changed` keys of a resumed run whose old values live on in its learner."""
+        return learner

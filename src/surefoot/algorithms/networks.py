@@ -1,0 +1,167 @@
+"""What the algorithms' networks share: their keys, their inputs and how a policy acts."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+from brax.training import types
+from brax.training.acme import running_statistics
+from brax.training.acme.running_statistics import RunningStatisticsState
+from brax.training.distribution import ParametricDistribution
+from brax.training.networks import FeedForwardNetwork
+from ml_collections import ConfigDict
+
+from surefoot.config.schema import COUNT, POSITIVE, Key
+from surefoot.core.env import Observation, Shapes
+from surefoot.core.errors import SurefootError, one_line, suggest
+from surefoot.core.nested import Settings
+from surefoot.core.trees import PyTree, cast_floats
+
+Params = dict[str, PyTree]  # "normalizer" and "policy", and any other networks' parameters.
+
+ACTIVATIONS = ("elu", "relu", "sigmoid", "softplus", "swish", "tanh")  # `export` knows each.
+UNSQUASHED = ("network_factory.distribution_type", "normal")
+_INITIALIZERS = (
+    *(
+        f"{x}_{y}"
+        for x in ("lecun", "glorot", "xavier", "he", "kaiming")
+        for y in ("uniform", "normal")
+    ),
+    *("orthogonal", "variance_scaling", "uniform", "normal", "truncated_normal"),
+)
+POLICY_OBS_KEY = Key("state", "The entry of a dict observation that the policy reads.")
+DISTRIBUTION_KEYS = {
+    "distribution_type": Key("tanh_normal", "Of the actions.", ("tanh_normal", "normal")),
+    "noise_std_type": Key("scalar", "How `normal` learns its spread.", ("scalar", "log")),
+    "init_noise_std": Key(1.0, "The spread that `normal` starts with.", POSITIVE),
+    "state_dependent_std": Key(False, "Let the network give the spread.", only_with=UNSQUASHED),
+}
+
+
+class Networks(Protocol):
+    """The part of Brax's `PPONetworks` and its like that makes a policy."""
+
+    @property
+    def policy_network(self) -> FeedForwardNetwork: ...
+
+    @property
+    def parametric_action_distribution(self) -> ParametricDistribution: ...
+
+
+def section(keys: Mapping[str, Key]) -> dict[str, Key]:
+    """Puts keys under `network_factory`, where Playground's configs have them."""
+    return {
+        f"network_factory.{name}": dataclasses.replace(key, shapes_policy=True)
+        for name, key in keys.items()
+    }
+
+
+def layer_sizes(default: tuple[int, ...], whose: str) -> Key:
+    return Key(default, f"The hidden layers of {whose}.", COUNT)
+
+
+def activation(default: str) -> Key:
+    return Key(default, "Of the hidden layers.", ACTIVATIONS)
+
+
+def initializer_keys(
+    prefix: str, default: str | None, only_with: tuple[str, object] | None = None
+) -> dict[str, Key]:
+    meaning = f"The initializer of the {prefix.replace('_', ' ')}'s weights."
+    kind = None if default else str
+    return {
+        f"{prefix}_kernel_init_fn": Key(default, meaning, _INITIALIZERS, kind, only_with),
+        f"{prefix}_kernel_init_kwargs": Key(
+            {}, "Its arguments, such as scale.", only_with=only_with
+        ),
+    }
+
+
+def factory_arguments(config: ConfigDict) -> Settings:
+    """The `network_factory` section, as Brax's functions take it."""
+    arguments = config.network_factory.to_dict()
+    arguments["activation"] = getattr(jax.nn, arguments["activation"])
+    arguments["preprocess_observations_fn"] = _preprocessor(config)
+    for key in [key for key in arguments if key.endswith("_init_fn")]:
+        options = arguments.pop(key.replace("_fn", "_kwargs"))
+        arguments[key] = _initializer(key, arguments[key], options)
+    return arguments
+
+
+def shape_of(obs_shapes: Shapes, key: str, setting: str = "policy_obs_key") -> tuple[int]:
+    """Returns the shape of the observation that a network reads."""
+    if isinstance(obs_shapes, Mapping) and key not in obs_shapes:
+        raise SurefootError(
+            f"network_factory.{setting} is {key!r}, but the env's observation has the keys "
+            f"{', '.join(obs_shapes)}. {suggest(key, obs_shapes)}"
+        )
+    shape = obs_shapes[key] if isinstance(obs_shapes, Mapping) else obs_shapes
+    if len(shape) != 1:
+        raise SurefootError(
+            f"The networks take a flat observation; got shape {tuple(shape)}. Flatten it first."
+        )
+    return (shape[0],)
+
+
+def entry_of(obs: Observation, key: str) -> jax.Array:
+    return obs[key] if isinstance(obs, Mapping) else obs
+
+
+def policy_params(params: Params, obs_key: str) -> Params:
+    """The policy's parameters, and the normalizer of the one observation that it reads."""
+    normalizer = params["normalizer"]
+    if isinstance(normalizer.mean, Mapping):
+        parts = ("mean", "std", "summed_variance")
+        normalizer = normalizer.replace(**{x: getattr(normalizer, x)[obs_key] for x in parts})
+    return {"normalizer": normalizer, "policy": params["policy"]}
+
+
+def act(networks: Networks, params: Params, obs: jax.Array, key: jax.Array | None) -> jax.Array:
+    """Takes `policy_params`. Without a key, the action is deterministic."""
+    output = networks.policy_network.apply(params["normalizer"], params["policy"], obs)
+    distribution = networks.parametric_action_distribution
+    return distribution.mode(output) if key is None else distribution.sample(output, key)
+
+
+def blank_normalizer(
+    obs_shapes: Shapes, std_eps: float = 0.0, mode: str = "welford"
+) -> RunningStatisticsState:
+    obs = jax.tree.map(
+        lambda shape: jax.ShapeDtypeStruct(tuple(shape[-1:]), jnp.float32),
+        obs_shapes,
+        is_leaf=lambda node: not isinstance(node, Mapping),
+    )
+    return running_statistics.init_state(obs, std_eps=std_eps, mode=mode)
+
+
+def blank_params(network: FeedForwardNetwork) -> PyTree:
+    """The shapes of a network's parameters."""
+    return jax.eval_shape(network.init, jax.random.PRNGKey(0))
+
+
+def _preprocessor(config: ConfigDict) -> Callable[[jax.Array, PyTree], jax.Array]:
+    normalize = types.identity_observation_preprocessor
+    if config.normalize_observations:
+        normalize = running_statistics.normalize
+    # In x64 mode the normalizer is float64, and would turn the whole network float64.
+    return lambda obs, statistics: cast_floats(normalize(obs, statistics), jnp.float32)
+
+
+def _initializer(key: str, name: str | None, options: Settings) -> Callable[..., object] | None:
+    if name is None:
+        if options:
+            raise SurefootError(f"Set network_factory.{key}, which its arguments are for.")
+        return None
+    try:
+        initializer = getattr(jax.nn.initializers, name)(**options)
+        jax.eval_shape(functools.partial(initializer, shape=(2, 2)), jax.random.PRNGKey(0))
+    except (TypeError, ValueError) as error:
+        raise SurefootError(
+            f"network_factory.{key}={name} does not take {options} ({one_line(error)}). See "
+            f"jax.nn.initializers.{name}."
+        ) from error
+    # Already bound, because Brax's SAC passes the arguments as one positional dict.
+    return lambda *_: initializer

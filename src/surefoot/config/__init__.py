@@ -1,0 +1,1 @@
+"""Config keys, where their values come from, and how they are checked."""

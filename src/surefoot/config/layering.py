@@ -1,0 +1,92 @@
+"""Lays new settings, and the objects that a program hands over, on top of a run's own."""
+
+import json
+import os
+
+from surefoot.config.sources import parsed
+from surefoot.core import nested
+from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.errors import SurefootError
+from surefoot.core.nested import Settings
+from surefoot.envs import objects
+from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.upstream import envs
+
+_BUILT_IN_TO_AN_ENV = ("env", "impl", "placeholder_meshes", "assets", "env_overrides")
+_DEFAULTS = (("impl", "auto"), ("placeholder_meshes", False), ("assets", None))
+
+
+def from_python(
+    env: Env | None,
+    eval_env: Env | str | None,
+    randomization_fn: RandomizationFn | str | None,
+    settings: Settings,
+) -> tuple[Settings, Objects]:
+    """Sorts the arguments of `fit` or `evaluate` into dotted settings and objects."""
+    flat = nested.flatten(settings)
+    flat = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
+    if isinstance(eval_env, str):
+        flat["eval_env"], eval_env = eval_env, None
+    if isinstance(randomization_fn, str):
+        flat["randomization_fn"], randomization_fn = randomization_fn, None
+    for name, value in (("env", env), ("eval_env", eval_env)):
+        if value is not None:
+            objects.require_single_env(name, value)
+    if not (randomization_fn is None or callable(randomization_fn)):
+        raise SurefootError(
+            f"randomization_fn must be a function of `model` and `rng`; got {randomization_fn!r}."
+        )
+    return flat, Objects(env, eval_env, randomization_fn)
+
+
+def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Settings:
+    given = dict(given)
+    if own.env is not None:
+        described = _described(own.env)
+        _refuse_changes_to(described, given, own.env)
+        stored = {k: v for k, v in stored.items() if not _is_built_in(k)}
+        given |= described
+    if own.eval_env is not None:
+        given["eval_env"] = objects.env_label(own.eval_env)
+    if own.randomization_fn is not None:
+        given["randomization_fn"] = objects.label(own.randomization_fn)
+    is_new = parsed(given.get("randomization_fn")) not in (None, stored.get("randomization_fn"))
+    if is_new and "randomization" not in given and stored.get("randomization") == "off":
+        given["randomization"] = "auto"
+    if own.randomization_fn is not None and given.get("randomization") == "off":
+        raise SurefootError('randomization="off" would never call randomization_fn. Remove one.')
+    return stored | given
+
+
+def _described(env: Env) -> Settings:
+    """The keys that say what an env object is."""
+    recipe = objects.loaded_recipe(env)
+    described: Settings = {"env": objects.env_label(env), "impl": envs.impl_of(env)}
+    if recipe is None:
+        return described
+    described |= {"placeholder_meshes": recipe["placeholder_meshes"], "assets": recipe["assets"]}
+    overrides = nested.flatten(recipe["overrides"], "env_overrides.")
+    if objects.is_as_loaded(env) and _is_json(overrides):
+        return described | overrides | {"env": recipe["env"]}
+    return described
+
+
+def _refuse_changes_to(described: Settings, given: Settings, env: Env) -> None:
+    for key, value in given.items():
+        if _is_built_in(key) and (key, value) not in (*_DEFAULTS, *described.items()):
+            raise SurefootError(
+                f"{key}={value!r} cannot be applied to a {type(env).__name__} that is already "
+                "built. Build the env with that setting, or give its name instead of the object."
+            )
+
+
+def _is_built_in(key: str) -> bool:
+    return key.partition(".")[0] in _BUILT_IN_TO_AN_ENV
+
+
+def _is_json(value: object) -> bool:
+    try:
+        json.dumps(value)
+    except TypeError:
+        return False
+    return True

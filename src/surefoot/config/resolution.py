@@ -1,0 +1,153 @@
+"""Resolves a config from its layers, and checks it before anything compiles."""
+
+import json
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from surefoot.config.schema import Schema
+from surefoot.core import nested
+from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.nested import Settings
+from surefoot.core.python_files import found_path
+from surefoot.envs import loading, objects, randomizer, user_files
+from surefoot.envs.catalogue import look_up
+from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.physics.precision import require_possible
+from surefoot.upstream import envs, playground
+
+# Playground resets every env between epochs to make up for its cached starts. Ours are fresh, and
+# that would wipe kept state. The episode length is left to the env, so that overrides reach it.
+_NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
+
+
+def resolve(schema: Schema, given: Settings, own: Objects = NO_OBJECTS) -> ConfigDict:
+    """Lays the user's dotted settings over Playground's tuned ones and the defaults."""
+    given = schema.grouped(given)
+    if (written_for := given.pop("algorithm", schema.algorithm)) != schema.algorithm:
+        raise SurefootError(f"This config is for {written_for}. Run `surefoot {written_for}`.")
+    if "num_resets_per_eval" not in schema.keys and given.get("num_resets_per_eval") in (0, "0"):
+        del given["num_resets_per_eval"]  # No resets is what this algorithm does anyway.
+
+    given = _tuned(schema, given, own) | given
+    values = schema.defaults | {name: _checked(schema, name, x) for name, x in given.items()}
+    if not values["env"]:
+        raise SurefootError("The config names no env. Set `env`; `surefoot envs` lists them.")
+    _check_env_overrides(values["env_overrides"])
+
+    config = ConfigDict(nested.unflatten(values) | {"algorithm": schema.algorithm})
+    _settle_backend(config, schema)
+    _settle_paths(config)
+    _settle_randomization(config, own)
+    return config.lock()
+
+
+def refuse_idle_keys(schema: Schema, config: ConfigDict) -> None:
+    """Refuses a key that was set, and that would do nothing without another."""
+    values = schema.filled(config.to_dict())
+    for name, key in schema.keys.items():
+        if key.only_with and values[name] != key.default:
+            other, needed = key.only_with
+            if values[other] != needed:
+                raise SurefootError(
+                    f"{name} does nothing with {other}={values[other]}. Set {other}={needed}, or "
+                    f"leave {name} at {key.default}."
+                )
+
+
+def settle_from_env(config: ConfigDict, env: Env) -> None:
+    """Fills in the keys that are left to the env."""
+    own = envs.config_of(env)
+    config.impl = envs.impl_of(env)
+    config.episode_length = config.episode_length or int(own.get("episode_length", 1000))
+    config.train_episode_length = config.train_episode_length or config.episode_length
+    config.action_repeat = config.action_repeat or int(own.get("action_repeat", 1))
+
+
+def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
+    if own.randomization_fn is not None:
+        return own.randomization_fn
+    if config.randomization_fn:
+        objects.refuse(config.randomization_fn, "randomization_fn")
+        return user_files.find_class(config.randomization_fn)
+    if own.env is None:
+        return randomizer(config.env, config.assets)
+    if name := objects.loaded_name(own.env):
+        return randomizer(name, config.assets)
+    return getattr(own.env, "domain_randomize", None)
+
+
+def _tuned(schema: Schema, given: Settings, own: Objects) -> Settings:
+    name = given.get("env") if own.env is None else objects.loaded_name(own.env)
+    skipped = {*_NOT_TAKEN_FROM_PLAYGROUND}
+    if own.env is not None or "action_repeat" in given["env_overrides"]:
+        skipped.add("action_repeat")
+    tuned = nested.flatten(playground.tuned(schema.algorithm, str(name)))
+    return {key: value for key, value in tuned.items() if key not in skipped}
+
+
+def _checked(schema: Schema, name: str, value: Any) -> Any:
+    if name in schema.keys:
+        key = schema.keys[name]
+        return _storable(name, value) if isinstance(key.default, dict) else key.checked(name, value)
+    if name in schema.not_keys:
+        raise SurefootError(f"Remove {name}: {schema.not_keys[name]}.")
+    if inner := [key for key in schema.keys if key.startswith(f"{name}.")]:
+        raise SurefootError(f"{name} is a section; got {value!r}. Set keys in it, like {inner[0]}.")
+    choices = list(schema.keys)
+    if "." in name and name.split(".")[0] not in {key.split(".")[0] for key in choices}:
+        choices.append(f"env_overrides.{name.partition('.')[2]}")
+    raise SurefootError(f"The config has no key {name!r}. {suggest(name, choices)}")
+
+
+def _storable(name: str, entries: Settings) -> Settings:
+    for key, value in nested.flatten(entries).items():
+        try:
+            json.dumps(value)
+        except TypeError as error:
+            raise SurefootError(
+                f"{name}.{key} must be a number, text or a list, so that config.json can hold it; "
+                f"got {value!r}."
+            ) from error
+    return entries
+
+
+def _check_env_overrides(overrides: Settings) -> None:
+    """The rest of their keys are checked when the env is loaded."""
+    for key in ("impl", "placeholder_meshes", "assets", "num_envs", "name"):
+        if key in overrides:
+            top_level = "env" if key == "name" else key
+            raise SurefootError(f"Set {top_level} at the top of the config, not in env_overrides.")
+
+
+def _settle_backend(config: ConfigDict, schema: Schema) -> None:
+    if config.impl == "auto":
+        needs_jax = schema.needs.gradients or config.precision == "float64"
+        is_brax = not user_files.is_file_name(config.env) and look_up(config.env).suite == "brax"
+        config.impl = "jax" if needs_jax or is_brax else loading.default_impl()
+    require_possible(config.precision, config.impl)
+    if schema.needs.gradients and config.impl == "warp":
+        name = schema.algorithm.upper()
+        raise SurefootError(f'{name} needs gradients, and Warp has none. Use impl="jax".')
+
+
+def _settle_paths(config: ConfigDict) -> None:
+    """So that the run opens from any working folder."""
+    for key in ("env", "eval_env", "randomization_fn"):
+        config[key] = config[key] and user_files.absolute_name(config[key])
+    for key in ("assets", "init_from"):
+        config[key] = config[key] and str(found_path(config[key]).absolute())
+
+
+def _settle_randomization(config: ConfigDict, own: Objects) -> None:
+    if config.randomization == "off":
+        return
+    has_randomizer = randomizer_of(config, own) is not None
+    if config.randomization == "auto":
+        config.randomization = "episode" if has_randomizer else "off"
+    elif not has_randomizer:
+        raise SurefootError(
+            f"{config.env} has no randomizer. Set randomization=off, or give your env's class a "
+            "static method `domain_randomize(model, rng)`."
+        )

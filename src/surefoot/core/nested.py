@@ -1,0 +1,52 @@
+"""Dotted keys over nested mappings, and values that must fit a default's type."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from surefoot.core.errors import SurefootError
+
+Settings = dict[str, Any]  # Config values by key, each of the type that its key takes.
+
+
+def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Turns `{"a": {"b": 1}}`, or the same as a `ConfigDict`, into `{"a.b": 1}`."""
+    flat: Settings = {}
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) or hasattr(value, "to_dict"):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def unflatten(flat: Mapping[str, Any]) -> Settings:
+    nested: Settings = {}
+    for key, value in flat.items():
+        *parents, name = key.split(".")
+        level = nested
+        for parent in parents:
+            level = level.setdefault(parent, {})
+        level[name] = value
+    return nested
+
+
+def fitted(key: str, value: Any, example: Any) -> Any:
+    """Converts `value` to the type of `example` where nothing is lost, and refuses it otherwise."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if isinstance(example, bool):
+        kind, fits = "true or false", value in (True, False)
+    elif isinstance(example, numbers.Integral):
+        kind, fits = "a whole number", is_number and float(value).is_integer()
+    elif isinstance(example, numbers.Real):
+        kind, fits = "a number", is_number and value == value
+    elif isinstance(example, str):
+        kind, fits = "text", isinstance(value, str)
+    elif isinstance(example, list | tuple):
+        value = [value] if is_number or isinstance(value, str) else value
+        kind, fits = "a list", isinstance(value, list | tuple)
+    else:
+        return value
+    if not fits:
+        raise SurefootError(f"{key} must be {kind}; got {value!r}.")
+    return type(example)(value)

@@ -1,0 +1,25 @@
+"""The plain data from which an env is built again, as a run or a fault record holds it."""
+
+from typing import TypedDict
+
+from surefoot.core.nested import Settings
+
+
+class Additions(TypedDict, total=False):
+    """What a config puts around an env."""
+
+    physics: Settings  # The arguments of `TunePhysics`.
+    inject: Settings  # Those of `InjectFaults`.
+    num_envs: int | None
+    largest_batch: int | None
+
+
+class Recipe(Additions, total=False):
+    env: str | None  # None for a class in a script or a notebook.
+    impl: str | None
+    placeholder_meshes: bool
+    assets: str | None
+    overrides: Settings
+    unknown_wrappers: list[str]  # The user's own, which cannot be built again.
+    is_guess: bool  # Only the env's class is known, not what its constructor was given.
+    added_by_config: Additions

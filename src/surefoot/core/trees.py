@@ -1,0 +1,42 @@
+"""Pytrees: the names and the dtypes of their leaves."""
+
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+PyTree: TypeAlias = Any  # JAX has no static type for one.
+T = TypeVar("T")
+
+
+def path_name(path: jax.tree_util.KeyPath, separator: str = "/") -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=separator)
+
+
+def named_leaves(tree: PyTree, separator: str = "/") -> dict[str, jax.Array]:
+    """Under the names that records, checkpoints and randomized models use."""
+    return {path_name(path, separator): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def is_float(leaf: ArrayLike) -> bool:
+    return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
+
+
+def cast_floats(tree: T, dtype: DTypeLike) -> T:
+    return jax.tree.map(lambda x: jnp.asarray(x, dtype) if is_float(x) else x, tree)
+
+
+def is_key(leaf: jax.Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def storable(leaf: jax.Array) -> jax.Array:
+    """Turns a typed random key into its bits, which NumPy can hold."""
+    return jax.random.key_data(leaf) if is_key(leaf) else leaf
+
+
+def from_storable(value: ArrayLike, like: jax.Array) -> jax.Array:
+    if is_key(like):
+        return jax.random.wrap_key_data(jnp.asarray(value), impl=jax.random.key_impl(like))
+    return jnp.asarray(value, like.dtype)

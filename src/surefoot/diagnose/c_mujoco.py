@@ -1,0 +1,148 @@
+"""Replays physics steps in C MuJoCo, and writes a fault's state for its viewer."""
+
+import contextlib
+import copy
+import gzip
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import mujoco
+import numpy as np
+from mujoco_playground import MjxEnv
+
+from surefoot.core.env import Env
+from surefoot.core.errors import SurefootError, one_line
+from surefoot.diagnose.stages import Substep
+from surefoot.faults.detection import Bounds
+from surefoot.faults.recorder import INPUT_FIELDS
+from surefoot.faults.records import FaultRecord, read_record
+from surefoot.upstream import envs
+
+OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
+_SET_BY_THE_ENV = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat")
+_KEY_FIELDS = {"qpos": "qpos", "qvel": "qvel", "act": "act", "ctrl": "ctrl"}
+_KEY_FIELDS |= {"mpos": "mocap_pos", "mquat": "mocap_quat"}
+
+
+def with_recorded_parameters(model: mujoco.MjModel, record: FaultRecord) -> mujoco.MjModel:
+    model = copy.copy(model)
+    for name, value in record.group("info/randomized").items():
+        section, _, field = name.rpartition(".")
+        owner = model.opt if section == "opt" else model
+        if np.size(getattr(owner, field, ())) == value.size:
+            setattr(owner, field, value.reshape(np.shape(getattr(owner, field))))
+    return model
+
+
+def is_healthy(model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds) -> bool:
+    """Runs the same substeps, from the same state and with the same controls."""
+    model = copy.copy(model)
+    data = mujoco.MjData(model)
+    with _without_warnings():
+        for number, (options, before, _) in enumerate(substeps):
+            for name in OPTIONS:
+                setattr(model.opt, name, options[name].item())
+            _set(data, before, _SET_BY_THE_ENV if number else INPUT_FIELDS)
+            mujoco.mj_step(model, data)
+            fields = ("qpos", "qvel", "qacc", "act", "sensordata")
+            within = all((np.abs(getattr(data, x)) <= getattr(bounds, x)).all() for x in fields)
+            if data.warning.number.any() or not within:  # MuJoCo warns, and then resets itself.
+                return False
+    return True
+
+
+def view(path: Path) -> None:
+    """Opens a record's last healthy state in MuJoCo's viewer."""
+    from mujoco import viewer
+
+    if sys.platform == "linux" and not {"DISPLAY", "WAYLAND_DISPLAY"} & set(os.environ):
+        raise SurefootError("--view needs a display. Copy the saved files to a machine with one.")
+    record = read_record(path)
+    model = with_recorded_parameters(saved_model(record), record)
+    data = mujoco.MjData(model)
+    _set(data, record.group("physics"), INPUT_FIELDS)
+    viewer.launch(model, data)
+
+
+def saved_model(record: FaultRecord) -> mujoco.MjModel:
+    if record.header.model is None:
+        raise SurefootError(f"{record.path} comes from an env with no MuJoCo model.")
+    path = record.path.with_name(record.header.model)
+    try:
+        with tempfile.TemporaryDirectory() as folder, _without_warnings():
+            Path(folder, "model.mjb").write_bytes(gzip.decompress(path.read_bytes()))
+            return mujoco.MjModel.from_binary_path(f"{folder}/model.mjb")
+    except (EOFError, OSError, ValueError) as error:
+        raise SurefootError(
+            f"Cannot load {path} ({one_line(error)}). It must lie beside its record, and needs "
+            f"MuJoCo {record.header.versions['mujoco']}."
+        ) from error
+
+
+def save_for_viewer(model: mujoco.MjModel, env: Env, record: FaultRecord) -> Path:
+    """Writes the model with the state as its keyframe "fault", or else just that keyframe's XML."""
+    physics = record.group("physics")
+    state = {key: physics[name].ravel() for key, name in _KEY_FIELDS.items() if name in physics}
+    keyed = _with_spare_keyframe(model, env)
+    if keyed is None:
+        values = " ".join(f'{k}="{" ".join(map(repr, v.tolist()))}"' for k, v in state.items())
+        path = record.path.with_suffix(".xml")
+        path.write_text(f'<mujoco><keyframe><key name="fault" {values}/></keyframe></mujoco>\n')
+        return path
+    for key, value in state.items():
+        getattr(keyed, f"key_{key}")[keyed.key("fault").id] = value
+    path = record.path.with_suffix(".mjb")
+    mujoco.mj_saveModel(keyed, str(path))
+    return path
+
+
+def _with_spare_keyframe(model: mujoco.MjModel, env: MjxEnv) -> mujoco.MjModel | None:
+    """A compiled model cannot grow, so this compiles the env's XML again and copies the values."""
+    try:
+        assets = envs.assets_of(env)
+        if assets:
+            spec = mujoco.MjSpec.from_string(Path(env.xml_path).read_text(), assets=assets)
+        else:
+            spec = mujoco.MjSpec.from_file(env.xml_path)
+        spec.add_key(name="fault")
+        keyed = spec.compile()
+    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
+        return None
+    if (keyed.nq, keyed.nbody, keyed.ngeom) != (model.nq, model.nbody, model.ngeom):
+        return None
+    for name in _float_arrays(model):
+        if getattr(model, name).shape == getattr(keyed, name).shape:
+            getattr(keyed, name)[...] = getattr(model, name)
+    for name in (*OPTIONS, "gravity"):
+        setattr(keyed.opt, name, getattr(model.opt, name))
+    return keyed
+
+
+def are_alike(first: mujoco.MjModel, second: mujoco.MjModel) -> bool:
+    pairs = [(getattr(first, name), getattr(second, name)) for name in _float_arrays(first)]
+    pairs += [(getattr(first.opt, name), getattr(second.opt, name)) for name in OPTIONS]
+    return all(np.shape(a) == np.shape(b) and np.allclose(a, b, atol=1e-6) for a, b in pairs)
+
+
+def _float_arrays(model: mujoco.MjModel) -> list[str]:
+    values = {name: getattr(model, name) for name in dir(model)}
+    return [name for name, x in values.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+
+
+def _set(data: mujoco.MjData, fields: dict[str, np.ndarray], names: tuple[str, ...]) -> None:
+    for name in set(names) & set(fields):
+        setattr(data, name, fields[name])
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """MuJoCo would print them, and write MUJOCO_LOG.TXT into the working folder."""
+    previous = mujoco.get_mju_user_warning()
+    mujoco.set_mju_user_warning(lambda _message: None)
+    try:
+        yield
+    finally:
+        mujoco.set_mju_user_warning(previous)

@@ -1,0 +1,141 @@
+"""What counts as a fault."""
+
+import dataclasses
+import enum
+import functools
+import operator
+from typing import SupportsInt
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from mujoco import mjx
+
+from surefoot.core.env import State
+from surefoot.core.errors import SurefootError, require_positive
+from surefoot.core.info import TIME_OUT
+from surefoot.core.state import physics_of, without
+from surefoot.core.trees import PyTree, is_float
+from surefoot.physics.worlds import per_world
+from surefoot.upstream.traits import Traits
+
+
+class Fault(enum.IntFlag):
+    """The bits of `info["fault"]`. A bad value spreads, so several are often set at once."""
+
+    ACTION = 1 << 0
+    QPOS = 1 << 1
+    QVEL = 1 << 2
+    QACC = 1 << 3
+    QACC_WARMSTART = 1 << 4
+    ACT = 1 << 5
+    SENSORDATA = 1 << 6
+    OBS = 1 << 7
+    REWARD = 1 << 8
+    METRICS = 1 << 9
+    INFO = 1 << 10
+    DONE = 1 << 11
+    CTRL = 1 << 12
+    STATE = 1 << 13  # Any other physics state, such as mocap poses.
+    RESET = 1 << 14  # The bad value came from reset; the other bits say where it was.
+    OVERFLOW = 1 << 15  # Only with `end_on_overflow`.
+
+    @classmethod
+    def names(cls, mask: SupportsInt) -> list[str]:
+        """Returns the sources in one env's mask, such as `["qpos", "obs"]`."""
+        return [str(flag.name).lower() for flag in cls(int(mask))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """The largest magnitudes that count as healthy. With `inf`, any finite value does."""
+
+    action: float = 1e6
+    qpos: float = 1e6
+    qvel: float = 1e6
+    qacc: float = 1e10  # MuJoCo's own limit. It also bounds `qacc_warmstart`.
+    act: float = 1e6
+    sensordata: float = 1e10
+    state: float = 1e10  # `ctrl`, mocap poses, and physics state that is not an `mjx.Data`.
+    obs: float = 1e6
+    reward: float = 1e6
+    metrics: float = 1e10
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            require_positive(f"bounds.{name}", value)
+
+    def of(self, source: Fault) -> float:
+        name = "qacc" if source == Fault.QACC_WARMSTART else str(source.name).lower()
+        return getattr(self, name, self.state)
+
+
+def checked_bounds(bounds: Bounds | None) -> Bounds:
+    if bounds is not None and not isinstance(bounds, Bounds):
+        raise SurefootError(f"bounds must be like surefoot.Bounds(qvel=1e3); got {bounds!r}.")
+    return bounds or Bounds()
+
+
+_PHYSICS_SOURCES = {
+    "qpos": Fault.QPOS,
+    "qvel": Fault.QVEL,
+    "qacc": Fault.QACC,
+    "qacc_warmstart": Fault.QACC_WARMSTART,
+    "act": Fault.ACT,
+    "sensordata": Fault.SENSORDATA,
+    "ctrl": Fault.CTRL,
+    "time": Fault.STATE,
+    "mocap_pos": Fault.STATE,
+    "mocap_quat": Fault.STATE,
+    "userdata": Fault.STATE,
+}
+
+
+def representable(bound: float, leaf: ArrayLike) -> float:
+    """Caps a bound at the leaf's largest finite value, so that infinity is always beyond it."""
+    return min(bound, float(jnp.finfo(jax.typeof(leaf).dtype).max))
+
+
+def unhealthy(values: np.ndarray, bound: float) -> np.ndarray:
+    """Marks each NaN, and each value beyond `bound`, in an array on the host."""
+    return ~(abs(values) <= representable(bound, values))
+
+
+def flag(source: Fault, value: PyTree, bounds: Bounds) -> jax.Array:
+    """Returns `source` if `value`, a pytree of one env, holds a bad number, and otherwise 0."""
+
+    def is_bad(leaf: jax.Array) -> jax.Array:
+        if source == Fault.INFO:  # Envs keep infinities and large numbers there on purpose.
+            return jnp.isnan(leaf).any()
+        return ~(jnp.abs(leaf) <= representable(bounds.of(source), leaf)).all()
+
+    leaves = [leaf for leaf in jax.tree.leaves(per_world(value)) if is_float(leaf)]
+    bad = functools.reduce(operator.or_, map(is_bad, leaves), False)
+    return jnp.where(bad, jnp.int32(source), jnp.int32(0))
+
+
+def watched(state: State, traits: Traits) -> list[tuple[Fault, str, PyTree]]:
+    """Lists the source, the name and the value of everything in a state that is checked."""
+    physics = physics_of(state)
+    if isinstance(physics, mjx.Data):  # A bad value in any other input shows in one of these.
+        fields = [(name, getattr(physics, name)) for name in _PHYSICS_SOURCES]
+    else:
+        fields = [
+            (jax.tree_util.keystr(path[-1:], simple=True) or "data", leaf)
+            for path, leaf in jax.tree.leaves_with_path(per_world(physics))
+        ]
+    return [
+        *((_PHYSICS_SOURCES.get(name, Fault.STATE), name, value) for name, value in fields),
+        (Fault.OBS, "obs", state.obs),
+        (Fault.REWARD, "reward", state.reward),
+        (Fault.DONE, "done", state.done),
+        (Fault.METRICS, "metrics", state.metrics),
+        (Fault.INFO, "info", without(state.info, traits.outliving_reset - {TIME_OUT.name})),
+    ]
+
+
+def find_faults(state: State, traits: Traits, bounds: Bounds) -> jax.Array:
+    """Returns the `Fault` mask of one env's state."""
+    flags = (flag(source, value, bounds) for source, _, value in watched(state, traits))
+    return functools.reduce(operator.or_, flags)

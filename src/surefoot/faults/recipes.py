@@ -1,0 +1,48 @@
+"""Works out how an env was built, so that a fault's replay can build it again."""
+
+import contextlib
+import inspect
+from pathlib import Path
+
+from mujoco import mjx
+
+from surefoot.core.env import Env
+from surefoot.core.nested import Settings
+from surefoot.core.recipe import Recipe
+from surefoot.core.state import without
+from surefoot.upstream import envs
+
+
+def recipe_of(env: Env) -> Recipe:
+    """Says how to build the env again, and lists the user's wrappers, which cannot be rebuilt."""
+    recipe: Recipe = {}
+    skipped: list[str] = []
+    for layer in envs.layers(env):
+        if own := vars(layer).get("surefoot_recipe"):
+            physics = _nested(recipe.get("physics", {}), own.get("physics", {}))
+            recipe |= own | ({"physics": physics} if physics else {})
+            if "env" in own:
+                return recipe | {"unknown_wrappers": skipped}
+        elif not envs.is_builtin(layer):
+            skipped.append(type(layer).__name__)
+    base, model = envs.innermost(env), envs.model_of(env)
+    source = None
+    # Importing the main script to get at its class would start the training again.
+    if type(base).__module__ != "__main__":
+        with contextlib.suppress(TypeError, OSError):
+            source = f"{Path(inspect.getfile(type(base))).absolute()}:{type(base).__qualname__}"
+    config = envs.config_of(env)
+    return recipe | {
+        "env": source,
+        "impl": model.impl.value if isinstance(model, mjx.Model) else None,
+        "overrides": without(config.to_dict(), {"impl"}) if hasattr(config, "to_dict") else {},
+        "unknown_wrappers": skipped[:-1],
+        "is_guess": True,
+    }
+
+
+def _nested(outer: Settings, inner: Settings) -> Settings:
+    """The settings of one `TunePhysics` that acts as these two do, one around the other."""
+    if "substeps" in outer and "substeps" in inner:
+        outer = outer | {"substeps": outer["substeps"] * inner["substeps"]}
+    return inner | outer

@@ -1,0 +1,175 @@
+"""Decides what to save about a fault, and saves it."""
+
+import dataclasses
+import gzip
+import hashlib
+import os
+import threading
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from mujoco import mjx
+
+from surefoot.core import storage
+from surefoot.core.env import Env, Info, State
+from surefoot.core.errors import SurefootWarning, one_line, require_count
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.nested import Settings
+from surefoot.core.state import physics_of, without
+from surefoot.core.trees import PyTree, named_leaves, storable
+from surefoot.faults import records
+from surefoot.faults.recipes import recipe_of
+from surefoot.physics.buffers import Demand
+from surefoot.physics.worlds import per_world
+from surefoot.upstream import envs, xla
+from surefoot.upstream.traits import Traits
+
+# MuJoCo computes every other field of `Data` from these.
+INPUT_FIELDS = (
+    "time",
+    "qpos",
+    "qvel",
+    "act",
+    "qacc_warmstart",
+    "ctrl",
+    "qfrc_applied",
+    "xfrc_applied",
+    "eq_active",
+    "mocap_pos",
+    "mocap_quat",
+    "userdata",
+)
+START_KEY = InfoKey("start_key", Lifetime.EPISODE, identifies_start=True)
+HISTORY = InfoKey("fault_history", Lifetime.EPISODE)
+_SAVING = threading.Lock()
+
+
+class FaultRecorder:
+    """Saves fault records for `surefoot explain`. Pass it to `wrap` as `record_faults`.
+
+    Args:
+        folder: where the records go. It is made at the first fault.
+        limit: the most records that the folder may hold. One of them can be a mere overflow.
+        history: how many earlier steps' positions, velocities and actions to include.
+    """
+
+    INFO_KEYS = (START_KEY.name, HISTORY.name)
+    PER_STEP = 4
+
+    def __init__(self, folder: str | os.PathLike[str], limit: int = 10, history: int = 0) -> None:
+        require_count("limit", limit, minimum=0)
+        require_count("history", history, minimum=0)
+        self.folder = Path(folder).absolute()
+        self._history = history
+        self._limit = self._room = limit
+        self._has_overflow = False
+
+    def begin(self, state: State, rng: jax.Array, env: Env) -> Info:
+        """The `info` entries that a start needs for its records."""
+        entries = {"start_key": jnp.copy(storable(rng))}
+        if self._history:
+            action = jnp.zeros((len(rng), env.action_size), state.reward.dtype)
+            entries["fault_history"] = jax.tree.map(
+                lambda x: jnp.zeros((len(x), self._history, *x.shape[1:]), x.dtype),
+                _frame(state, action),
+            )
+        return entries
+
+    def advance(self, state: State, action: jax.Array) -> Info:
+        entries = {"start_key": state.info["start_key"]}
+        if self._history:
+            entries["fault_history"] = jax.tree.map(
+                lambda past, now: jnp.concatenate([past[:, 1:], now[:, None]], 1, past.dtype),
+                state.info["fault_history"],
+                _frame(state, action),
+            )
+        return entries
+
+    def evidence(
+        self, state: State, action: jax.Array, after: State, traits: Traits | None = None
+    ) -> dict[str, jax.Array]:
+        """Every env's inputs to a step, by name."""
+        tree = replay_inputs(state, traits or Traits()) | {
+            "action": action,
+            "applied_ctrl": getattr(physics_of(after), "ctrl", None),
+            "steps": state.info.get("steps"),
+            "history": state.info.get("fault_history"),
+        }
+        return {name: storable(leaf) for name, leaf in named_leaves(per_world(tree)).items()}
+
+    def save(
+        self, env: Env, settings: Settings, report: dict[str, PyTree], demand: Demand | None
+    ) -> None:
+        with _SAVING:
+            if self._room > 0:  # Brax wraps an env twice, so two recorders may share the folder.
+                self._room = self._limit - len(list(self.folder.glob(records.PATTERN)))
+            for row, index in enumerate(report["index"]):
+                fault, overflow = int(report["fault"][index]), int(report["overflow"][index])
+                if self._room <= 0 or not (fault or (overflow and not self._has_overflow)):
+                    continue
+                self._room -= 1
+                self._has_overflow |= bool(overflow)
+                header = records.RecordHeader(
+                    fault=fault,
+                    overflow=overflow,
+                    env_index=int(index),
+                    num_envs=len(report["fault"]),
+                    demand=demand,
+                    recipe=recipe_of(env),
+                    settings=settings,
+                    device=jax.local_devices()[0].device_kind,
+                    tf32=xla.has_tf32(jax.local_devices()[0]),
+                    substeps=envs.substeps_of(env),
+                    versions=storage.versions(),
+                    model=None,
+                )
+                self._write(env, header, {k: v[row] for k, v in report["evidence"].items()})
+
+    def _write(self, env: Env, header: records.RecordHeader, arrays: dict[str, np.ndarray]) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            header = dataclasses.replace(header, model=self._saved_model(env))
+            records.write_record(self.folder, header, arrays)
+        except OSError as error:  # An exception here would take the training run down with it.
+            self._room = 0
+            message = f"Cannot save fault records in {self.folder}: {one_line(error)}"
+            warnings.warn(message, SurefootWarning, stacklevel=1)
+
+    def _saved_model(self, env: Env) -> str | None:
+        model = envs.mj_model_of(env)
+        if not isinstance(model, mujoco.MjModel):
+            return None
+        name, contents = model_file(model)
+        path = self.folder / name
+        if not path.exists():
+            storage.write_atomically(path, gzip.compress(contents, compresslevel=3))
+        return path.name
+
+
+def model_file(model: mujoco.MjModel) -> tuple[str, bytes]:
+    """Returns the name under which records keep a model, which is its digest, and its bytes."""
+    contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, contents)
+    return f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb.gz", contents.tobytes()
+
+
+def replay_inputs(state: State, traits: Traits) -> dict[str, PyTree]:
+    """The parts of a state that a record holds."""
+    physics = physics_of(state)
+    if isinstance(physics, mjx.Data):
+        # Brax's subclass adds the link poses and velocities that its envs read.
+        added = {f.name for f in physics.fields()} - {f.name for f in mjx.Data.fields()}
+        names = (*INPUT_FIELDS, "sensordata", *sorted(added - {"contact"}))
+        physics = {name: getattr(physics, name) for name in names}
+    info = without(state.info, (traits.outliving_reset - traits.identifying_start) | {HISTORY.name})
+    return {"physics": physics, "obs": state.obs, "metrics": state.metrics, "info": info}
+
+
+def _frame(state: State, action: jax.Array) -> dict[str, jax.Array]:
+    physics = physics_of(state)
+    names = ("qpos", "qvel", "act") if isinstance(physics, mjx.Data) else ()
+    return {"action": action} | {name: getattr(physics, name) for name in names}

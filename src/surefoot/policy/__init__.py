@@ -1,0 +1,1 @@
+"""Trained policies: loading, evaluating, ONNX and video."""

@@ -1,0 +1,135 @@
+"""Writes a policy as ONNX, with its normalizer and its guard."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from surefoot.core import storage
+from surefoot.core.errors import SurefootError
+from surefoot.core.extras import optional
+from surefoot.policy.loading import Policy
+
+if TYPE_CHECKING:
+    from onnx import ModelProto, NodeProto, TensorProto
+
+TOLERANCE = 1e-5
+_OPSET, _IR_VERSION = 17, 8  # Old enough for the runtimes on robots.
+_ACTIVATIONS = {
+    "elu": "Elu",
+    "relu": "Relu",
+    "sigmoid": "Sigmoid",
+    "softplus": "Softplus",
+    "tanh": "Tanh",
+}
+
+
+def export(policy: Policy, path: Path) -> float:
+    """Writes the file only if onnxruntime agrees with JAX. Returns their largest difference."""
+    runtime = optional("onnxruntime", "export")
+    contents = _model(policy).SerializeToString()
+    obs = _probes(policy)
+    session = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"])
+    action, flag = session.run(None, {"obs": obs})
+    # On the CPU, because a GPU's TF32 would be the one that is off.
+    with jax.default_device(jax.local_devices(backend="cpu")[0]):
+        expected, expected_flag = jax.device_get(policy.with_flag(obs))
+    difference = float(np.max(np.abs(action - expected) / np.maximum(1, np.abs(expected))))
+    if not difference <= TOLERANCE or (flag != expected_flag).any():
+        raise SurefootError(
+            f"The ONNX policy differs from the JAX policy by {difference:.1e}, more than "
+            f"{TOLERANCE}, so {path} was not written. Use surefoot.load_policy instead."
+        )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_atomically(path, contents)
+    return difference
+
+
+def _probes(policy: Policy) -> np.ndarray:
+    """Observations like those of training, and three that the guard must catch."""
+    normalizer = policy.params["normalizer"]
+    noise = np.random.default_rng(0).normal(size=(256, policy.obs_size))
+    obs = (normalizer.mean + normalizer.std * noise).astype(np.float32)
+    obs[:3, 0] = np.nan, np.inf, -np.finfo(np.float32).max
+    return obs
+
+
+class _Graph:
+    def __init__(self) -> None:
+        self.onnx = optional("onnx", "export")
+        self.nodes: list[NodeProto] = []
+        self.constants: list[TensorProto] = []
+
+    def add(
+        self, kind: str, *inputs: str | ArrayLike, output: str | None = None, **attributes: object
+    ) -> str:
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        output = output or f"{kind}_{len(self.nodes)}"
+        self.nodes.append(self.onnx.helper.make_node(kind, names, [output], **attributes))
+        return output
+
+    def is_within(self, x: str, bound: float) -> str:
+        """For each row; false for NaN."""
+        inside = self.add("LessOrEqual", self.add("Abs", x), bound)
+        as_float = self.add("Cast", inside, to=self.onnx.TensorProto.FLOAT)
+        return self.add("Greater", self.add("ReduceMin", as_float, axes=[-1]), 0.0)
+
+    def _constant(self, value: ArrayLike) -> str:
+        array = np.asarray(value)
+        array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32)
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(self.onnx.numpy_helper.from_array(array, name))
+        return name
+
+
+def _model(policy: Policy) -> "ModelProto":
+    graph = _Graph()
+    healthy = graph.is_within("obs", policy.obs_bound)
+    x = graph.add("Where", healthy, "obs", 0.0)
+    if policy.config.normalize_observations:
+        normalizer = policy.params["normalizer"]
+        x = graph.add("Div", graph.add("Sub", x, normalizer.mean), normalizer.std)
+    action = _network(graph, policy, x)
+    healthy = graph.add("And", healthy, graph.is_within(action, float(np.finfo(np.float32).max)))
+    graph.add("Where", healthy, action, 0.0, output="action")
+    graph.add("Squeeze", graph.add("Not", healthy), [-1], output="fault")
+
+    helper, kinds = graph.onnx.helper, graph.onnx.TensorProto
+    inputs = [helper.make_tensor_value_info("obs", kinds.FLOAT, ["batch", policy.obs_size])]
+    outputs = [
+        helper.make_tensor_value_info("action", kinds.FLOAT, ["batch", policy.action_size]),
+        helper.make_tensor_value_info("fault", kinds.BOOL, ["batch"]),
+    ]
+    model = helper.make_model(
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
+        opset_imports=[helper.make_opsetid("", _OPSET)],
+        ir_version=_IR_VERSION,
+        producer_name="surefoot",
+    )
+    helper.set_model_props(model, {"obs_key": policy.obs_key or "", "step": str(policy.step)})
+    graph.onnx.checker.check_model(model)
+    return model
+
+
+def _network(graph: _Graph, policy: Policy, x: str) -> str:
+    """Brax's MLP, followed by the mode of its action distribution."""
+    settings, params = policy.config.network_factory, policy.params["policy"]["params"]
+    squashes = settings.get("distribution_type", "tanh_normal") == "tanh_normal"
+    mlp = params if squashes else params["MLP_0"]
+    layers = [mlp[f"hidden_{i}"] for i in range(sum(key.startswith("hidden_") for key in mlp))]
+    *hidden, last = layers if squashes else [*layers, params["Dense_0"]]
+    for i, layer in enumerate(hidden):
+        x = graph.add("Gemm", x, layer["kernel"], layer["bias"])
+        if settings.activation == "swish":
+            x = graph.add("Mul", x, graph.add("Sigmoid", x))
+        else:
+            x = graph.add(_ACTIVATIONS[settings.activation], x)
+        if norm := mlp.get(f"LayerNorm_{i}"):
+            x = graph.add("LayerNormalization", x, norm["scale"], norm["bias"], epsilon=1e-6)
+    means = slice(policy.action_size)  # The remaining outputs are the noise scales.
+    x = graph.add("Gemm", x, last["kernel"][:, means], last["bias"][means])
+    if scale := settings.get("mean_clip_scale"):
+        x = graph.add("Mul", graph.add("Softsign", x), scale)
+    return graph.add("Tanh", x) if squashes else x

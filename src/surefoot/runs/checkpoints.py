@@ -1,0 +1,207 @@
+"""Checkpoints: `checkpoints/STEP/` holds Orbax's arrays, and a `checkpoint.json` about them.
+
+Format 1 has the networks and the normalizer. Format 2 adds the whole learner to those arrays, and
+in `state/` the rollout state, which is large and is removed once a later checkpoint has its own.
+"""
+
+import dataclasses
+import errno
+import functools
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import jax
+import numpy as np
+
+from surefoot.core import storage
+from surefoot.core.env import Shapes
+from surefoot.core.errors import SurefootError, one_line, require_choice
+from surefoot.core.nested import Settings
+from surefoot.core.trees import PyTree, named_leaves, path_name
+from surefoot.runs import arrays as array_folder
+from surefoot.runs import rollout_state, run_folder
+from surefoot.runs.log_keys import RETURN, Line
+from surefoot.runs.rollout_state import RolloutState
+
+FORMAT_VERSION = 2
+LEARNER = "learner"  # Its arrays' names begin with this.
+Which = Literal["latest", "best"]
+_HEADER, _ARRAYS, _STATE = "checkpoint.json", "arrays", "state"
+
+
+@dataclasses.dataclass(frozen=True)
+class Header:
+    """What `checkpoint.json` holds."""
+
+    step: int
+    config: Settings  # Nested, as in `config.json`.
+    obs_shapes: Shapes
+    action_size: int
+    matmul_precision: str | None  # Of the networks.
+    metrics: Line | None = None  # The log line of its evaluation, if it had one.
+    totals: dict[str, float] = dataclasses.field(default_factory=dict)  # Counts and times so far.
+    # A sum and its weight for each mean of the next log line. Since format 2.
+    since_evaluation: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    arrays: list[str] = dataclasses.field(default_factory=list)  # Their names, in Orbax's order.
+    files: array_folder.Digests = dataclasses.field(default_factory=dict)
+    format_version: int = FORMAT_VERSION
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint on disk, in the folder `path`."""
+
+    path: Path
+    header: Header
+
+    @property
+    def step(self) -> int:
+        return self.header.step
+
+    @property
+    def run(self) -> Path:
+        """The run's folder, or the checkpoint's own if it was copied out of the run."""
+        in_run = self.path.parent.name == run_folder.CHECKPOINTS
+        return self.path.parents[1] if in_run else self.path
+
+    @property
+    def score(self) -> float:
+        score = (self.header.metrics or {}).get(RETURN)
+        return -np.inf if score is None else score
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Returns the normalizer's and the networks' parameters, by name."""
+        return {k: v for k, v in self._arrays.items() if not k.startswith(f"{LEARNER}/")}
+
+    def learner(self) -> dict[str, np.ndarray]:
+        """Returns the trainer's whole state, optimizer and all, by name. Format 1 has none."""
+        prefix = f"{LEARNER}/"
+        return {k.removeprefix(prefix): v for k, v in self._arrays.items() if k.startswith(prefix)}
+
+    def rollout_state(self) -> RolloutState | None:
+        return rollout_state.read(self.path / _STATE) if (self.path / _STATE).exists() else None
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Checks first that every file is as it was written."""
+        if name := array_folder.first_damaged(self.path / _ARRAYS, self.header.files):
+            raise _damaged(self.path, f"{_ARRAYS}/{name} is missing or changed")
+        return dict(zip(self.header.arrays, array_folder.read(self.path / _ARRAYS), strict=True))
+
+    def fill(self, template: dict[str, PyTree]) -> dict[str, PyTree]:
+        """Returns `template`, a dict of parameter trees, with the stored values in it."""
+        arrays = self.arrays()
+
+        def stored(path: jax.tree_util.KeyPath, leaf: jax.Array) -> np.ndarray:
+            name = path_name(path)
+            shape = arrays[name].shape if name in arrays else None
+            if shape != np.shape(leaf):
+                raise SurefootError(
+                    f"{self.path} does not fit this run: {name} has shape {shape} there and "
+                    f"{np.shape(leaf)} here. The observations and network_factory must match."
+                )
+            return arrays[name].astype(jax.typeof(leaf).dtype)
+
+        parts = tuple(f"{part}/" for part in template if part != "normalizer")
+        extra = {name for name in arrays if name.startswith(parts)} - set(named_leaves(template))
+        if extra:
+            raise SurefootError(
+                f"{self.path} does not fit this run, whose networks have no {min(extra)}. "
+                "network_factory must match."
+            )
+        return jax.tree.map_with_path(stored, template)
+
+
+def save(
+    run: Path, header: Header, arrays: Mapping[str, np.ndarray], state: RolloutState
+) -> Checkpoint:
+    """Writes beside the final name and then renames, so a checkpoint is whole or absent."""
+    final = run / run_folder.CHECKPOINTS / f"{header.step:012d}"
+    partial = final.with_name(f".partial-{final.name}")
+    try:
+        partial.mkdir(parents=True)
+        files = array_folder.write(partial / _ARRAYS, arrays.values())
+        rollout_state.write(partial / _STATE, state)
+        versions = storage.versions()
+        header = dataclasses.replace(header, versions=versions, arrays=list(arrays), files=files)
+        text = json.dumps(dataclasses.asdict(header), indent=1)
+        storage.write_atomically(partial / _HEADER, text.encode())
+        partial.rename(final)
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        shutil.rmtree(partial, ignore_errors=True)
+        full = os.strerror(errno.ENOSPC)  # TensorStore buries it in a page of paths.
+        cause = full if full in str(error) else one_line(error)
+        raise SurefootError(
+            f"Could not write the checkpoint {final} ({cause}). Earlier ones are intact: "
+            "make room on the disk, then go on with --resume."
+        ) from error
+    return Checkpoint(final, header)
+
+
+def remove(checkpoint: Checkpoint) -> None:
+    _remove(checkpoint.path, checkpoint.path.parent)
+
+
+def remove_rollout_state(folder: Path) -> None:
+    if (folder / _STATE).exists():
+        _remove(folder / _STATE, folder.parent)
+
+
+def folders_in(run: Path) -> list[Path]:
+    """A run's checkpoint folders, oldest first."""
+    is_inner = run.name == run_folder.CHECKPOINTS and not run_folder.holds_run(run)
+    parent = run if is_inner else run / run_folder.CHECKPOINTS
+    folders = [path for path in parent.glob("*") if _is_checkpoint(path)]
+    return sorted(folders, key=lambda path: int(path.name))
+
+
+def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
+    """Opens a run's latest or best checkpoint, or the one that `path` names."""
+    require_choice("checkpoint", which, ("latest", "best"))
+    path = Path(path).expanduser().absolute()
+    if path.is_file():
+        path = path.parent
+    if not path.is_dir():
+        raise SurefootError(f"There is no run or checkpoint at {path}.")
+    if (path / _HEADER).exists() or _is_checkpoint(path):
+        return read(path)
+    if (path / run_folder.CONFIG).exists():
+        run_folder.require_readable(path)
+    folders = folders_in(path)
+    if not folders:
+        raise SurefootError(f"{path} holds no checkpoint. Name a run's folder, as given to --out.")
+    if which == "latest":
+        return read(folders[-1])
+    return max(map(read, folders), key=lambda checkpoint: (checkpoint.score, checkpoint.step))
+
+
+def read(folder: Path) -> Checkpoint:
+    try:
+        header = json.loads((folder / _HEADER).read_bytes())
+    except (OSError, ValueError) as error:
+        raise _damaged(folder, f"{_HEADER} is unreadable") from error
+    storage.require_format(folder, header, FORMAT_VERSION)
+    return Checkpoint(folder, storage.from_json(Header, header, folder))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """By its place and name alone, so that a damaged one is still recognized."""
+    is_placed = path.name.isdigit() and path.parent.name == run_folder.CHECKPOINTS
+    return is_placed and not run_folder.holds_run(path)
+
+
+def _damaged(folder: Path, how: str) -> SurefootError:
+    return SurefootError(
+        f"The checkpoint {folder} is damaged: {how}. Move it out of the run to use the one before."
+    )
+
+
+def _remove(folder: Path, checkpoints: Path) -> None:
+    doomed = checkpoints / f".partial-old-{folder.name}"
+    folder.rename(doomed)  # So that a kill cannot leave half of it under its own name.
+    shutil.rmtree(doomed, ignore_errors=True)

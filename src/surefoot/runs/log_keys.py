@@ -1,0 +1,13 @@
+"""The names in a run's logs."""
+
+from surefoot.faults.detection import Fault
+
+Line = dict[str, float]  # One point of a log: its "step", and values by name.
+
+RETURN = "eval/episode_reward"
+TRAINING_RETURN, EPISODES = "episode/sum_reward", "episode/count"
+SPEED, WALLTIME, COMPILE_TIME = "training/sps", "training/walltime", "training/compile_time"
+
+FAULTS, OVERFLOWS, DROPPED = "training/faults", "training/overflows", "training/dropped_gradients"
+FAULT_SOURCES = {f"{FAULTS}/{Fault.names(source)[0]}": source for source in Fault}
+COUNTERS = (FAULTS, OVERFLOWS, DROPPED, *FAULT_SOURCES)  # Running totals over the whole run.

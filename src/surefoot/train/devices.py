@@ -1,0 +1,70 @@
+"""Moves a training state between the devices, the host and the run's other processes."""
+
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from surefoot.algorithms.base import TrainState
+from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, path_name, storable
+from surefoot.runs import rollout_state
+from surefoot.runs.rollout_state import RolloutState
+from surefoot.upstream.replicate import pmap_sharding
+
+_CHUNK_BYTES = 2**26  # Every process holds one such chunk from each of the others on its device.
+
+
+def placed(tree: T) -> T:
+    """Shards a tree as `pmap` shards its results. Any other input makes it compile again."""
+    count = len(jax.tree.leaves(tree)[0])
+    return jax.device_put(tree, pmap_sharding(jax.local_devices()[:count]))
+
+
+def first_replica(tree: T) -> T:
+    """One device's copy, on the host and without the device axis."""
+    return jax.tree.map(lambda leaf: np.array(leaf)[0], tree)
+
+
+def replicated(tree: T, like: PyTree) -> T:
+    """Undoes `first_replica`."""
+    return placed(
+        jax.tree.map(lambda x, y: np.broadcast_to(np.asarray(x, y.dtype), y.shape), tree, like)
+    )
+
+
+def filled(template: T, arrays: Mapping[str, np.ndarray]) -> T | None:
+    """Returns None unless `arrays` has just the leaves of `template`, by name and shape."""
+    shapes = {
+        name: leaf.shape for name, leaf in named_leaves(jax.tree.map(storable, template)).items()
+    }
+    if shapes != {name: array.shape for name, array in arrays.items()}:
+        return None
+
+    def stored(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array | np.ndarray:
+        array = arrays[path_name(path)]
+        return from_storable(array, leaf) if is_key(leaf) else array.astype(leaf.dtype)
+
+    return jax.tree.map_with_path(stored, template)
+
+
+def gathered_rollout_state(state: TrainState) -> RolloutState:
+    """Every process must call this. Only process 0 gets the others' part."""
+    leaves = named_leaves(state._replace(learner=None))
+    own = rollout_state.packed({name: np.asarray(storable(x)) for name, x in leaves.items()})
+    if jax.process_count() == 1:
+        return own
+    (contents,) = own.by_process
+    chunks = []
+    for start in range(0, len(contents), _CHUNK_BYTES):
+        chunk = from_all_processes(contents[start : start + _CHUNK_BYTES])
+        chunks += [chunk] if jax.process_index() == 0 else []
+    return own._replace(by_process=list(np.concatenate(chunks, axis=1))) if chunks else own
+
+
+def from_all_processes(values: np.ndarray) -> np.ndarray:
+    """One row for each process. It travels as bytes, because JAX would narrow 64-bit numbers."""
+    if jax.process_count() == 1:
+        return values[None]
+    rows = multihost_utils.process_allgather(values.view(np.uint8))
+    return np.ascontiguousarray(rows).view(values.dtype)

@@ -1,0 +1,69 @@
+"""Scores a policy by one episode in each of a batch of envs."""
+
+import time
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from brax.envs.wrappers.training import EvalMetrics, EvalWrapper
+from brax.training import acting
+
+from surefoot.core.env import Env, Observation
+from surefoot.core.trees import PyTree
+from surefoot.runs.log_keys import Line
+
+Actor = Callable[[PyTree, Observation, jax.Array], jax.Array]  # From parameters, obs and a key.
+
+
+class Evaluator:
+    """Brax's evaluation rollout, compiled once.
+
+    Brax's own `Evaluator` compiles a reset just to have a state to donate, compiles its rollout
+    again when that state's type changes, and hides its key, which a resumed run needs.
+    """
+
+    def __init__(
+        self, env: Env, actor: Actor, num_envs: int, episode_length: int, action_repeat: int = 1
+    ) -> None:
+        totalling = EvalWrapper(env)
+        actions = -(-episode_length // action_repeat)
+
+        @jax.jit
+        def evaluate(params: PyTree, key: jax.Array) -> EvalMetrics:
+            def policy(obs: Observation, key: jax.Array) -> tuple[jax.Array, PyTree]:
+                return actor(params, obs, key), {}
+
+            first = totalling.reset(jax.random.split(key, num_envs))
+            last, _ = acting.generate_unroll(totalling, first, policy, key, actions)
+            return last.info["eval_metrics"]
+
+        self._evaluate = evaluate
+        self._steps = actions * action_repeat * num_envs
+        self._walltime = 0.0
+
+    def episodes(self, params: PyTree, key: jax.Array) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """Returns each episode's totals by metric, "reward" among them, and its length."""
+        results = jax.device_get(self._evaluate(params, key))
+        return results.episode_metrics, results.episode_steps
+
+    def summary(self, params: PyTree, key: jax.Array) -> Line:
+        """Means and spreads, under the names that Brax gives them."""
+        began = time.monotonic()
+        totals, lengths = self.episodes(params, key)
+        seconds = time.monotonic() - began
+        self._walltime += seconds
+        for name in totals:
+            if name.endswith("per_step"):
+                totals[name] = totals[name] / np.maximum(lengths, 1).astype(float)
+        # A source of faults is left out while there are none from it.
+        totals = {k: v for k, v in totals.items() if v.any() or not k.startswith("fault/")}
+        line = {f"eval/episode_{name}": values.mean() for name, values in totals.items()}
+        line |= {f"eval/episode_{name}_std": values.std() for name, values in totals.items()}
+        line |= {
+            "eval/avg_episode_length": lengths.mean(),
+            "eval/std_episode_length": lengths.std(),
+            "eval/epoch_eval_time": seconds,
+            "eval/sps": self._steps / seconds,
+            "eval/walltime": self._walltime,
+        }
+        return {name: float(value) for name, value in line.items()}

@@ -1,0 +1,125 @@
+"""Puts what a checkpoint holds into a trainer's initial state."""
+
+import warnings
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from surefoot.algorithms.base import Algorithm, Job, TrainState
+from surefoot.algorithms.networks import Params
+from surefoot.config import sizes
+from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.state import without
+from surefoot.envs import objects
+from surefoot.runs import checkpoints
+from surefoot.runs.checkpoints import Checkpoint
+from surefoot.train import devices
+
+Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
+_ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
+_FORMAT_1 = "a checkpoint in format 1 holds only the networks"
+
+
+def starting_params(
+    algorithm: Algorithm, config: ConfigDict, last: Checkpoint | None, blank: Params
+) -> Params | None:
+    """Those of the checkpoint to resume or of `init_from`, checked before anything compiles."""
+    if last is None and config.init_from is None:
+        return None
+    source = last or checkpoints.find(config.init_from)
+    changes = _changes(algorithm, config, source)
+    for name, (before, now) in changes.items():
+        if name == "algorithm" or algorithm.schema.keys[name].shapes_policy:
+            raise SurefootError(
+                f"{source.path} was trained with {name}={before}, and this config has {now}. Its "
+                "policy only works with the same value."
+            )
+    if last is None:
+        return source.fill(without(blank, algorithm.left_out_of_init_from(config)))
+    _require_same_env(last, config.env)
+    return last.fill(blank)
+
+
+def with_params(algorithm: Algorithm, job: Job, state: TrainState, params: Params) -> TrainState:
+    """For a new run that starts from another's networks."""
+    new = devices.first_replica(state.learner)
+    learner = algorithm.with_params(job, new, algorithm.params(new) | params, step=0)
+    return state._replace(learner=devices.replicated(learner, like=state.learner))
+
+
+def resumed(
+    algorithm: Algorithm, job: Job, state: TrainState, last: Checkpoint, params: Params
+) -> TrainState:
+    """Restores all that still fits, and says in one line what does not."""
+    changes = _changes(algorithm, job.config, last)
+    afresh: dict[str, str] = {}  # The reason, by what starts afresh.
+
+    new = devices.first_replica(state.learner)
+    if (learner := devices.filled(new, last.learner())) is not None:
+        learner = algorithm.with_changes(job.config, learner, changes)
+    else:
+        learner = algorithm.with_params(job, new, params, last.step)
+        afresh["optimizer"] = "its settings changed" if last.learner() else _FORMAT_1
+    state = state._replace(learner=devices.replicated(learner, like=state.learner))
+
+    arrays, obstacle = _own_arrays(job.config, last)
+    # The keys go with the envs, so that a new seed takes effect.
+    parts = [("envs", ["envs", "keys"], obstacle or _changed_envs(algorithm, job.config, changes))]
+    if state.replay is not None:
+        parts.append(("replay buffer", ["replay"], obstacle))
+    for part, fields, reason in parts:
+        template = {field: getattr(state, field) for field in fields}
+        own = {name: x for name, x in arrays.items() if name.partition("/")[0] in fields}
+        if not reason and (restored := devices.filled(template, own)):
+            state = state._replace(**restored)
+        else:
+            afresh[part] = reason or f"the shapes of the {part} changed"
+
+    if afresh and jax.process_index() == 0:
+        kept = "networks" if "optimizer" in afresh else "networks and the optimizer"
+        warnings.warn(
+            f"Restored the {kept}, but starting the {' and the '.join(afresh)} afresh: "
+            f"{'; '.join(dict.fromkeys(afresh.values()))}.",
+            SurefootWarning,
+            stacklevel=1,
+        )
+    return state
+
+
+def _changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:
+    stored, schema = checkpoint.header.config, algorithm.schema
+    if stored["algorithm"] != schema.algorithm:
+        return {"algorithm": (stored["algorithm"], schema.algorithm)}
+    before, now = schema.filled(algorithm.stored(stored)), schema.filled(config)
+    return {name: (before[name], value) for name, value in now.items() if before[name] != value}
+
+
+def _require_same_env(last: Checkpoint, env: str) -> None:
+    before = last.header.config["env"]
+    names_the_object = objects.is_label(before) and not objects.is_label(env)
+    if objects.short_name(before) != objects.short_name(env) and not names_the_object:
+        raise SurefootError(
+            f"This run trains {before}, not {env}. To carry its policy over, start a new run with "
+            f"--config.init_from={last.run}"
+        )
+
+
+def _own_arrays(config: ConfigDict, last: Checkpoint) -> tuple[dict[str, np.ndarray], str | None]:
+    """This process's part of the rollout state, or else why there is none."""
+    if (saved := last.rollout_state()) is None:
+        return {}, "only a run's latest checkpoint holds them" if last.learner() else _FORMAT_1
+    before = (len(saved.by_process), saved.leaves["keys"].shape[0])
+    now = (jax.process_count(), sizes.local_device_count(config))
+    if before != now:
+        return {}, "processes x devices changed from {} x {} to {} x {}".format(*before, *now)
+    return saved.arrays_of(jax.process_index()), None
+
+
+def _changed_envs(algorithm: Algorithm, config: ConfigDict, changes: Changes) -> str | None:
+    for name, (before, now) in changes.items():
+        # Fresh starts take up a change to the env within a few episodes. Cached ones never would.
+        is_cached = config.starts == "cached" and name.startswith(_ENV_SETTINGS)
+        if algorithm.schema.keys[name].restarts_envs or is_cached:
+            return f"{name} changed from {before} to {now}"
+    return None

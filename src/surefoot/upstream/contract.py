@@ -1,0 +1,77 @@
+"""Gives an env's states the steady structure and types that Brax's trainers demand."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from surefoot.core.env import Observation, Shapes, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import is_float
+from surefoot.upstream.sharding import varying_like
+
+
+def fresh_containers(state: State) -> State:
+    """Copies every dict and list, because envs change `info` and `metrics` in place."""
+    return jax.tree.map(lambda leaf: leaf, state)
+
+
+def regularized(state: State) -> State:
+    """Gives a start the types that Brax needs: arrays, none weak, and float signals."""
+
+    def as_float(leaf: jax.Array) -> jax.Array:
+        if not is_float(leaf):
+            return jnp.asarray(leaf, float)
+        # In half precision, the clock and the totals would stop counting.
+        return _as_type(leaf, jnp.promote_types(jax.typeof(leaf).dtype, jnp.float32))
+
+    reward, done, metrics = jax.tree.map(as_float, (state.reward, state.done, state.metrics))
+    state = state.replace(reward=reward, done=done, metrics=metrics)
+    return jax.tree.map(lambda leaf: _as_type(leaf, jax.typeof(leaf).dtype), state)
+
+
+def conformed(new: State, old: State) -> State:
+    """Gives the result of a step the structure and dtypes of its input, or says why it can't."""
+    # An env that builds its dicts afresh drops the entries that wrappers have added.
+    new = new.replace(info={**old.info, **new.info}, metrics={**old.metrics, **new.metrics})
+    if _shapes(new.obs) != _shapes(old.obs):  # A wrapper further out may be reshaping it.
+        old = old.replace(obs=new.obs)
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
+        before, after = (
+            {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)}
+            for state in (old, new)
+        )
+        changed = ", ".join(f"state{path}" for path in sorted(before ^ after))
+        raise SurefootError(
+            f"The env's reset and step disagree on the structure of {changed or 'the state'}. "
+            "Create in reset every entry that step sets."
+        )
+    return jax.tree.map_with_path(_conform_leaf, new, old)
+
+
+def require_same_obs(new: State, old: State) -> None:
+    if _shapes(new.obs) != _shapes(old.obs):
+        raise SurefootError(
+            f"obs has the shape {_shapes(old.obs)} before the env's step and {_shapes(new.obs)} "
+            "after it. Make reset and step agree, and put wrappers that change it further in."
+        )
+
+
+def _shapes(tree: Observation) -> Shapes:
+    return jax.tree.map(jnp.shape, tree)
+
+
+def _conform_leaf(path: jax.tree_util.KeyPath, new: ArrayLike, old: ArrayLike) -> jax.Array:
+    after, before = jax.typeof(new), jax.typeof(old)
+    if after.shape != before.shape or (is_float(new) and not is_float(old)):
+        raise SurefootError(
+            f"state{jax.tree_util.keystr(path)} is {before.dtype}{list(before.shape)} before the "
+            f"env's step and {after.dtype}{list(after.shape)} after it. Create it in reset with "
+            "the shape and dtype that step gives it."
+        )
+    return varying_like(_as_type(new, before.dtype), old)
+
+
+def _as_type(leaf: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    if isinstance(leaf, jax.Array) and leaf.dtype == dtype and not jax.typeof(leaf).weak_type:
+        return leaf
+    return jnp.asarray(leaf, dtype)

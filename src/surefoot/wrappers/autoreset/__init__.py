@@ -1,0 +1,5 @@
+"""`AutoReset`, and the pool of starts that it draws from."""
+
+from surefoot.wrappers.autoreset.wrapper import AutoReset, Starts
+
+__all__ = ["AutoReset", "Starts"]
