@@ -1,0 +1,22 @@
+"""SAC on CartpoleBalance, sized for a CPU."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    # What is left out comes from Playground's tuned settings for this env.
+    return ConfigDict(
+        {
+            "algorithm": "sac",
+            "env": "CartpoleBalance",
+            "num_timesteps": 400_000,
+            "episode_length": 1000,
+            "train_episode_length": 500,
+            "num_evals": 6,
+            "num_eval_envs": 64,
+            "num_envs": 128,
+            "batch_size": 128,
+            "max_replay_size": 131_072,
+            "network_factory": {"hidden_layer_sizes": (64, 64)},
+        }
+    )
