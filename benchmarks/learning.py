@@ -23,11 +23,12 @@ from mujoco_playground import wrapper as playground
 from overhead import UsualRecipe
 
 import surefoot
-from surefoot.core import plotting
 from surefoot.config import sources
-from surefoot.train import runtime
-from surefoot.upstream import trainers, warp
+from surefoot.core import plotting
 from surefoot.core.state import without
+from surefoot.train import runtime
+from surefoot.train.evaluator import Evaluator
+from surefoot.upstream import warp
 
 SEEDS, FAULT_RATE = 5, 0.01
 _CARTPOLE = sources.read_source("cartpole_ppo")
@@ -88,7 +89,10 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
     normalize = ppo.running_statistics.normalize
     nets = factory(env.observation_size, env.action_size, preprocess_observations_fn=normalize)
     make_policy = functools.partial(ppo_networks.make_inference_fn(nets), deterministic=True)
-    evaluator = trainers.Evaluator(eval_env, make_policy, 64, eval_length, 1, jax.random.PRNGKey(0))
+    evaluator = Evaluator(
+        eval_env, lambda x, obs, key: make_policy(x)(obs, key)[0], 64, eval_length
+    )
+    stream = [jax.random.PRNGKey(0)]
     per_update = settings["batch_size"] * settings["num_minibatches"] * settings["unroll_length"]
     updates = math.ceil(settings["num_timesteps"] / (settings["num_evals"] - 1) / per_update)
 
@@ -98,15 +102,17 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
         wrapped = WRAPPERS[name][0](Sporadic(env, train_length) if faulty else env, train_length)
         returns: list[list[float]] = []
 
-        def evaluate(params: Any, _: Any, returns: Any = returns) -> None:
-            returns[-1].append(float(evaluator.run_evaluation(params, {})["eval/episode_reward"]))
+        def evaluate(_step: int, _make_policy: Any, params: Any, returns: Any = returns) -> None:
+            stream[0], key = jax.random.split(stream[0])
+            summary = evaluator.summary(jax.device_get(params), key)
+            returns[-1].append(summary["eval/episode_reward"])
 
         for seed in range(SEEDS):
             returns.append([])
             arguments = without(settings, {"env"}) | {"normalize_observations": True, "seed": seed}
+            arguments |= {"run_evals": False, "policy_params_fn": evaluate}
             try:
-                with trainers.after_each_epoch(evaluate):
-                    ppo.train(wrapped, wrap_env=False, network_factory=factory, **arguments)
+                ppo.train(wrapped, wrap_env=False, network_factory=factory, **arguments)
             except AssertionError:  # Brax's last check, that the parameters are replicated.
                 print(f"{name}, seed {seed}: the parameters are NaN")
         jax.clear_caches()  # Each program holds memory maps, of which a process has only so many.

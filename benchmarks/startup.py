@@ -15,8 +15,8 @@ import os, sys
 from surefoot.cli import main
 from surefoot.core.garbage import rare_full_collections
 with rare_full_collections():  # As in the command, which imports this inside main.
-    from surefoot.train.supervisor import Supervisor
-Supervisor._note_epoch = lambda *_: os._exit(42)
+    from surefoot.train.reporter import Reporter
+Reporter.note_epoch = lambda *_: os._exit(42)
 main(sys.argv[1:])
 """
 

@@ -1,16 +1,28 @@
 """Runs the `surefoot` command, in this process or in another."""
 
 import json
+import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
+import jax
+import warp
+
+from surefoot import algorithms
 from surefoot.cli import main
 
 ROOT = Path(__file__).parents[1]
-SLIDER = f"{ROOT}/tests/toys.py:Slider"
+SLIDER, LEVELS = (f"{ROOT}/tests/toys.py:{name}" for name in ("Slider", "SliderLevels"))
+PLANTED = f"{ROOT}/tests/planted.py:Planted"
+RETURN = "eval/episode_reward"
+SHORT = {"episode_length": 10, "num_evals": 3, "num_eval_envs": 16}
 TINY = {
+    "toy": {},
     "ppo": {
         "num_timesteps": 12_800,
         "num_envs": 32,
@@ -29,43 +41,57 @@ TINY = {
         "learning_rate": 0.02,
         "network_factory.hidden_layer_sizes": (8,),
     },
+    "sac": {
+        "num_timesteps": 6400,
+        "num_envs": 16,
+        "batch_size": 32,
+        "grad_updates_per_step": 2,
+        "min_replay_size": 64,
+        "max_replay_size": 1024,
+        "learning_rate": 0.01,
+        "discounting": 0.8,
+        "reward_scaling": 10,
+        "network_factory.hidden_layer_sizes": (16,),
+    },
 }
 
+# A child is forked from a process that has imported these, which takes ten seconds.
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["surefoot.train.launch", "surefoot.algorithms.ppo", "pytest"])
 
-def arguments(out, algorithm="ppo", env=SLIDER, **overrides):
-    """A short run's command line. A double underscore in a keyword stands for a dot."""
-    settings = {"episode_length": 10, "num_evals": 3, "num_eval_envs": 16} | TINY[algorithm]
-    settings |= {key.replace("__", "."): value for key, value in overrides.items()}
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+
+def quicken():
+    """Adds the toy algorithm, and spares Warp from optimizing its kernels."""
+    algorithms.ALGORITHMS["toy"] = algorithms.Entry("toy_algorithm:Greedy", "Train a toy.")
+    warp.config.optimization_level = 0
+
+
+def settings(algorithm="toy", **overrides):
+    """A short run's. A double underscore in a keyword stands for a dot."""
+    return SHORT | TINY[algorithm] | {k.replace("__", "."): v for k, v in overrides.items()}
+
+
+def arguments(out, algorithm="toy", env=SLIDER, **overrides):
+    flags = [f"--config.{key}={value}" for key, value in settings(algorithm, **overrides).items()]
     return [algorithm, "--config", env, "--out", str(out), *flags]
 
 
-def train(out, algorithm="ppo", **overrides):
+def resume(run, *flags, algorithm="toy"):
+    return [algorithm, "--out", str(run), "--resume", *(f"--config.{flag}" for flag in flags)]
+
+
+def train(out, algorithm="toy", **overrides):
     assert main(arguments(out, algorithm, **overrides)) == 0
     return log_of(out)
 
 
-def log_of(run):
-    return [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+def log_of(run, name="metrics.jsonl"):
+    return [json.loads(line) for line in (Path(run) / name).read_text().splitlines()]
 
 
-def start(command, program=("-m", "surefoot"), **environment):
-    return subprocess.Popen(
-        [sys.executable, *program, *map(str, command)],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-
-
-def finish(process, status=0, timeout=400):
-    try:
-        output = process.communicate(timeout=timeout)[0]
-    finally:
-        process.kill()
-    assert process.returncode == status, output
-    return output
+def without_times(log):
+    timed = ("sps", "walltime", "_time")
+    return [{k: v for k, v in line.items() if not k.endswith(timed)} for line in log]
 
 
 def error_of(command, capsys):
@@ -75,3 +101,85 @@ def error_of(command, capsys):
     (line,) = [x for x in capsys.readouterr().err.splitlines() if "surefoot: warning" not in x]
     assert line.startswith("surefoot: error: ")
     return line
+
+
+class Child:
+    """A process that writes to a file. A pipe that nobody reads would fill up and block it."""
+
+    def __init__(self):
+        self._output = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+
+    @property
+    def output(self):
+        return Path(self._output.name).read_text()
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+    def wait_for(self, condition, timeout=400):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert self.status is None or condition(), self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.002)
+
+    def finish(self, status=0):
+        with self:
+            self.wait_for(lambda: self.status is not None)
+        assert self.status == status, self.output
+        return self.output
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self.wait_for(lambda: self.status is not None)
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+
+class Fresh(Child):
+    """A new interpreter, for what depends on how a process begins or ends."""
+
+    def __init__(self, command, program=("-m", "surefoot"), **environment):
+        super().__init__()
+        self._process = subprocess.Popen(
+            [sys.executable, *map(str, program), *map(str, command)],
+            env=os.environ | environment,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def status(self):
+        return self._process.poll()
+
+
+class Forked(Child):
+    """The command, or a script, in a process whose JAX has not started. `options` are JAX's."""
+
+    def __init__(self, command=(), script=None, **options):
+        super().__init__()
+        own = (list(map(str, command)), script, options, self._output.name)
+        self._process = _FORKS.Process(target=_in_child, args=own, daemon=True)
+        self._process.start()
+
+    @property
+    def status(self):
+        return self._process.exitcode
+
+
+def _in_child(command, script, options, output):
+    with open(output, "w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    for name, value in options.items():
+        jax.config.update(f"jax_{name}", value)
+    quicken()
+    if script:
+        runpy.run_path(str(script), run_name="__main__")
+    else:
+        sys.exit(main(command))

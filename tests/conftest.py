@@ -1,23 +1,37 @@
 import os
+from pathlib import Path
 
 # These programs are tiny, so compiling them dominates. Child processes inherit the settings.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("WANDB_MODE", "offline")
 
-import hypothesis
-import jax
-import pytest
-
 from surefoot.core.garbage import rare_full_collections
-from surefoot.train.runtime import use_compilation_cache
-from surefoot.upstream import xla
 
-OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false"  # They compile three times faster.
-if OLDER_EMITTERS not in xla.flags_in_force() and xla.accepts([OLDER_EMITTERS]):
-    os.environ["XLA_FLAGS"] = " ".join([*xla.flags_in_force(), OLDER_EMITTERS])
+with rare_full_collections():
+    import hypothesis
+    import jax
+    import pytest
+    from commands import quicken
+
+    from surefoot.train.runtime import use_compilation_cache
+    from surefoot.upstream import xla
+
+# The older emitters compile three times faster, and the loop simplifier takes a fifth of the rest.
+QUICKER = ["--xla_cpu_use_fusion_emitters=false", "--xla_disable_hlo_passes=simplify-while-loops"]
+if QUICKER[-1] not in xla.flags_in_force():
+    known = QUICKER if xla.accepts(QUICKER) else QUICKER[1:]
+    os.environ["XLA_FLAGS"] = " ".join([*xla.flags_in_force(), *known])
+quicken()
 use_compilation_cache()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "e2e":
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -37,11 +51,13 @@ def x64():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def release_programs():
-    """Each compiled program holds memory maps, of which a process has only so many."""
+    """Each compiled program holds memory maps, of which Linux gives a process some 65,000."""
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
 
 
 @pytest.fixture(autouse=True)

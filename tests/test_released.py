@@ -12,9 +12,9 @@ from commands import ROOT
 from toys import Counter, keys
 
 import surefoot
+from surefoot import algorithms, moved
 from surefoot.cli import main
 from surefoot.core.nested import flatten
-from surefoot.config import resolution as configs
 
 RELEASED = json.loads((ROOT / "tests/fixtures/release_0_1_0.json").read_text())
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -60,6 +60,13 @@ def test_names_are_still_found_where_they_were_defined():
         assert found(home) is found(path), home
 
 
+def test_moved_modules_import_under_their_old_names():
+    for old, new in moved.MOVED.items():
+        assert importlib.import_module(old) is importlib.import_module(new)
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("surefoot.train.nothing")
+
+
 def test_every_call_still_binds_as_it_did():
     for path, before in RELEASED["signatures"].items():
         now = parameters(found(path))
@@ -90,7 +97,7 @@ def test_commands_keep_their_flags(command, capsys):
 def test_config_keys_keep_their_defaults_and_are_accepted(algorithm):
     before = RELEASED["config"][algorithm]
     for given in ({"env": "BoxDrop", "impl": "jax"}, before):
-        now = json.loads(json.dumps(flatten(configs.resolve(algorithm, given))))
+        now = json.loads(json.dumps(flatten(algorithms.named(algorithm).resolve(given))))
         assert {key: now[key] for key in before} == before
 
 

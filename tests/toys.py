@@ -1,10 +1,17 @@
 """Envs without physics, whose right answers can be worked out by hand."""
 
+import contextlib
+
 import brax.envs
 import jax
 import jax.numpy as jnp
+import mujoco
 import mujoco_playground as playground
 import numpy as np
+from mujoco import mjx
+
+import surefoot
+from surefoot.upstream import stepping
 
 
 class Counter:
@@ -77,6 +84,56 @@ class Slider:
         return {"state": x, "critic": jnp.concatenate([x, -x])} if self.dict_obs else x
 
 
+class SliderLevels(Slider):
+    """A curriculum: each episode that ends near the goal makes the next one start further off."""
+
+    keep = ("level", "distance")
+
+    def reset(self, rng):
+        return self.reset_from(rng, {"level": jnp.int32(-1), "distance": 0.0})
+
+    def reset_from(self, rng, kept):
+        level = kept["level"] + (kept["distance"] < 0.5)
+        state = super().reset(rng)
+        x = 100 + (state.data - 100) * jnp.minimum(0.5 + 0.02 * level, 2)
+        info = {"level": level, "distance": jnp.zeros(()), "key": jax.random.key(0)}
+        metrics = {"level_per_step": jnp.zeros(()), "reward/effort": jnp.zeros(())}
+        return state.replace(data=x, obs=self._observe(x), info=info, metrics=metrics)
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        info = state.info | {"distance": jnp.abs(state.data[0] - 100)}
+        metrics = {"level_per_step": 1.0 * info["level"], "reward/effort": -(action[0] ** 2)}
+        return state.replace(info=info, metrics=metrics)
+
+
+class Changing(Counter):
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def step(self, state, action):
+        return state.replace(info=state.info | self.entries)
+
+
+@contextlib.contextmanager
+def physics_skipped():
+    """For tests of the code around MJX's, which takes far longer to trace and compile."""
+
+    def skipped(_physics, _model, data):
+        return data
+
+    with stepping.around("step", skipped), stepping.around("forward", skipped):
+        yield
+
+
+def without_contacts(env):
+    """On the JAX backend, a model with no constraint has no solver to compile."""
+    if env.mjx_model.impl == mjx.Impl.JAX:
+        env.mj_model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+        env._mjx_model = mjx.put_model(env.mj_model, impl="jax")
+    return env
+
+
 def keys(count, seed=0):
     return jax.random.split(jax.random.PRNGKey(seed), count)
 
@@ -94,6 +151,17 @@ def rollout(env, actions, seed=0, view=lambda state: state):
         return first, jax.lax.scan(step, first, actions)[1]
 
     return run(keys(actions.shape[1], seed), actions)
+
+
+def faults_of(env, folder=None, action=0.0, history=0, **options):
+    """Rolls out with a recorder, and returns how many env steps had a fault or an overflow."""
+    recorder = folder and surefoot.FaultRecorder(folder, limit=3, history=history)
+    env = surefoot.wrap(env, 100, record_faults=recorder, starts="cached", **options)
+    actions = jnp.full((30, 4, env.action_size), action)
+    _, bad = rollout(env, actions, view=lambda x: x.info["fault"] | x.info["overflow"])
+    count = np.count_nonzero(bad)
+    jax.effects_barrier()
+    return count
 
 
 def assert_same(actual, expected):

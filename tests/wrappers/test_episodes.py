@@ -8,7 +8,7 @@ from brax.envs.wrappers import training as brax_wrappers
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from toys import BraxCounter, Counter, RichCounter, assert_same, keys, rollout
+from toys import BraxCounter, Changing, Counter, RichCounter, assert_same, keys, rollout
 
 import surefoot
 from surefoot import SurefootError
@@ -19,7 +19,7 @@ def idle(steps, envs):
 
 
 @pytest.mark.parametrize("env", [Counter(), BraxCounter()])
-def test_books_of_every_episode_are_exact(env):
+def test_the_totals_of_every_episode_are_exact(env):
     _, states = rollout(surefoot.wrap(env, 5), idle(15, 2))
     info = jax.tree.map(lambda x: x[:, 0], states.info)
     clock, last = [1, 2, 3, 4, 5] * 3, [0, 0, 0, 0, 1] * 3
@@ -190,14 +190,6 @@ def test_autoreset_alone_and_over_braxs_wrappers():
     inner = brax_wrappers.VmapWrapper(surefoot.Sanitize(BraxCounter()))
     _, states = rollout(surefoot.AutoReset(brax_wrappers.EpisodeWrapper(inner, 2, 1)), idle(4, 1))
     assert states.done[:, 0].tolist() == [0, 1, 0, 1]
-
-
-class Changing(Counter):
-    def __init__(self, **entries):
-        self.entries = entries
-
-    def step(self, state, action):
-        return state.replace(info=state.info | self.entries)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from brax.training.agents.ppo import train as ppo
+from commands import PLANTED
 from test_brax import PPO
 from toys import Counter, Slider, assert_finite, keys
 
 import surefoot
+from surefoot.train.runtime import use_compilation_cache
 
 
 class BadOnOneDevice(Slider):
@@ -35,6 +37,7 @@ def sharded(env, check_vma, steps=3):
 
 def main():
     assert jax.local_device_count() == 2
+    use_compilation_cache()
     incidents = []
     env = surefoot.staggered(BadOnOneDevice(), 10, on_incident=incidents.append)
     _, params, _ = ppo.train(**env, **PPO)  # Brax asserts that the parameters are replicated.
@@ -45,8 +48,8 @@ def main():
         state = sharded(surefoot.wrap(Counter(), 1, on_incident=print), check_vma)
         assert len(np.unique(state.info["goal"])) == 8
     for impl in ("jax", "warp"):
-        state = sharded(surefoot.wrap(surefoot.envs.load("PushPuck", impl), 2), check_vma=False)
-        assert len(np.unique(state.info["goal"][:, 0])) == 8
+        state = sharded(surefoot.wrap(surefoot.envs.load(PLANTED, impl), 2), check_vma=False)
+        assert len(np.unique(state.obs[:, 0])) == 8
         assert (state.info["steps"] == 1).all() and not state.info["fault"].any()
     print("passed")
 

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from commands import ROOT, log_of
-from toys import assert_finite, keys, rollout, types_of
+from toys import keys, physics_skipped, rollout, types_of
 
 import surefoot
 from surefoot import SurefootError
@@ -19,13 +18,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 
 ENTRIES = [entry for entry in catalogue().values() if entry.tested]
 PLAYGROUND = [entry.name for entry in ENTRIES if entry.suite not in ("brax", "surefoot")]
-QUICK = {("CartpoleBalance", "jax"), ("Go1JoystickRoughTerrain", "warp"), ("Linkage", "warp")}
-QUICK |= {("inverted_pendulum", "jax")}
-TRACED = [
-    pytest.param(x.name, impl, marks=() if (x.name, impl) in QUICK else pytest.mark.slow)
-    for x in ENTRIES
-    for impl in (("jax",) if x.suite == "brax" else ("jax", "warp"))
-]
+# Tracing MJX takes up to a minute for one env, so it is done for each kind of model: one with
+# equalities and contacts, a height field, and a sensor mask that overflows an int32.
+REAL_PHYSICS = [("Linkage", "jax"), ("Linkage", "warp"), ("G1JoystickRoughTerrain", "warp")]
+REAL_PHYSICS += [("Go1JoystickFlatTerrain", "jax")]
 
 
 def test_the_list(capsys):
@@ -36,8 +32,22 @@ def test_the_list(capsys):
     assert "untested" in lines["PandaPickCube"] and "untested" not in lines["Go1Getup"]
 
 
-@pytest.mark.parametrize(("name", "impl"), TRACED)
-def test_reset_and_step_trace_and_agree(name, impl):
+@pytest.mark.slow
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+def test_every_envs_own_code_traces_under_wrap(entry):
+    with physics_skipped():
+        assert_reset_and_step_agree(entry.name, "jax")
+    if entry.suite != "brax":  # Warp refuses what it cannot simulate when the model is loaded.
+        assert load(entry.name, "warp", placeholder_meshes=True).mjx_model.impl.value == "warp"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "impl"), REAL_PHYSICS)
+def test_physics_traces_under_wrap(name, impl):
+    assert_reset_and_step_agree(name, impl)
+
+
+def assert_reset_and_step_agree(name, impl):
     env = load(name, impl, placeholder_meshes=True, num_envs=2)
     randomizer = surefoot.envs.randomizer(name)
     env = surefoot.wrap(env, 10, randomization_fn=randomizer, randomize="episode")
@@ -46,6 +56,7 @@ def test_reset_and_step_trace_and_agree(name, impl):
     assert types_of(stepped) == types_of(state)
 
 
+@pytest.mark.slow
 def test_a_brax_env_steps_and_resets():
     env = surefoot.wrap(load("inverted_pendulum"), 50)
     _, states = rollout(env, jnp.ones((20, 4, 1)))
@@ -137,14 +148,3 @@ def test_the_linkage_is_a_stable_closed_loop_at_one_iteration():
         contacts.append(data.ncon)
         assert np.abs(data.efc_pos[: data.ne]).max() < 0.02
     assert max(contacts) >= 6
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("config", ["g1_rough_ppo", "go1_flat_ppo"])
-def test_the_robot_configs_take_updates_on_warp(config, tmp_path):
-    command = ["ppo", "--config", f"{ROOT}/configs/{config}.py", "--trial", "--out", str(tmp_path)]
-    assert main([*command, "--config.placeholder_meshes", "--config.impl=warp"]) == 0
-    last = log_of(tmp_path)[-1]
-    assert_finite(last)
-    assert last["training/v_loss"] > 0 == last["training/faults"]
-    assert '"randomization": "episode"' in (tmp_path / "config.json").read_text()

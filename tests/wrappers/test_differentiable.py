@@ -3,8 +3,8 @@ import jax.numpy as jnp
 import mujoco_playground as playground
 import numpy as np
 import pytest
-from commands import ROOT, finish, log_of, start
-from toys import assert_finite, assert_same, keys
+from planted import Planted
+from toys import assert_same, keys
 
 import surefoot
 
@@ -98,33 +98,16 @@ def test_alone_per_env_and_in_forward_mode():
     np.testing.assert_allclose(jax.jacfwd(reward)(actions[0]), [0.6, 0.8])
 
 
+@pytest.mark.slow
 def test_remat_stores_only_the_carried_state():
     def stored_floats(remat, steps):
-        env = surefoot.wrap(surefoot.envs.load("PushPuck", "jax"), differentiable=True, remat=remat)
+        env = surefoot.wrap(Planted(), differentiable=True, remat=remat)
         backward = jax.eval_shape(
-            lambda a: jax.vjp(total_reward(env), a)[1], jnp.ones((steps, 1, 2))
+            lambda a: jax.vjp(total_reward(env), a)[1], jnp.ones((steps, 1, 1))
         )
         arrays = [x for x in jax.tree.leaves(backward) if x.shape[:1] == (steps,)]
         return sum(x.size * x.dtype.itemsize for x in arrays) / 4 / steps
 
-    state = jax.eval_shape(surefoot.envs.load("PushPuck", "jax").reset, keys(1)[0])
+    state = jax.eval_shape(Planted().reset, keys(1)[0])
     carried = sum(leaf.size for leaf in jax.tree.leaves(state))
-    assert 10 <= stored_floats(True, 77) < carried < stored_floats(False, 77)
-
-
-@pytest.mark.slow
-def test_an_unconverged_cg_body_trains_with_finite_gradients(tmp_path):
-    flags = ["--config.policy_updates=24", "--config.num_envs=4", "--config.num_eval_envs=4"]
-    command = ["--config", ROOT / "configs/starfish_apg.py", "--out", tmp_path, *flags]
-    finish(start(command, [ROOT / "train/apg.py"]))
-    log = log_of(tmp_path)
-    assert_finite(log)
-    assert log[-1]["training/grad_norm"] > 0 and "training/dropped_gradients" not in log[-1]
-    assert log[-1]["eval/episode_reward"] > log[0]["eval/episode_reward"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("example", ["recover_state", "identify_parameters"])
-def test_the_examples_reach_their_answers(example):
-    output = finish(start([], [ROOT / f"examples/{example}.py"]))
-    assert float(output.rpartition("error: ")[2]) < 1e-3
+    assert 4 <= stored_floats(True, 77) < carried < stored_floats(False, 77)

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import mujoco
 import pytest
 from mujoco import mjx
-from toys import keys, types_of
+from planted import Planted
+from toys import keys, physics_skipped, types_of
 
 import surefoot
 from surefoot.physics.precision import matmul_precision
@@ -15,18 +16,19 @@ def matmuls(fn, *args):
     return re.findall(r"stablehlo\.dot_general.*", jax.jit(fn).lower(*args).as_text())
 
 
+@pytest.mark.slow
 def test_physics_matmuls_are_float32_forward_and_backward_and_the_networks_are_not():
-    env = surefoot.wrap(surefoot.envs.load("PushPuck", "jax"), differentiable=True)
+    env = surefoot.wrap(Planted("stiff contact"), differentiable=True)
     state = jax.eval_shape(env.reset, keys(2))
 
     def loss(weights, state):
         def step(state, _):
-            state = env.step(state, (state.obs @ weights)[:, :2])
+            state = env.step(state, (state.obs @ weights)[:, :1])
             return state, state.reward
 
         return jax.lax.scan(step, state, length=2)[1].sum()
 
-    found = matmuls(jax.grad(loss), jnp.ones((8, 77)), state)
+    found = matmuls(jax.grad(loss), jnp.ones((2, 77)), state)
     network = [line for line in found if "77" in line.partition(" : ")[2]]
     physics = [line for line in found if line not in network]
     assert len(network) >= 2 and len(physics) > 20
@@ -35,6 +37,7 @@ def test_physics_matmuls_are_float32_forward_and_backward_and_the_networks_are_n
     assert jax.config.jax_default_matmul_precision is None
 
 
+@pytest.mark.slow
 def test_the_matmuls_that_mjx_pins_are_reached_too():
     xml = """<mujoco><asset><mesh name="m" vertex="0 0 0  1 0 0  0 1 0  0 0 1"/></asset><worldbody>
         <geom type="box" size="1 1 1"/><body><freejoint/><geom type="box" size="1 1 1"/></body>
@@ -46,6 +49,7 @@ def test_the_matmuls_that_mjx_pins_are_reached_too():
         assert all("HIGHEST" in line for line in matmuls(mjx.collision, model, data))
 
 
+@physics_skipped()
 def test_the_outermost_physics_setting_wins():
     class Reporting(surefoot.Wrapper):
         def reset(self, rng):
@@ -59,14 +63,15 @@ def test_the_outermost_physics_setting_wins():
 
 
 def test_the_default_policy_leaves_matmuls_alone():
-    env = surefoot.Precision(surefoot.envs.load("PushPuck", "jax"), "default")
-    assert any("DEFAULT" in line for line in matmuls(env.reset, keys(1)[0]))
+    env = surefoot.Precision(Planted(), "default")
+    state = jax.eval_shape(env.reset, keys(1)[0])
+    assert any("DEFAULT" in line for line in matmuls(env.step, state, jnp.zeros(1)))
 
 
 def test_float64_physics_has_a_float32_face(x64):
-    env = surefoot.wrap(surefoot.envs.load("PushPuck", "jax"), 10, 2, precision="float64")
+    env = surefoot.wrap(Planted(), 10, 2, precision="float64")
     state = jax.eval_shape(env.reset, keys(2))
-    stepped = jax.eval_shape(env.step, state, jnp.zeros((2, 2), jnp.float32))
+    stepped = jax.eval_shape(env.step, state, jnp.zeros((2, 1), jnp.float32))
     assert types_of(stepped) == types_of(state)
     assert state.data.qpos.dtype == jnp.float64
     signals = (state.obs, state.reward, state.done, state.metrics, state.info["episode_metrics"])

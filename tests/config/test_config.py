@@ -8,13 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import surefoot
-from surefoot.config import resolution as configs
-from surefoot.config.sources import read_source, split_overrides
-from surefoot.train.supervisor import Schedule
+from surefoot import algorithms
+from surefoot.cli import main
+from surefoot.config.sources import Text, read_source, split_overrides
 
 
 def resolved(source, *flags, algorithm="ppo"):
-    return configs.resolve(algorithm, read_source(str(source)) | split_overrides(list(flags))[0])
+    return algorithms.named(algorithm).resolve(
+        read_source(str(source)) | split_overrides(list(flags))[0]
+    )
 
 
 def test_an_envs_name_brings_playgrounds_tuned_settings():
@@ -24,6 +26,9 @@ def test_an_envs_name_brings_playgrounds_tuned_settings():
     assert config.randomization == "episode"
     assert config.impl == ("warp" if jax.default_backend() == "gpu" else "jax")
     assert resolved("CheetahRun").randomization == "off"
+    sac = resolved("CheetahRun", algorithm="sac")
+    assert (sac.num_timesteps, sac.max_replay_size) == (10_000_000, 4 * 2**20)
+    assert sac.network_factory.q_network_layer_norm
 
 
 def test_every_env_and_every_shipped_config_resolves():
@@ -74,6 +79,19 @@ def test_overrides_take_their_keys_types():
         (f"--config {SLIDER}s", "Did you mean 'Slider'"),
         (f"--config {SLIDER} --config.env_overrides.defekt=1", "Did you mean 'defect'"),
         (f"--config {SLIDER} --config.bootstrap_on_timeout", 'needs info["time_out"]'),
+        (f"--config {SLIDER} --config.augment_pixels", "needs an observation named pixels/"),
+        (f"--config {SLIDER} --config.clipping_epsilon=-0.2", "must be 0 or more; got -0.2"),
+        (f"--config {SLIDER} --config.learning_rate=inf", "must be above zero; got inf"),
+        (f"--config {SLIDER} --config.use_distributional_critic", "needs clipping_epsilon_value"),
+        (f"--config {SLIDER} --config.learning_rate_schedule_max_lr=1", "=ADAPTIVE_KL, or leave"),
+        (f"--config {SLIDER} --config.restore_value_fn=false", "without init_from"),
+        (f"--config {SLIDER} --config.restore_params=x", "set init_from"),
+        (f"--config {SLIDER} --config.network_factory=x", "is a section"),
+        (f"--config {SLIDER} --config.eval_env=BoxDrop", "One policy must fit both"),
+        (
+            f"--config {SLIDER} --config.network_factory.value_network_kernel_init_kwargs.gain=2",
+            "does not take {'gain': 2}",
+        ),
         ("", "Give --config"),
     ],
 )
@@ -90,6 +108,39 @@ def test_a_mistake_gets_one_line_before_anything_compiles(flags, expected, tmp_p
         jax.monitoring.unregister_event_duration_listener(listener)
     assert expected in line
     assert not compiles and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flag", "expected"),
+    [("max_replay_size=8000", "=8192 or more"), ("num_timesteps=8192", "leaves none of")],
+)
+def test_a_replay_buffer_that_cannot_fill_is_refused(flag, expected, tmp_path, capsys):
+    command = ["sac", "--config", SLIDER, f"--config.{flag}", "--out", tmp_path]
+    assert expected in error_of(command, capsys)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac"])
+def test_help_shows_every_key_and_its_default_is_within_its_range(algorithm, capsys):
+    with pytest.raises(SystemExit):
+        main([algorithm, "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    for name, key in algorithms.named(algorithm).schema.keys.items():
+        assert f"--config.{name}" in text and key.help in text
+        assert key.default == {} or key.checked(name, key.default) == key.default
+    assert (
+        "--config.faults.inject.rate (default: 0.0) Plant" in text and "Takes: from 0 to 1" in text
+    )
+
+
+@given(st.floats() | st.integers(-3, 3))
+def test_a_number_means_the_same_typed_or_given_and_is_taken_only_within_its_range(number):
+    key = algorithms.named("ppo").schema.keys["discounting"]
+    for value in (number, Text(number)):
+        if 0 <= number <= 1:
+            assert key.checked("discounting", value) == number
+        else:
+            with pytest.raises(surefoot.SurefootError, match="discounting must be"):
+                key.checked("discounting", value)
 
 
 def test_impossible_backends_are_refused():
@@ -127,12 +178,3 @@ def test_broken_json_is_explained(text, expected, tmp_path):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(surefoot.SurefootError, match=expected):
         resolved(tmp_path / "config.json")
-
-
-@given(st.integers(1, 3000), st.integers(1, 50), st.integers(1, 12))
-def test_a_schedule_reaches_the_total_and_ends_on_an_evaluation(total, per_update, num_evals):
-    schedule = Schedule(0, total, per_update, num_evals)
-    steps = [schedule.steps_per_epoch * i for i in range(schedule.epochs + 1)]
-    assert steps[-2] < total <= steps[-1]
-    assert schedule.evaluates_at(steps[-1])
-    assert sum(map(schedule.evaluates_at, steps)) == min(num_evals, len(steps))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Counter, assert_same, keys, rollout
+from toys import Counter, assert_same, keys, rollout, without_contacts
 
 import surefoot
 
@@ -33,8 +33,9 @@ class Weighing(surefoot.Wrapper):
 
 
 @pytest.mark.parametrize("randomize", ["once", "episode"])
+@pytest.mark.slow
 def test_each_start_belongs_to_its_model(impl, randomize):
-    box = surefoot.envs.load("BoxDrop", impl, num_envs=ENVS)
+    box = without_contacts(surefoot.envs.load("BoxDrop", impl, num_envs=ENVS))
     model = box.mjx_model
     bound = functools.partial(random_mass, rng=keys(ENVS, 1))
     env = surefoot.wrap(Weighing(box), 100, randomization_fn=bound, randomize=randomize)
@@ -83,9 +84,12 @@ def test_randomizers_that_cannot_work_are_refused():
         env.reset(keys(3))
 
 
+@pytest.mark.slow
 def test_a_curriculum_shapes_the_next_start(impl):
     box = surefoot.envs.load("BoxLevels", impl, num_envs=ENVS, promote_after=0.05, max_level=2)
-    _, states = rollout(surefoot.wrap(surefoot.Wrapper(box), 3), jnp.ones((9, ENVS, 1)))
+    _, states = rollout(
+        surefoot.wrap(surefoot.Wrapper(without_contacts(box)), 3), jnp.ones((9, ENVS, 1))
+    )
     assert (np.array([0, 0, 1, 1, 1, 2, 2, 2, 2]) == states.info["level"].T).all()
     assert (np.array([-0.25, -0.5, -0.5]) == states.data.qvel[2::3, :, 2].T).all()
     assert len(np.unique(states.data.qpos[2::3, :, 2])) == 3 * ENVS

@@ -10,7 +10,7 @@ from brax.training.agents.ppo import networks as ppo_networks
 from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import networks as sac_networks
 from brax.training.agents.sac import train as sac
-from commands import ROOT, finish, start
+from commands import ROOT, Fresh
 from toys import Slider, assert_finite
 
 import surefoot
@@ -48,7 +48,7 @@ print(ppo.train(Slider(), 100, episode_length=5, num_envs=4, wrap_env_fn=surefoo
 
 
 def test_importing_patches_nothing_and_ppo_needs_no_other_call():
-    assert "eval/episode_fault" in finish(start([FRESH_PROCESS], program=["-c"]))
+    assert "eval/episode_fault" in Fresh([FRESH_PROCESS], ["-c"]).finish()
 
 
 def test_fault_rates_show_in_braxs_metrics_and_evaluation_is_not_staggered():

@@ -106,18 +106,12 @@ def test_the_scene_has_every_kind_of_constraint_active():
     assert active == {f"mjCNSTR_{kind}" for kind in kinds.split()}
 
 
-slow = pytest.mark.slow
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "mode"),
     [
         ('iterations="8" cone="elliptic" jacobian="dense"', jax.jacrev),
-        pytest.param(
-            'iterations="8" jacobian="sparse" integrator="implicitfast"', jax.jacfwd, marks=slow
-        ),
-        pytest.param('iterations="300" solver="CG" cone="elliptic"', jax.jacfwd, marks=slow),
-        pytest.param('iterations="30" integrator="RK4"', jax.jacrev, marks=slow),
+        ('iterations="300" solver="CG" jacobian="sparse" integrator="implicitfast"', jax.jacfwd),
     ],
 )
 def test_derivatives_match_c_mujoco(x64, options, mode):
@@ -129,7 +123,7 @@ def test_derivatives_match_c_mujoco(x64, options, mode):
     assert_close_by_input(jacobian, differences(c_outputs(model), x), model)
 
 
-@slow
+@pytest.mark.slow
 def test_closed_loops_match_mjxs_own_differences(x64):
     model, x = scene('iterations="30"', LOOP)
     outputs = mjx_outputs(model, surefoot.step)
@@ -137,17 +131,18 @@ def test_closed_loops_match_mjxs_own_differences(x64):
     assert_close_by_input(both(x)[0], differences(lambda x: both(x)[1], x), model)
 
 
-PUCK = """<mujoco><option iterations="{}"/><worldbody><geom type="plane" size="5 5 1"/>
+PUCK = """<mujoco><option {}/><worldbody><geom type="plane" size="5 5 1"/>
     <body pos="0 0 0.099"><joint type="slide" axis="1 0 0"/><joint type="slide" axis="0 0 1"/>
     <geom size="0.1"/></body></worldbody></mujoco>"""
 
 
-def puck(step, iterations=8):
-    model = mjx.put_model(mujoco.MjModel.from_xml_string(PUCK.format(iterations)), impl="jax")
+def puck(step, options='iterations="8"'):
+    model = mjx.put_model(mujoco.MjModel.from_xml_string(PUCK.format(options)), impl="jax")
     data = mjx.make_data(model)
     return lambda qvel: step(model, data.replace(qvel=qvel)).qvel
 
 
+@pytest.mark.slow
 def test_values_are_mjxs_and_transformations_compose(x64):
     qvel = jnp.array([[0.3, -0.1], [1.0, -0.5]])
     step = puck(surefoot.step)
@@ -162,7 +157,21 @@ def test_values_are_mjxs_and_transformations_compose(x64):
     np.testing.assert_allclose(both(qvel.ravel())[1], expected, rtol=1e-6)
 
 
+@pytest.mark.slow
+def test_rk4_matches_differences(x64):
+    step = puck(surefoot.step, 'iterations="30" tolerance="0" integrator="RK4"')
+    both, qvel = jax.jit(jax.jacrev(lambda x: (step(x),) * 2, has_aux=True)), np.array([0.3, -0.1])
+    np.testing.assert_allclose(both(qvel)[0], differences(lambda x: both(x)[1], qvel), atol=1e-6)
+
+
+def test_an_unconverged_solve_has_a_bounded_gradient():
+    step = puck(surefoot.step, 'iterations="2" solver="CG"')
+    jacobian = jax.jit(jax.jacrev(step))(jnp.array([0.3, -0.1]))
+    assert 0.1 < np.abs(jacobian).max() < 2
+
+
 @pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.slow
 def test_plain_mjx_is_unaffected_in_either_order(ours_first, monkeypatch):
     monkeypatch.setattr(mjx, "step", jax.jit(mjx.step))  # Both now share one trace cache.
     for ours in (ours_first, not ours_first):

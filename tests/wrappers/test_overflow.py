@@ -26,6 +26,7 @@ def run(env, **options):
 
 
 @pytest.mark.parametrize("small", [{"naconmax": 5, "njmax": 64}, {"naconmax": 64, "njmax": 4}])
+@pytest.mark.slow
 def test_overflow_is_flagged_and_one_message_gives_a_size_that_is_enough(small, capfd):
     overflow, metric, fault, _, messages = run(Pile(**small))
     assert not overflow[:3].any() and overflow[STEPS - 3].all()
@@ -42,6 +43,7 @@ def test_overflow_is_flagged_and_one_message_gives_a_size_that_is_enough(small, 
     assert not overflow.any() and not messages
 
 
+@pytest.mark.slow
 def test_overflow_can_end_the_episode():
     overflow, _, fault, done, _ = run(Pile(naconmax=5, njmax=64), end_on_overflow=True)
     assert overflow.any()
@@ -62,6 +64,7 @@ def test_the_contact_buffer_follows_the_number_of_envs():
     assert sizes == [25 * 8 + 256, 77]
 
 
+@pytest.mark.slow
 def test_warp_resets_under_an_outer_vmap():
     env = surefoot.wrap(surefoot.envs.load("BoxDrop", "warp", num_envs=4), 1)
     first = jax.jit(jax.vmap(env.reset))(keys(4).reshape(2, 2, 2))

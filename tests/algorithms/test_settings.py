@@ -1,0 +1,63 @@
+"""The settings that Surefoot applies itself, around Brax's epochs."""
+
+import shutil
+
+import numpy as np
+import pytest
+from commands import LEVELS, log_of, resume, train
+
+from surefoot.cli import main
+from surefoot.runs import checkpoints
+
+pytestmark = pytest.mark.slow
+KERNEL = "{}/params/hidden_0/kernel"
+ADAPTIVE = {"learning_rate_schedule": "ADAPTIVE_KL", "num_timesteps": 1280}
+
+
+@pytest.fixture(scope="module")
+def ppo_run(tmp_path_factory):
+    run = tmp_path_factory.mktemp("ppo")
+    train(run, "ppo", **ADAPTIVE)
+    return run
+
+
+def test_a_new_learning_rate_replaces_the_adapted_one(ppo_run, tmp_path, capsys):
+    run = shutil.copytree(ppo_run, tmp_path / "run")
+    flags = ["learning_rate=1e-9", "learning_rate_schedule_min_lr=1e-9", "num_timesteps=1281"]
+    assert main(resume(run, *flags, algorithm="ppo")) == 0
+    assert log_of(run)[-1]["training/learning_rate"] < 1e-7 and not capsys.readouterr().err
+
+
+def test_another_optimizer_starts_afresh_on_the_same_networks(ppo_run, tmp_path, capsys):
+    run = shutil.copytree(ppo_run, tmp_path / "run")
+    flags = ["learning_rate=1e-9", "learning_rate_schedule=NONE", "num_timesteps=1281"]
+    assert main(resume(run, *flags, algorithm="ppo")) == 0
+    assert "starting the optimizer afresh: its settings changed" in capsys.readouterr().err
+    old, new = (checkpoints.find(x).arrays()[KERNEL.format("value")] for x in (ppo_run, run))
+    np.testing.assert_allclose(new, old, atol=1e-6)
+
+
+@pytest.mark.parametrize("with_critic", [True, False])
+def test_init_from_takes_the_critic_if_asked(with_critic, ppo_run, tmp_path):
+    train(tmp_path, "ppo", init_from=ppo_run, restore_value_fn=with_critic, target_return=-1e9)
+    old, new = (checkpoints.find(x).arrays() for x in (ppo_run, tmp_path))
+    alike = [(old[KERNEL.format(x)] == new[KERNEL.format(x)]).all() for x in ("policy", "value")]
+    assert alike == [True, with_critic]
+
+
+def test_resets_between_evaluations_start_the_curriculum_again(tmp_path):
+    train(tmp_path, "ppo", env=LEVELS, num_resets_per_eval=2)
+    levels = [line["episode/level_per_step"] for line in log_of(tmp_path, "episodes.jsonl")]
+    assert np.count_nonzero(np.diff(levels) < 0) == 3
+
+
+def test_apg_warns_of_a_zero_gradient(tmp_path, capsys):
+    train(tmp_path, "apg", env_overrides__defect="constant", policy_updates=4)
+    assert capsys.readouterr().err.count("gradient is exactly zero") == 1
+
+
+def test_sac_keeps_its_replay_buffer_when_its_envs_cannot_be_kept(tmp_path, capsys):
+    train(tmp_path, "sac", num_timesteps=320)
+    assert main(resume(tmp_path, "num_timesteps=336", "seed=1", algorithm="sac")) == 0
+    assert "starting the envs afresh" in capsys.readouterr().err
+    assert log_of(tmp_path)[-1]["training/buffer_current_size"] == 336

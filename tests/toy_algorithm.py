@@ -1,0 +1,85 @@
+"""The least that the training loop needs of an algorithm. It compiles in a moment."""
+
+import jax
+import jax.numpy as jnp
+from brax.training.agents.apg.networks import make_apg_networks
+
+from surefoot.algorithms import networks
+from surefoot.algorithms.base import Algorithm, Budget, Trainer, TrainState
+from surefoot.config import keys, sizes
+from surefoot.config.schema import COUNT, Key, Schema
+
+OWN_KEYS = {
+    "num_timesteps": Key(1280, "Env steps to train for.", COUNT),
+    "num_envs": keys.num_envs(16),
+    "learning_rate": Key(0.3, "Of the gradient ascent."),
+    "stagger": keys.STAGGER,
+}
+NETWORK_KEYS = {
+    "hidden_layer_sizes": networks.layer_sizes((2,), "the policy"),
+    "activation": networks.activation("tanh"),
+    "policy_obs_key": networks.POLICY_OBS_KEY,
+}
+
+
+class Greedy(Algorithm):
+    """Climbs the gradient of the very next reward, with momentum. It is made for `Slider`."""
+
+    schema = Schema("toy", keys.SHARED | OWN_KEYS | networks.section(NETWORK_KEYS), keys.TRIAL)
+    budget_key = "num_timesteps"
+
+    def budget(self, config):
+        return Budget(config.num_timesteps, config.num_envs * config.action_repeat)
+
+    def wrap_options(self, config):
+        return {"stagger": config.stagger}
+
+    def make_networks(self, config, obs_shapes, action_size):
+        arguments = networks.factory_arguments(config)
+        (size,) = networks.shape_of(obs_shapes, arguments.pop("policy_obs_key"))
+        return make_apg_networks(size, action_size, layer_norm=False, **arguments)
+
+    def blank_params(self, config, nets, obs_shapes):
+        shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
+        policy = networks.blank_params(nets.policy_network)
+        return {"normalizer": networks.blank_normalizer(shape), "policy": policy}
+
+    def start(self, job):
+        blank = self.blank_params(job.config, job.networks, job.obs_shapes)
+
+        def initial(key):
+            normalizer = blank["normalizer"].replace(mean=blank["normalizer"].mean + 100)
+            policy = jax.tree.map(lambda x: jnp.full(x.shape, 0.3), blank["policy"])
+            params = {"normalizer": normalizer, "policy": policy}
+            learner = {"params": params, "momentum": jax.tree.map(jnp.zeros_like, policy)}
+            envs = job.env.reset(jax.random.split(key, sizes.envs_per_device(job.config)))
+            return TrainState(jax.tree.map(lambda x: x + jnp.zeros_like(x), learner), envs, key)
+
+        def update(state, _):
+            key, noise = jax.random.split(state.keys)
+            params = state.learner["params"]
+
+            def reward(policy):
+                obs = networks.entry_of(state.envs.obs, job.config.network_factory.policy_obs_key)
+                action = networks.act(job.networks, params | {"policy": policy}, obs, noise)
+                envs = job.env.step(state.envs, action)
+                return envs.reward.mean(), envs
+
+            slope, envs = jax.grad(reward, has_aux=True)(params["policy"])
+            slope = jax.lax.pmean(jax.tree.map(jnp.nan_to_num, slope), "i")
+            momentum = jax.tree.map(lambda m, g: 0.8 * m + g, state.learner["momentum"], slope)
+            rate = job.config.learning_rate
+            policy = jax.tree.map(lambda x, m: x + rate * m, params["policy"], momentum)
+            learner = {"params": params | {"policy": policy}, "momentum": momentum}
+            return TrainState(learner, envs, key), {"reward": envs.reward.mean()}
+
+        epoch = jax.pmap(lambda x: jax.lax.scan(update, x, length=job.updates_per_epoch), "i")
+        key = jax.random.fold_in(jax.random.PRNGKey(job.seed), jax.process_index())
+        state = jax.pmap(initial, "i")(jax.random.split(key, sizes.local_device_count(job.config)))
+        return Trainer(state, lambda state, _step: epoch(state))
+
+    def params(self, learner):
+        return learner["params"]
+
+    def with_params(self, job, learner, params, step):
+        return learner | {"params": params}

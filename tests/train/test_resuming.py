@@ -1,0 +1,92 @@
+"""What a resumed run gets back, on the toy algorithm and a curriculum."""
+
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from commands import LEVELS, arguments, error_of, log_of, resume, train, without_times
+from toys import assert_same
+
+from surefoot.cli import main
+from surefoot.runs import checkpoints
+from surefoot.train.reporter import Reporter
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    run = tmp_path_factory.mktemp("unbroken")
+    train(run, env=LEVELS)
+    return run
+
+
+@pytest.fixture
+def run(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "run")
+
+
+def whole_state(run):
+    latest = checkpoints.find(run)
+    return latest.step, latest.learner(), latest.rollout_state().arrays_of(0)
+
+
+def levels(run):
+    return whole_state(run)[2]["envs/info/level"]
+
+
+def test_a_run_that_was_stopped_between_evaluations_ends_the_same(
+    unbroken, tmp_path, monkeypatch, capsys
+):
+    def note_epoch(self, *args):
+        plain(self, *args)
+        if self.statistics.since_evaluation["training/reward"][1] == 2:
+            signal.raise_signal(signal.SIGTERM)
+
+    plain = Reporter.note_epoch
+    with monkeypatch.context() as patch:
+        patch.setattr(Reporter, "note_epoch", note_epoch)
+        assert main(arguments(tmp_path, env=LEVELS)) == 0
+    assert checkpoints.find(tmp_path).step == 384
+    assert main(resume(tmp_path)) == 0
+    assert not capsys.readouterr().err
+    assert levels(tmp_path).min() > 0
+    assert_same(whole_state(tmp_path), whole_state(unbroken))
+    for name in ("metrics.jsonl", "episodes.jsonl"):
+        assert without_times(log_of(tmp_path, name)) == without_times(log_of(unbroken, name))
+
+
+@pytest.mark.parametrize(
+    ("flag", "reason"),
+    [
+        ("num_envs=8", "num_envs changed from 16 to 8"),
+        ("seed=1", "seed changed from 0 to 1"),
+        ("faults.history=2", "the shapes of the envs changed"),
+        (None, "only a run's latest checkpoint holds them"),
+    ],
+)
+def test_envs_that_do_not_fit_start_afresh_and_the_learner_goes_on(run, flag, reason, capsys):
+    _, before, _ = whole_state(run)
+    if flag is None:
+        shutil.rmtree(checkpoints.find(run).path / "state")
+    assert main(resume(run, "num_timesteps=1281", "learning_rate=0", flag or "seed=0")) == 0
+    assert capsys.readouterr().err == (
+        "surefoot: warning: Restored the networks and the optimizer, but starting the envs afresh: "
+        f"{reason}.\n"
+    )
+    _, after, _ = whole_state(run)
+    assert_same(*({k: v for k, v in x.items() if "/policy/" in k} for x in (before, after)))
+    assert levels(run).max() <= 1
+
+
+def test_a_change_to_the_env_keeps_the_curriculum(run, capsys):
+    before = levels(run)
+    assert main(resume(run, "num_timesteps=1281", "env_overrides.defect=constant")) == 0
+    assert (levels(run) >= before).all() and not capsys.readouterr().err
+    np.testing.assert_array_equal(log_of(run)[-1]["training/reward"], 1)
+
+
+def test_another_env_or_algorithm_is_refused(run, capsys):
+    assert "--config.init_from=" in error_of([*arguments(run), "--resume"], capsys)
+    assert "This config is for toy" in error_of(resume(run, algorithm="ppo"), capsys)
+    command = arguments(run.parent / "next", "ppo", init_from=run)
+    assert "trained with algorithm=toy" in error_of(command, capsys)
