@@ -69,7 +69,7 @@ VARIANTS: dict[str, Callable[[Any, int], Any]] = {
 
 
 class Runner:
-    """Steps one variant as a trainer would: state donated, transitions and books kept."""
+    """Steps one variant as a trainer would: state donated, transitions and totals kept."""
 
     def __init__(self, env: Any, case: Case, num_envs: int, restarts: bool) -> None:
         self._case, self._restarts = case, restarts
@@ -86,10 +86,10 @@ class Runner:
 
         def step(state: Any, action: jax.Array) -> Any:
             state = env.step(state, action)
-            books = [
+            totals = [
                 state.info.get(key) for key in ("truncation", "episode_done", "episode_metrics")
             ]
-            return state, (state.done, state.obs, state.reward, books)
+            return state, (state.done, state.obs, state.reward, totals)
 
         self.reset = harness.Program(reset, self._keys)
         self._state = None

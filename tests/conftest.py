@@ -32,6 +32,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "e2e":
             item.add_marker(pytest.mark.slow)
+    # Idle workers take tests from the end of the queue, and would compile these fixtures again.
+    items.sort(key=lambda item: item.path.name != "test_faults.py")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -19,6 +19,7 @@ from surefoot import algorithms
 from surefoot.core.nested import unflatten
 from surefoot.core.trees import named_leaves
 from surefoot.runs import checkpoints
+from surefoot.wrappers.episode_statistics import EpisodeStatistics
 
 BRAX = {
     "ppo": (ppo.train, ppo_networks.make_ppo_networks),
@@ -56,20 +57,24 @@ def test_every_argument_is_a_key_or_says_what_takes_its_place(name):
 @pytest.mark.parametrize("name", ["ppo", "apg", pytest.param("sac", marks=pytest.mark.slow)])
 def test_a_run_ends_with_the_parameters_of_braxs_own_train(name, tmp_path):
     shared = unflatten(TINY[name] | UNUSUAL[name]) | {"seed": 3, "episode_length": 10}
-    run = surefoot.fit(Slider(), name, out=tmp_path, **SHORT | shared)
+    run = surefoot.fit(Slider(), name, out=tmp_path, faults={"records": 0}, **SHORT | shared)
     assert log_of(run)[-1][RETURN] > 8.5 > log_of(run)[0][RETURN]
 
     train, factory = BRAX[name]
     options = shared.pop("network_factory")
     options |= {"use_distributional_critic": True} if name == "ppo" else {}
-    wrap = functools.partial(
-        surefoot.wrap, **{"differentiable" if name == "apg" else "stagger": True}
-    )
-    plain = Slider()  # Brax must not evaluate with staggering.
+    own = {"differentiable" if name == "apg" else "stagger": True}
+
+    def wrap(env, **kwargs):
+        """The same layers as ours, because XLA rounds another program differently."""
+        if env is not training_env:
+            return surefoot.wrap(env, **kwargs)
+        return EpisodeStatistics(surefoot.wrap(env, **kwargs, **own, on_incident=print))
+
     _, params, _ = train(
-        Slider(),
-        eval_env=plain,
-        wrap_env_fn=lambda env, **kwargs: (surefoot.wrap if env is plain else wrap)(env, **kwargs),
+        training_env := Slider(),
+        eval_env=Slider(),
+        wrap_env_fn=wrap,
         network_factory=functools.partial(factory, **options),
         normalize_observations=True,
         **shared,

@@ -87,7 +87,6 @@ def test_overrides_take_their_keys_types():
         (f"--config {SLIDER} --config.restore_value_fn=false", "without init_from"),
         (f"--config {SLIDER} --config.restore_params=x", "set init_from"),
         (f"--config {SLIDER} --config.network_factory=x", "is a section"),
-        (f"--config {SLIDER} --config.eval_env=BoxDrop", "One policy must fit both"),
         (
             f"--config {SLIDER} --config.network_factory.value_network_kernel_init_kwargs.gain=2",
             "does not take {'gain': 2}",

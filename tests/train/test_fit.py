@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from commands import RETURN, SLIDER, error_of, log_of, resume, settings
-from toys import Counter, Slider, assert_same
+from toys import Counter, RichCounter, Slider, assert_same
 
 import surefoot
 from surefoot.cli import main
@@ -113,6 +113,7 @@ def test_ctrl_c_saves_the_run_and_then_interrupts_the_program(tmp_path, monkeypa
         (surefoot.Batch(Counter()), {}, "already batched"),
         (Slider(), {"impl": "warp"}, "impl='warp' cannot be applied to a Slider"),
         (Slider(), {"env_overrides": {"defect": "constant"}}, "already built"),
+        (Slider(), {"eval_env": RichCounter()}, "eval_env has 4 observations"),
         (Slider(), {"sede": 1}, "Did you mean 'seed'"),
         (Slider(), {"network_factory": dict}, "is a section"),
         (Slider(), {"algorithm": "pop"}, "Did you mean 'ppo'"),

@@ -87,6 +87,17 @@ def test_no_gradient_crosses_a_reset():
     assert not jax.jit(jax.grad(kept))(jnp.ones((1, 2))).any()
 
 
+def test_a_curriculum_has_a_gradient_within_each_episode():
+    class Continuing(Linear):
+        keep = ("total",)
+
+        def reset_from(self, rng, kept):
+            return self.reset(rng).replace(data=kept["total"])
+
+    env = surefoot.wrap(Continuing(jnp.sum), 2, differentiable=True)
+    assert gradient(env, jnp.ones((4, 1, 2)))[:, 0, 0].tolist() == [2, 1, 2, 1]
+
+
 def test_alone_per_env_and_in_forward_mode():
     env = surefoot.Differentiable(Linear(jnp.linalg.norm), on_dropped=lambda _: None)
 

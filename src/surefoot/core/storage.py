@@ -1,5 +1,6 @@
 """What every stored file shares: atomic writes, a format version and library versions."""
 
+import functools
 import dataclasses
 import importlib.metadata
 import math
@@ -31,6 +32,7 @@ PACKAGES = (
 )
 
 
+@functools.cache
 def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)

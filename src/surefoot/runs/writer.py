@@ -1,6 +1,7 @@
 """Everything that a run writes as it goes: checkpoints, logs, curves and sinks."""
 
 import contextlib
+import time
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,6 +16,8 @@ from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.log_keys import Line
 from surefoot.runs.rollout_state import RolloutState
 
+_SECONDS_BETWEEN_DRAWINGS = 60  # One takes most of a second, in which nothing trains.
+
 
 class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
     """Writes one run, inside `run_folder.writing`. Only process 0 has one."""
@@ -25,6 +28,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         self._folder, self._config, self._env_config = folder, config, env_config
         self._resumed = resumed
         self._own: list[Checkpoint] = []
+        self._drawn_at, self._has_news = time.monotonic(), False
         self._sinks = sinks.open_sinks(folder, config)
         if resumed is None:  # A resumed run keeps its old config until the new one has worked.
             run_folder.write_config(folder, config.to_dict(), env_config)
@@ -35,6 +39,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             self._log_evaluation(resumed.header.metrics)
 
     def __exit__(self, *_: object) -> None:
+        self._draw()
         for sink in self._sinks:
             sink.close()
 
@@ -87,7 +92,8 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         self._evaluations.append(line)
         for sink in self._sinks:  # They have had the training episodes already, in finer steps.
             sink.write({k: v for k, v in line.items() if not k.startswith("episode/")})
-        if len(self._evaluations) > 1:  # One point is no curve, and start-up is spared the import.
+        self._has_news = len(self._evaluations) > 1  # One point is no curve.
+        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
             self._draw()
 
     def _append(self, name: str, line: Line) -> None:
@@ -100,6 +106,9 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             ) from error
 
     def _draw(self) -> None:
+        if not self._has_news:
+            return
+        self._drawn_at, self._has_news = time.monotonic(), False
         try:
             curves.draw({self._folder.name: self._evaluations}, self._folder / "curves.png")
         except (SurefootError, OSError) as error:  # A picture is not worth a run.

@@ -17,8 +17,13 @@ _CHUNK_BYTES = 2**26  # Every process holds one such chunk from each of the othe
 
 def placed(tree: T) -> T:
     """Shards a tree as `pmap` shards its results. Any other input makes it compile again."""
-    count = len(jax.tree.leaves(tree)[0])
-    return jax.device_put(tree, pmap_sharding(jax.local_devices()[:count]))
+    sharding = pmap_sharding(jax.local_devices()[: len(jax.tree.leaves(tree)[0])])
+
+    def place(leaf: jax.Array | np.ndarray) -> jax.Array | np.ndarray:
+        is_placed = isinstance(leaf, jax.Array) and leaf.sharding == sharding
+        return leaf if is_placed else jax.device_put(leaf, sharding)
+
+    return jax.tree.map(place, tree)
 
 
 def first_replica(tree: T) -> T:

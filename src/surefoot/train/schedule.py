@@ -25,9 +25,11 @@ class Schedule:
         between_evals = math.ceil(updates / self._intervals)
         lengths = range(longest, longest // 2, -1)
         length = min(lengths, key=lambda n: (-updates % n, -between_evals % n))
-        # A run that was made longer ends where one of that length would have.
-        left = math.ceil(updates / length) * length - self._updates_by(self.first_step)
-        return next(n for n in range(length, 0, -1) if left % n == 0)
+        done = self._updates_by(self.first_step)
+        if done % length == 0:
+            return length
+        # The run was made longer, and its old epochs do not line up with these.
+        return next(n for n in range(length, 0, -1) if (updates - done) % n == 0)
 
     @property
     def steps_per_epoch(self) -> int:

@@ -93,7 +93,10 @@ class AutoReset(Wrapper, builtin=True):
 
         done = xla.computed_once(ended.done != 0)
         carried = self._fixed + (self._keep if self._has_curriculum else ())
-        draw = functools.partial(self._draw, {key: ended.info[key] for key in carried})
+        # Outside the refill's loop, through which no gradient can pass.
+        draw = functools.partial(
+            self._draw, jax.lax.stop_gradient({k: ended.info[k] for k in carried})
+        )
         pool, slots = self._supply.take(self._refilled(pool, done, draw, report), done)
         state = self._restarted(ended, pool.starts, done, slots)
         taken = jnp.arange(len(done), dtype=jnp.int32) if slots is None else slots
@@ -134,8 +137,7 @@ class AutoReset(Wrapper, builtin=True):
     def _draw(self, carried: Info, keys: jax.Array, index: jax.Array | None) -> PyTree:
         env = self.env
         if self._batch and index is not None:
-            carried = jax.lax.stop_gradient(rows(carried, index))
-            reset = functools.partial(self._batch.reset, carried=carried)
+            reset = functools.partial(self._batch.reset, carried=rows(carried, index))
             env = envs.with_reset(env, self._batch, reset)
         state = regularized(env.reset(keys)) if self._shields else env.reset(keys)
         return varying_like(self._start_of(state), keys)
