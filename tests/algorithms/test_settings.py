@@ -39,7 +39,9 @@ def test_another_optimizer_starts_afresh_on_the_same_networks(ppo_run, tmp_path,
 
 @pytest.mark.parametrize("with_critic", [True, False])
 def test_init_from_takes_the_critic_if_asked(with_critic, ppo_run, tmp_path):
-    train(tmp_path, "ppo", init_from=ppo_run, restore_value_fn=with_critic, target_return=-1e9)
+    options = {"restore_value_fn": with_critic, "target_return": -1e9}
+    options |= {} if with_critic else {"network_factory__value_hidden_layer_sizes": (8, 4)}
+    train(tmp_path, "ppo", init_from=ppo_run, **options)
     old, new = (checkpoints.find(x).arrays() for x in (ppo_run, tmp_path))
     alike = [(old[KERNEL.format(x)] == new[KERNEL.format(x)]).all() for x in ("policy", "value")]
     assert alike == [True, with_critic]
@@ -56,8 +58,15 @@ def test_apg_warns_of_a_zero_gradient(tmp_path, capsys):
     assert capsys.readouterr().err.count("gradient is exactly zero") == 1
 
 
-def test_sac_keeps_its_replay_buffer_when_its_envs_cannot_be_kept(tmp_path, capsys):
-    train(tmp_path, "sac", num_timesteps=320)
-    assert main(resume(tmp_path, "num_timesteps=336", "seed=1", algorithm="sac")) == 0
+def test_sac_keeps_its_replay_buffer_or_fills_it_again_with_the_trained_policy(tmp_path, capsys):
+    train(tmp_path, "sac", min_replay_size=640, stagger=False)
+    assert main(resume(tmp_path, "num_timesteps=6416", "seed=1", algorithm="sac")) == 0
     assert "starting the envs afresh" in capsys.readouterr().err
-    assert log_of(tmp_path)[-1]["training/buffer_current_size"] == 336
+    assert log_of(tmp_path)[-1]["training/buffer_current_size"] == 1024
+
+    flags = ["num_timesteps=6432", "max_replay_size=2048", "seed=2"]
+    assert main(resume(tmp_path, *flags, algorithm="sac")) == 0
+    assert "starting the envs and the replay buffer afresh" in capsys.readouterr().err
+    last = log_of(tmp_path)[-1]
+    assert last["training/buffer_current_size"] == 656
+    assert last["episode/count"] == 64 and last["episode/sum_reward"] > 8

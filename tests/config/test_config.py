@@ -142,6 +142,12 @@ def test_a_number_means_the_same_typed_or_given_and_is_taken_only_within_its_ran
                 key.checked("discounting", value)
 
 
+def test_an_idle_key_that_released_configs_may_set_only_warns():
+    with pytest.warns(surefoot.SurefootWarning, match="schedule_decay does nothing"):
+        config = resolved("cartpole_apg", "--noconfig.use_schedule", algorithm="apg")
+    assert not config.use_schedule
+
+
 def test_impossible_backends_are_refused():
     with pytest.raises(surefoot.SurefootError, match="float32 only"):
         resolved("cartpole_ppo", "--config.impl=warp", "--config.precision=float64")

@@ -111,6 +111,12 @@ def test_a_stored_run_opens_by_any_of_its_paths(stored, monkeypatch):
         surefoot.load_policy("elsewhere")
 
 
+def test_evaluation_refuses_other_networks_than_the_saved_ones(stored):
+    with pytest.raises(surefoot.SurefootError, match="trained with normalize_observations=True"):
+        surefoot.evaluate(stored, normalize_observations=False)
+    assert surefoot.load_policy(stored).checkpoint.header["step"] == 1_507_328
+
+
 def test_the_policy_keeps_its_training_precision(stored):
     header = checkpoints.folders_in(stored)[-1] / "checkpoint.json"
     header.write_text(json.dumps(json.loads(header.read_text()) | {"matmul_precision": "highest"}))

@@ -85,6 +85,21 @@ def test_a_change_to_the_env_keeps_the_curriculum(run, capsys):
     np.testing.assert_array_equal(log_of(run)[-1]["training/reward"], 1)
 
 
+def test_a_change_to_the_env_replaces_cached_starts(tmp_path, capsys):
+    train(tmp_path, starts="cached", target_return=-1e9)
+    flags = ["target_return=None", "env_overrides.defect=constant"]
+    assert main(resume(tmp_path, *flags)) == 0
+    assert "starting the envs afresh: env_overrides changed" in capsys.readouterr().err
+
+
+def test_processes_that_find_different_checkpoints_are_stopped(run, monkeypatch, capsys):
+    def with_a_blind_peer(step):
+        return np.array([step, [-1]])
+
+    monkeypatch.setattr("surefoot.train.devices.from_all_processes", with_a_blind_peer)
+    assert "Process 1 does not find the checkpoint" in error_of(resume(run), capsys)
+
+
 def test_another_env_or_algorithm_is_refused(run, capsys):
     assert "--config.init_from=" in error_of([*arguments(run), "--resume"], capsys)
     assert "This config is for toy" in error_of(resume(run, algorithm="ppo"), capsys)

@@ -29,11 +29,9 @@ def test_a_run_reaches_its_budget_and_ends_on_an_evaluation(budget, num_evals):
 
 
 @given(BUDGETS, st.integers(1, 12), st.data())
-def test_a_resumed_run_takes_the_same_epochs_and_a_lengthened_one_overshoots_no_more(
-    budget, evals, data
-):
+def test_a_resumed_run_takes_the_same_epochs_and_a_lengthened_one_ends_alike(budget, evals, data):
     steps = steps_of(Schedule(budget, evals))
     index = data.draw(st.integers(0, len(steps) - 1))
     assert steps_of(Schedule(budget, evals, steps[index])) == steps[index:]
     longer = budget._replace(total_steps=steps[-1] + data.draw(st.integers(1, 3000)))
-    assert steps_of(Schedule(longer, evals, steps[-1]))[-1] <= steps_of(Schedule(longer, evals))[-1]
+    assert steps_of(Schedule(longer, evals, steps[-1]))[-1] == steps_of(Schedule(longer, evals))[-1]

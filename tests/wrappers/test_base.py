@@ -57,22 +57,35 @@ class Ladder(Counter):
         return self.reset(rng).replace(obs=kept["level"][None])
 
 
-def test_a_curriculum_reaches_batch_through_a_users_wrapper():
+def test_a_curriculum_reaches_a_users_batch_through_their_wrapper():
     class Negating(surefoot.Wrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.inner_reset = env.reset
+
         def reset(self, rng):
-            state = super().reset(rng)
+            state = self.inner_reset(rng)
             return state.replace(obs=-state.obs)
 
-    env = surefoot.AutoReset(Negating(surefoot.Batch(Ladder())))
+    class Tripling(surefoot.Batch):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(obs=3 * state.obs)
+
+    env = surefoot.AutoReset(Negating(Tripling(Ladder())))
     _, states = rollout(env, jnp.array([0.0, 1.0]).reshape(2, 1, 1))
-    assert states.obs[:, 0, 0].tolist() == [1, -2]
+    assert states.obs[:, 0, 0].tolist() == [1, -6]
 
 
 def test_batch_continues_from_what_it_is_given():
     batch, carried = surefoot.Batch(Ladder()), {"level": jnp.array([3.0, 4.0])}
     with batch.carrying(carried):
         in_block = batch.reset(keys(2))
-    assert in_block.obs.tolist() == batch.reset(keys(2), carried).obs.tolist() == [[3], [4]]
+    assert (
+        in_block.obs.tolist()
+        == batch.continuing_from(carried).reset(keys(2)).obs.tolist()
+        == [[3], [4]]
+    )
     assert not batch.reset(keys(2)).obs.any()
 
 

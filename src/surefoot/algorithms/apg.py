@@ -22,7 +22,13 @@ _ARGUMENTS = {
     "learning_rate": Key(2e-3, "Adam's, at the first update.", POSITIVE),
     "adam_b": Key((0.7, 0.95), "Adam's two decay rates.", BELOW_ONE),
     "use_schedule": Key(True, "Let the learning rate decay."),
-    "schedule_decay": Key(0.997, "With use_schedule, its factor for each update.", POSITIVE),
+    "schedule_decay": Key(
+        0.997,
+        "Its factor for each update.",
+        POSITIVE,
+        only_with=("use_schedule", True),
+        only_warns=True,
+    ),
     "max_gradient_norm": Key(1.0, "Clip the gradient to this norm.", LIMIT),
 }
 

@@ -47,6 +47,7 @@ class Job(NamedTuple):
     obs_shapes: Shapes
     seed: int
     updates_per_epoch: int
+    params: Params | None  # Saved ones, which the loop puts in with `with_params` after `start`.
 
 
 class Trainer(NamedTuple):
@@ -122,7 +123,7 @@ class Algorithm(abc.ABC):
         """Puts parameters into a new learner, for a run that has taken `step` steps."""
 
     def left_out_of_init_from(self, config: ConfigDict) -> Collection[str]:
-        """The entries of `params` that a new run does not take from another."""
+        """The entries of `params` that a new run does not take from another, and their keys."""
         return ()
 
     def with_changes(self, config: ConfigDict, learner: PyTree, changed: Collection[str]) -> PyTree:

@@ -1,6 +1,6 @@
 """What the algorithms that run on Brax's trainers share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 
@@ -74,9 +74,11 @@ class OneObservation(Wrapper, builtin=True):
         return self._narrowed(super().reset(rng))
 
     def step(self, state: State, action: jax.Array) -> State:
-        whole = without_info(state, "whole_obs").replace(obs=state.info["whole_obs"])
-        return self._narrowed(super().step(whole, action))
+        if "whole_obs" in state.info:
+            state = without_info(state, "whole_obs").replace(obs=state.info["whole_obs"])
+        return self._narrowed(super().step(state, action))
 
     def _narrowed(self, state: State) -> State:
-        entry = networks.entry_of(state.obs, self._key)
-        return with_info(state, whole_obs=state.obs).replace(obs=entry)
+        if not isinstance(state.obs, Mapping):
+            return state
+        return with_info(state, whole_obs=state.obs).replace(obs=state.obs[self._key])

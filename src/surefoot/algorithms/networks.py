@@ -35,8 +35,16 @@ _INITIALIZERS = (
 POLICY_OBS_KEY = Key("state", "The entry of a dict observation that the policy reads.")
 DISTRIBUTION_KEYS = {
     "distribution_type": Key("tanh_normal", "Of the actions.", ("tanh_normal", "normal")),
-    "noise_std_type": Key("scalar", "How `normal` learns its spread.", ("scalar", "log")),
-    "init_noise_std": Key(1.0, "The spread that `normal` starts with.", POSITIVE),
+    "noise_std_type": Key(
+        "scalar",
+        "How the spread is learned.",
+        ("scalar", "log"),
+        only_with=UNSQUASHED,
+        only_warns=True,
+    ),
+    "init_noise_std": Key(
+        1.0, "The spread at the start.", POSITIVE, only_with=UNSQUASHED, only_warns=True
+    ),
     "state_dependent_std": Key(False, "Let the network give the spread.", only_with=UNSQUASHED),
 }
 

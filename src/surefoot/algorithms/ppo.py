@@ -35,7 +35,9 @@ _ARGUMENTS = {
     "learning_rate_schedule": Key(None, "Constant by default.", ("NONE", "ADAPTIVE_KL"), str),
     "learning_rate_schedule_min_lr": Key(1e-5, "Its lowest rate.", POSITIVE, only_with=_ADAPTIVE),
     "learning_rate_schedule_max_lr": Key(1e-2, "Its highest rate.", POSITIVE, only_with=_ADAPTIVE),
-    "desired_kl": Key(0.01, "The KL divergence that ADAPTIVE_KL aims for.", NON_NEGATIVE),
+    "desired_kl": Key(
+        0.01, "The KL divergence to aim for.", NON_NEGATIVE, only_with=_ADAPTIVE, only_warns=True
+    ),
     "entropy_cost": Key(1e-2, "The weight of the entropy bonus."),
     "discounting": Key(0.97, "For each action.", SHARE),
     "reward_scaling": Key(1.0, "Multiplies the rewards that the critic learns."),
@@ -209,7 +211,9 @@ class PPO(Algorithm):
         return {"normalizer": learner.normalizer_params, "policy": nets.policy, "value": nets.value}
 
     def left_out_of_init_from(self, config: ConfigDict) -> Collection[str]:
-        return () if config.restore_value_fn else ("value",)
+        critic = ("network_factory.value_", "network_factory.num_quantiles", "use_distributional")
+        its_keys = [name for name in self.schema.keys if name.startswith(critic)]
+        return () if config.restore_value_fn else ("value", *its_keys)
 
     def with_params(self, job: Job, learner: PyTree, params: Params, step: int) -> PyTree:
         nets = learner.params.replace(policy=params["policy"], value=params["value"])

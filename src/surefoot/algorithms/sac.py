@@ -1,7 +1,10 @@
 """Brax's SAC."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from brax.training.agents.sac import train as sac
 from brax.training.agents.sac.networks import SACNetworks, make_sac_networks
 from ml_collections import ConfigDict
@@ -113,6 +116,7 @@ class SAC(Algorithm):
         run, (learner, envs, replay, first_keys) = trainers.take_epoch(
             sac.train,
             brax_trainers.OneObservation(job),
+            prefilling=functools.partial(_with_saved_policy, job.params) if job.params else None,
             num_timesteps=budget.warmup_steps + job.updates_per_epoch * budget.steps_per_update,
             **brax_trainers.arguments(job, _ARGUMENTS),
         )
@@ -142,6 +146,18 @@ class SAC(Algorithm):
             target_q_params=params["q"],
             alpha_params=params["log_alpha"],
         )
+
+
+def _with_saved_policy(params: Params, learner: PyTree) -> PyTree:
+    """Trained critics should not begin on the transitions of a random policy."""
+
+    def placed(saved: np.ndarray, new: jax.Array) -> jax.Array:
+        return jax.device_put(np.broadcast_to(saved, new.shape).astype(new.dtype), new.sharding)
+
+    return learner.replace(
+        normalizer_params=jax.tree.map(placed, params["normalizer"], learner.normalizer_params),
+        policy_params=jax.tree.map(placed, params["policy"], learner.policy_params),
+    )
 
 
 def _prefill(config: ConfigDict) -> int:

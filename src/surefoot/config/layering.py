@@ -50,11 +50,14 @@ def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Set
         given["eval_env"] = objects.env_label(own.eval_env)
     if own.randomization_fn is not None:
         given["randomization_fn"] = objects.label(own.randomization_fn)
-    is_new = parsed(given.get("randomization_fn")) not in (None, stored.get("randomization_fn"))
-    if is_new and "randomization" not in given and stored.get("randomization") == "off":
-        given["randomization"] = "auto"
-    if own.randomization_fn is not None and given.get("randomization") == "off":
-        raise SurefootError('randomization="off" would never call randomization_fn. Remove one.')
+    if parsed(given.get("randomization_fn")) is not None:
+        if given.get("randomization") == "off":
+            raise SurefootError(
+                "randomization=off would never call randomization_fn. Set randomization=auto, or "
+                "randomization_fn=None."
+            )
+        if stored.get("randomization") == "off":
+            given.setdefault("randomization", "auto")
     return stored | given
 
 

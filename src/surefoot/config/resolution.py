@@ -1,6 +1,7 @@
 """Resolves a config from its layers, and checks it before anything compiles."""
 
 import json
+import warnings
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -8,7 +9,7 @@ from ml_collections import ConfigDict
 from surefoot.config.schema import Schema
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
-from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
 from surefoot.envs import loading, objects, randomizer, user_files
@@ -47,13 +48,17 @@ def refuse_idle_keys(schema: Schema, config: ConfigDict) -> None:
     """Refuses a key that was set, and that would do nothing without another."""
     values = schema.filled(config.to_dict())
     for name, key in schema.keys.items():
-        if key.only_with and values[name] != key.default:
-            other, needed = key.only_with
-            if values[other] != needed:
-                raise SurefootError(
-                    f"{name} does nothing with {other}={values[other]}. Set {other}={needed}, or "
-                    f"leave {name} at {key.default}."
-                )
+        if not key.only_with or values[name] == key.default:
+            continue
+        other, needed = key.only_with
+        if values[other] != needed:
+            message = (
+                f"{name} does nothing with {other}={values[other]}. Set {other}={needed}, or leave "
+                f"{name} at {key.default}."
+            )
+            if not key.only_warns:
+                raise SurefootError(message)
+            warnings.warn(message, SurefootWarning, stacklevel=1)
 
 
 def settle_from_env(config: ConfigDict, env: Env) -> None:

@@ -44,6 +44,7 @@ class Key:
         takes: the range of a number or of each in a list, or the choices of text.
         kind: the type, where the default is None.
         only_with: another key and the value that it must have, for this one to do anything.
+        only_warns: without that it is not refused, because released configs may set it.
         shapes_policy: saved parameters only work with the value that they were trained with.
         restarts_envs: saved envs would hide a new value, so a resumed run starts its envs afresh.
     """
@@ -53,6 +54,7 @@ class Key:
     takes: Range | tuple[str, ...] = FINITE
     kind: type | None = None
     only_with: tuple[str, object] | None = None
+    only_warns: bool = False
     shapes_policy: bool = False
     restarts_envs: bool = False
 

@@ -1,7 +1,7 @@
 """What every stored file shares: atomic writes, a format version and library versions."""
 
-import functools
 import dataclasses
+import functools
 import importlib.metadata
 import math
 import os

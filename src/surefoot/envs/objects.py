@@ -65,7 +65,7 @@ def refuse(name: str, key: str = "env") -> None:
     }
     raise SurefootError(
         f"This run's {key} is a Python object, {short_name(name)}, which cannot be rebuilt from a "
-        f"config. Pass it as `{key}` to surefoot.fit or surefoot.evaluate, or {ways[key]}."
+        f"config. Hand it to surefoot.fit or surefoot.evaluate, or {ways[key]}."
     )
 
 

@@ -21,7 +21,7 @@ from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.policy import video as videos
 from surefoot.policy.loading import Policy
 from surefoot.runs import checkpoints
-from surefoot.train import environments, runtime
+from surefoot.train import environments, resuming, runtime
 from surefoot.train.evaluator import Evaluator
 from surefoot.upstream import envs
 
@@ -87,7 +87,9 @@ def evaluate_checkpoint(
     settings = _settings(nested.flatten(checkpoint.header.config), overrides, own)
     with runtime.configured(settings):
         policy = Policy(checkpoint)
-        config = algorithms.named(policy.config.algorithm).resolve(settings, own, trains=False)
+        algorithm = algorithms.named(policy.config.algorithm)
+        config = algorithm.resolve(settings, own, trains=False)
+        resuming.require_same_networks(algorithm, config, checkpoint)
         env = environments.single_for_evaluation(config, own)
         _require_fit(policy, env, config)
         if video_path:

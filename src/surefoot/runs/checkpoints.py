@@ -51,6 +51,10 @@ class Header:
     files: array_folder.Digests = dataclasses.field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
+    def __getitem__(self, name: str) -> object:
+        """In release 0.1.0, `policy.checkpoint.header` was a dict."""
+        return vars(self)[name]
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:

@@ -36,6 +36,8 @@ class FaultCounter:
     def clear(self) -> None:
         jax.effects_barrier()
         self.counts, self.excess = dict.fromkeys(COUNTERS, 0), 0.0
+        self._recent.clear()
+        self._episodes = self._faults = 0
 
     def on_incident(self, incident: Incident) -> None:
         faults = int(np.count_nonzero(incident.fault))

@@ -23,11 +23,16 @@ from surefoot.wrappers import episode_statistics
 class Status(NamedTuple):
     """Of all processes together."""
 
-    interrupted: bool
+    signal: int  # That asks for a stop, or 0.
     fault_share: float  # 0 while it is within `faults.max_share`.
     counts: dict[str, int]
     episodes: int
     episode_sums: dict[str, float]
+
+
+class Outcome(NamedTuple):
+    message: str
+    signal: int  # That any process got, or 0.
 
 
 @dataclasses.dataclass
@@ -38,7 +43,7 @@ class Loop:
     clock: CompileClock
     reporter: Reporter | None  # Only process 0 has one.
 
-    def run(self, trainer: Trainer, is_resumed: bool) -> str:
+    def run(self, trainer: Trainer, is_resumed: bool) -> Outcome:
         """Trains until the budget is spent or something stops it, and says which."""
         schedule, reporter = self.schedule, self.reporter
         step, (state, epoch) = schedule.first_step, trainer
@@ -47,10 +52,10 @@ class Loop:
             self.counter.clear()  # Of the steps that Brax takes to start, which were replaced.
         status, reached = self._status(0, {}), False
         if not is_resumed:
-            evaluate = schedule.evaluates_first and not status.interrupted
+            evaluate = schedule.evaluates_first and not status.signal
             reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
 
-        while not (schedule.is_over(step) or reached or status.interrupted):
+        while not (schedule.is_over(step) or reached or status.signal):
             began = time.monotonic() - self.clock.seconds
             state, metrics = epoch(devices.placed(state), step)
             means = {name: float(np.mean(x)) for name, x in jax.device_get(metrics).items()}
@@ -62,17 +67,18 @@ class Loop:
             if reporter:
                 reporter.note_epoch(means, schedule.steps_per_epoch, seconds)
             evaluate = schedule.evaluates(before, step) or status.fault_share > 0
-            save = evaluate or status.interrupted
+            save = evaluate or status.signal != 0
             log = save or schedule.logs_episodes(before, step)
             reached = self._report(state, step, status, evaluate=evaluate, save=save, log=log)
             if status.fault_share:
                 raise self._too_many_faults(step, status)
 
+        message = f"Finished at step {step:,}."
         if reached:
-            return f"Reached the target return at step {step:,}."
-        if status.interrupted:
-            return f"Stopped at step {step:,}, with everything saved. --resume goes on."
-        return f"Finished at step {step:,}."
+            message = f"Reached the target return at step {step:,}."
+        elif status.signal:
+            message = f"Stopped at step {step:,}, with everything saved. --resume goes on."
+        return Outcome(message, status.signal)
 
     def _status(self, episodes: int, sums: Mapping[str, float]) -> Status:
         jax.effects_barrier()  # The devices report faults from their own threads.
@@ -81,7 +87,7 @@ class Loop:
         rows = devices.from_all_processes(np.array(row, np.float64))
         total = dict(zip(own, rows[:, 3:].sum(axis=0).tolist(), strict=True))
         return Status(
-            interrupted=bool(rows[:, 0].any()),
+            signal=int(rows[:, 0].max()),
             fault_share=float(rows[:, 1].max()),
             counts={name: int(total[name]) for name in log_keys.COUNTERS},
             episodes=int(rows[:, 2].sum()),

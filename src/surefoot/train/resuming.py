@@ -1,6 +1,8 @@
 """Puts what a checkpoint holds into a trainer's initial state."""
 
 import warnings
+from collections.abc import Collection
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,6 +23,18 @@ _ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
 
+def latest_checkpoint(folder: Path) -> Checkpoint | None:
+    """Every process must call this. At different steps, they would deadlock."""
+    last = checkpoints.find(folder) if checkpoints.folders_in(folder) else None
+    steps = devices.from_all_processes(np.array([last.step if last else -1]))[:, 0]
+    if (steps != steps[0]).any():
+        raise SurefootError(
+            f"Process {np.argmax(steps != steps[0])} does not find the checkpoint that process 0 "
+            f"does. To resume, every process must be able to read {folder}."
+        )
+    return last
+
+
 def starting_params(
     algorithm: Algorithm, config: ConfigDict, last: Checkpoint | None, blank: Params
 ) -> Params | None:
@@ -28,17 +42,22 @@ def starting_params(
     if last is None and config.init_from is None:
         return None
     source = last or checkpoints.find(config.init_from)
-    changes = _changes(algorithm, config, source)
-    for name, (before, now) in changes.items():
+    left_out = () if last else algorithm.left_out_of_init_from(config)
+    require_same_networks(algorithm, config, source, left_out)
+    if last:
+        _require_same_env(last, config.env)
+    return source.fill(without(blank, left_out))
+
+
+def require_same_networks(
+    algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint, but_for: Collection[str] = ()
+) -> None:
+    for name, (before, now) in without(_changes(algorithm, config, checkpoint), but_for).items():
         if name == "algorithm" or algorithm.schema.keys[name].shapes_policy:
             raise SurefootError(
-                f"{source.path} was trained with {name}={before}, and this config has {now}. Its "
-                "policy only works with the same value."
+                f"{checkpoint.path} was trained with {name}={before}, and this config has {now}. "
+                "Its policy only works with the same value."
             )
-    if last is None:
-        return source.fill(without(blank, algorithm.left_out_of_init_from(config)))
-    _require_same_env(last, config.env)
-    return last.fill(blank)
 
 
 def with_params(algorithm: Algorithm, job: Job, state: TrainState, params: Params) -> TrainState:
@@ -117,9 +136,10 @@ def _own_arrays(config: ConfigDict, last: Checkpoint) -> tuple[dict[str, np.ndar
 
 
 def _changed_envs(algorithm: Algorithm, config: ConfigDict, changes: Changes) -> str | None:
+    # Fresh starts take up a change to the env within a few episodes. These never would.
+    is_made_once = config.starts == "cached" or config.randomization == "once"
     for name, (before, now) in changes.items():
-        # Fresh starts take up a change to the env within a few episodes. Cached ones never would.
-        is_cached = config.starts == "cached" and name.startswith(_ENV_SETTINGS)
-        if algorithm.schema.keys[name].restarts_envs or is_cached:
+        is_hidden = is_made_once and name.startswith(_ENV_SETTINGS)
+        if algorithm.schema.keys[name].restarts_envs or is_hidden:
             return f"{name} changed from {before} to {now}"
     return None

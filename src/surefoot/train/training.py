@@ -47,7 +47,7 @@ def train(
     resume: bool = False,
     own: Objects = NO_OBJECTS,
 ) -> int:
-    """Returns the signal that stopped the run in this process, or 0."""
+    """Returns the signal that stopped the run, or 0."""
     is_writer = jax.process_index() == 0
     if is_writer and not resume:
         run_folder.require_free(folder)
@@ -59,7 +59,7 @@ def train(
     with contextlib.ExitStack() as stack:
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
-        last = checkpoints.find(folder) if resume and checkpoints.folders_in(folder) else None
+        last = resuming.latest_checkpoint(folder) if resume else None
         params = resuming.starting_params(algorithm, config, last, blank)
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)
@@ -74,7 +74,7 @@ def train(
         stop_request = stack.enter_context(StopRequest())
         # Envs that a resumed run starts afresh must not replay the numbers that it began with.
         seed = (config.seed + schedule.first_step) % 2**31
-        job = Job(env, config, nets, obs_shapes, seed, schedule.updates_per_epoch)
+        job = Job(env, config, nets, obs_shapes, seed, schedule.updates_per_epoch, params)
         reporter = None
         if is_writer:
             reporter = Reporter(
@@ -88,10 +88,10 @@ def train(
                 TrainingStatistics(last.header if last else None),
             )
         loop = Loop(schedule, counter, stop_request, clock, reporter)
-        outcome = loop.run(_started(algorithm, job, last, params), is_resumed=last is not None)
+        outcome = loop.run(_started(algorithm, job, last), is_resumed=last is not None)
     if is_writer:
-        print(f"{outcome} The run is in {folder}", flush=True)
-    return stop_request.number
+        print(f"{outcome.message} The run is in {folder}", flush=True)
+    return outcome.signal or stop_request.number
 
 
 def _wrapped_envs(
@@ -134,14 +134,12 @@ def _require_alike(config: ConfigDict, env: Env, obs_shapes: Shapes, eval_env: E
         )
 
 
-def _started(
-    algorithm: Algorithm, job: Job, last: Checkpoint | None, params: networks.Params | None
-) -> Trainer:
+def _started(algorithm: Algorithm, job: Job, last: Checkpoint | None) -> Trainer:
     state, epoch = algorithm.start(job)
-    if last and params:
-        state = resuming.resumed(algorithm, job, state, last, params)
-    elif params:
-        state = resuming.with_params(algorithm, job, state, params)
+    if last and job.params:
+        state = resuming.resumed(algorithm, job, state, last, job.params)
+    elif job.params:
+        state = resuming.with_params(algorithm, job, state, job.params)
     return Trainer(devices.placed(state), epoch)
 
 
@@ -169,7 +167,7 @@ def _header(job: Job) -> checkpoints.Header:
 def _already_done(
     algorithm: Algorithm, config: ConfigDict, schedule: Schedule, last: Checkpoint | None
 ) -> str | None:
-    if schedule.is_over(schedule.first_step):
+    if schedule.first_step >= schedule.budget.total_steps:
         limit = algorithm.budget_key
     elif last and config.target_return is not None and last.score >= config.target_return:
         limit = "target_return"

@@ -2,15 +2,14 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import jax
 import mujoco
 from ml_collections import ConfigDict
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
 from surefoot.upstream import clip, warp
@@ -46,16 +45,16 @@ def is_builtin(layer: Env) -> bool:
     return getattr(type(layer), "surefoot_builtin", False)
 
 
-def with_reset(env: Env, layer: Env, reset: Callable[[jax.Array], State]) -> Env:
-    """A view of `env` in which one layer resets differently, and the layers around it still run."""
-    view = object.__new__(type(env))
-    vars(view).update(vars(env))
-    if env is layer:
-        vars(view)["reset"] = reset
-        return view
+def with_layer(env: Env, old: Env, new: Env) -> Env:
+    """A copy of `env` with `new` in the place of its layer `old`. Nothing is changed."""
+    if env is old:
+        return new
     _, inner, *_ = layers(env)
-    inner_view = with_reset(inner, layer, reset)
-    vars(view).update({name: inner_view for name, value in vars(env).items() if value is inner})
+    new_inner, view = with_layer(inner, old, new), object.__new__(type(env))
+    for name, value in vars(env).items():
+        if inspect.ismethod(value) and value.__self__ is inner:
+            value = getattr(new_inner, value.__name__)
+        vars(view)[name] = new_inner if value is inner else value
     return view
 
 

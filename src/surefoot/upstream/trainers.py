@@ -31,12 +31,24 @@ class _Reached(Exception):
     """Leaves Brax's `train` before it has learned anything."""
 
 
-def take_epoch(train: Callable[..., object], env: Env, **arguments: Any) -> Epoch:
-    """Returns the one epoch that `train(env, **arguments)` would run. `env` is already wrapped."""
+def take_epoch(
+    train: Callable[..., object],
+    env: Env,
+    *,
+    prefilling: Callable[[PyTree], PyTree] | None = None,
+    **arguments: Any,
+) -> Epoch:
+    """Returns the one epoch that `train(env, **arguments)` would run. `env` is already wrapped.
+
+    `prefilling` changes the learner with which SAC first fills its replay buffer.
+    """
 
     def pmap(fn: EpochFn, *args: Any, **kwargs: Any) -> EpochFn:
         mapped = plain_pmap(fn, *args, **kwargs)
-        if getattr(fn, "__name__", None) != "training_epoch" or threading.get_ident() != thread:
+        name = getattr(fn, "__name__", None) if threading.get_ident() == thread else None
+        if name == "prefill_replay_buffer" and prefilling:
+            return lambda learner, *rest: mapped(prefilling(learner), *rest)
+        if name != "training_epoch":
             return mapped
 
         def first_call(*state: PyTree) -> tuple[PyTree, ...]:

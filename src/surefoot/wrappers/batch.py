@@ -1,9 +1,9 @@
 """Runs many copies of an env, each with its own model if randomized."""
 
 import contextlib
-import functools
+import copy
 from collections.abc import Iterator
-from typing import Literal, get_args
+from typing import Literal, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,6 @@ class Batch(SingleEnvWrapper, builtin=True):
 
     Attributes:
         fixed_keys: the `info` entries that belong to an env rather than to an episode.
-        hook_keys: the `info` entries that the env's `reset_from` sets, once it has been traced.
     """
 
     batches = True
@@ -55,28 +54,38 @@ class Batch(SingleEnvWrapper, builtin=True):
             model = envs.model_of(env)
             self._randomizer = Randomizer(randomization_fn, model, randomize == "episode")
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
-        self.hook_keys: frozenset[str] = frozenset()
+        self._carried: Info = {}
+        self._hook_keys: set[str] = set()  # Shared with the copies, which are what find them.
         self._curriculum = traits_of(env).curriculum
         if self._randomizer:
             lifetime = Lifetime.ENV if self.fixed_keys else Lifetime.EPISODE
             self.declare_info(InfoKey(MODEL, lifetime, identifies_start=True))
 
-    def carrying(self, info: Info) -> contextlib.AbstractContextManager[None]:
-        """Gives `carried=info` to every reset in a block."""
-        return replaced(self, "reset", functools.partial(self.reset, carried=info))
+    @property
+    def hook_keys(self) -> frozenset[str]:
+        """The `info` entries that the env's `reset_from` sets, once it has been traced."""
+        return frozenset(self._hook_keys)
 
-    def reset(self, rng: jax.Array, carried: Info | None = None) -> State:
-        """`carried` holds the fixed and kept `info` entries that these starts continue from."""
-        carried = carried or {}
+    def continuing_from(self, info: Info) -> Self:
+        """A copy whose resets continue from these envs' fixed and kept `info` entries."""
+        view = copy.copy(self)
+        view._carried = info
+        return view
+
+    def carrying(self, info: Info) -> contextlib.AbstractContextManager[None]:
+        """Like `continuing_from`, for this very object and the length of a block."""
+        return replaced(self, "_carried", info)
+
+    def reset(self, rng: jax.Array) -> State:
         if rng.ndim != (2 if jnp.issubdtype(rng.dtype, jnp.integer) else 1):
             raise SurefootError(
                 f"A batched reset takes one key for each env; got shape {rng.shape}. "
                 "Pass jax.random.split(key, num_envs)."
             )
-        parameters = carried.get(MODEL)
+        parameters = self._carried.get(MODEL)
         if parameters is None and self._randomizer:
             parameters = self._randomizer.draw(rng)
-        state = jax.vmap(self._reset_one)(rng, parameters, without(carried, {MODEL}))
+        state = jax.vmap(self._reset_one)(rng, parameters, without(self._carried, {MODEL}))
         return _with_model(state, parameters)
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -110,7 +119,7 @@ class Batch(SingleEnvWrapper, builtin=True):
         def reset(rng: jax.Array) -> State:
             with replaced(owner, "reset", plain_reset):  # The hook may well call it.
                 state = owner.reset_from(rng, dict(kept))
-            self.hook_keys = frozenset(state.info)
+            self._hook_keys.update(state.info)
             return state
 
         with replaced(owner, "reset", reset):

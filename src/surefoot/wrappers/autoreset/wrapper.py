@@ -137,8 +137,9 @@ class AutoReset(Wrapper, builtin=True):
     def _draw(self, carried: Info, keys: jax.Array, index: jax.Array | None) -> PyTree:
         env = self.env
         if self._batch and index is not None:
-            reset = functools.partial(self._batch.reset, carried=rows(carried, index))
-            env = envs.with_reset(env, self._batch, reset)
+            env = envs.with_layer(
+                env, self._batch, self._batch.continuing_from(rows(carried, index))
+            )
         state = regularized(env.reset(keys)) if self._shields else env.reset(keys)
         return varying_like(self._start_of(state), keys)
 
