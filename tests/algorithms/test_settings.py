@@ -64,7 +64,7 @@ def test_sac_keeps_its_replay_buffer_or_fills_it_again_with_the_trained_policy(t
     assert "starting the envs afresh" in capsys.readouterr().err
     assert log_of(tmp_path)[-1]["training/buffer_current_size"] == 1024
 
-    flags = ["num_timesteps=6432", "max_replay_size=2048", "seed=2"]
+    flags = [f"num_timesteps={log_of(tmp_path)[-1]['step'] + 1}", "max_replay_size=2048", "seed=2"]
     assert main(resume(tmp_path, *flags, algorithm="sac")) == 0
     assert "starting the envs and the replay buffer afresh" in capsys.readouterr().err
     last = log_of(tmp_path)[-1]

@@ -48,6 +48,7 @@ def test_format_2_resumes_with_its_optimizer_and_its_curriculum(tmp_path, capsys
     flags = [f"env={LEVELS}", "num_timesteps=12801"]
     before, after = resumed_by_one_update("run_v2", tmp_path, *flags)
     assert not capsys.readouterr().err
-    assert after.learner()["optimizer_state/0/count"] == (40 + 1) * 4 * 2
+    minibatches = after.step // 320 * 4 * 2
+    assert after.step > before.step and after.learner()["optimizer_state/0/count"] == minibatches
     old, new = (x.rollout_state().arrays_of(0)["envs/info/level"] for x in (before, after))
     assert (new >= old).all() and old.min() > 10

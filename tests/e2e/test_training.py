@@ -21,7 +21,7 @@ def test_a_run_learns_and_compiles_nothing_twice(algorithm, tmp_path, caplog):
     assert log[-1][RETURN] > 8.5 > log[0][RETURN] and log[-1]["episode/length"] == 10
     # Programs that hold the env or the policy are the ones with many arguments.
     pattern = r"Compiling (\S+) with global shapes and types (.*)\. Argument"
-    large = collections.Counter(x for x in re.findall(pattern, caplog.text) if x[1].count("[") > 8)
+    large = collections.Counter(x for x in re.findall(pattern, caplog.text) if x[1].count("[") > 6)
     assert len(large) >= 2 and max(large.values()) == 1, large
 
 

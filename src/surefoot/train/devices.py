@@ -7,6 +7,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from surefoot.algorithms.base import TrainState
+from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, path_name, storable
 from surefoot.runs import rollout_state
 from surefoot.runs.rollout_state import RolloutState
@@ -60,6 +61,8 @@ def gathered_rollout_state(state: TrainState) -> RolloutState:
     if jax.process_count() == 1:
         return own
     (contents,) = own.by_process
+    if (from_all_processes(np.array([len(contents)])) != len(contents)).any():
+        raise SurefootError("The processes' envs differ in size. Give them all the same config.")
     chunks = []
     for start in range(0, len(contents), _CHUNK_BYTES):
         chunk = from_all_processes(contents[start : start + _CHUNK_BYTES])

@@ -105,9 +105,10 @@ def _wrapped_envs(
     settle_from_env(config, env)
 
     recorder = None
-    if jax.process_index() == 0 and config.faults.records:
-        limit, history = config.faults.records, config.faults.history
-        recorder = FaultRecorder(folder / run_folder.FAULTS, limit, history)
+    if config.faults.records:
+        # Only process 0 writes, but a checkpoint needs every process's envs to have one shape.
+        limit = config.faults.records if jax.process_index() == 0 else 0
+        recorder = FaultRecorder(folder / run_folder.FAULTS, limit, config.faults.history)
     options = algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
     if algorithm.schema.needs.gradients:
         options |= {"differentiable": True, "on_dropped": counter.on_dropped}
