@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import tempfile
@@ -101,6 +102,12 @@ def error_of(command, capsys):
     (line,) = [x for x in capsys.readouterr().err.splitlines() if "surefoot: warning" not in x]
     assert line.startswith("surefoot: error: ")
     return line
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class Child:

@@ -2,10 +2,9 @@
 
 import contextlib
 import signal
-import socket
 
 import pytest
-from commands import LEVELS, PLANTED, RETURN, ROOT, Forked, Fresh, arguments, log_of, resume
+from commands import LEVELS, PLANTED, RETURN, ROOT, Forked, arguments, free_port, log_of, resume
 
 from surefoot.cli import main
 from surefoot.runs import checkpoints
@@ -42,17 +41,15 @@ def test_a_run_from_two_devices_goes_on_with_one(tmp_path, capsys):
 
 @contextlib.contextmanager
 def two_processes(*commands):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    cluster = ["--coordinator", f"127.0.0.1:{port}", "--num-processes", 2, "--process-id"]
+    cluster = ["--coordinator", f"127.0.0.1:{free_port()}", "--num-processes", 2, "--process-id"]
     with contextlib.ExitStack() as stack:
         yield [
-            stack.enter_context(Fresh([*command, *cluster, i], JAX_PLATFORMS="cpu"))
+            stack.enter_context(Forked([*command, *cluster, i], platforms="cpu"))
             for i, command in enumerate(commands)
         ]
 
 
+@pytest.mark.newest
 def test_two_processes_train_and_a_signal_to_one_stops_both(tmp_path):
     endless = {"env": LEVELS, "num_timesteps": 10**9, "num_evals": 10**5}
     run, unused = tmp_path / "0", tmp_path / "1"

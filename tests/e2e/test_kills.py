@@ -4,7 +4,7 @@ import random
 import time
 
 import pytest
-from commands import LEVELS, PLANTED, Forked, arguments, log_of, without_times
+from commands import LEVELS, Forked, arguments, log_of, without_times
 from toys import assert_same
 
 import surefoot
@@ -16,7 +16,7 @@ from surefoot.runs import checkpoints, run_folder
     ("algorithm", "overrides"),
     [
         ("ppo", {"env": LEVELS, "learning_rate_schedule": "ADAPTIVE_KL"}),
-        ("apg", {"env": PLANTED, "impl": "jax", "faults__inject__rate": 0.3}),
+        ("apg", {"env": LEVELS, "faults__inject__rate": 0.3, "faults__inject__source": "obs"}),
         ("sac", {"env": LEVELS}),
     ],
 )

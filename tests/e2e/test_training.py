@@ -76,6 +76,5 @@ def test_a_robot_takes_updates_on_warp(tmp_path):
 
 def test_the_cartpole_config_learns(tmp_path):
     command = ["--config", ROOT / "configs/cartpole_ppo.py", "--out", tmp_path]
-    as_users_run_it = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
-    Fresh(command, [ROOT / "train/ppo.py"], **as_users_run_it).finish()
+    Fresh(command, [ROOT / "train/ppo.py"], JAX_DISABLE_MOST_OPTIMIZATIONS="0").finish()
     assert log_of(tmp_path)[-1][RETURN] >= 950

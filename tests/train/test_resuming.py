@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from commands import LEVELS, arguments, error_of, log_of, resume, train, without_times
+from commands import LEVELS, PLANTED, arguments, error_of, log_of, resume, train, without_times
 from toys import assert_same
 
 from surefoot.cli import main
@@ -53,6 +53,16 @@ def test_a_run_that_was_stopped_between_evaluations_ends_the_same(
     assert_same(whole_state(tmp_path), whole_state(unbroken))
     for name in ("metrics.jsonl", "episodes.jsonl"):
         assert without_times(log_of(tmp_path, name)) == without_times(log_of(unbroken, name))
+
+
+@pytest.mark.slow
+def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
+    unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
+    train(unbroken, env=PLANTED, impl=impl)
+    train(resumed, env=PLANTED, impl=impl, target_return=-1e9)
+    assert main(resume(resumed, "target_return=None")) == 0
+    assert "afresh" not in capsys.readouterr().err
+    assert_same(whole_state(resumed), whole_state(unbroken))
 
 
 @pytest.mark.parametrize(

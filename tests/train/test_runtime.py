@@ -1,10 +1,12 @@
 """XLA's flags, JAX's settings and launchers."""
 
 import os
+import signal
+from pathlib import Path
 
 import jax
 import pytest
-from commands import Fresh
+from commands import Forked, Fresh
 
 import surefoot
 from surefoot.train import runtime
@@ -59,3 +61,8 @@ def test_launchers_are_detected(variable, size, joins, monkeypatch):
     monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
     runtime.join(runtime.Cluster())
     assert calls == [(None, None, None)] * joins
+
+
+def test_a_joined_process_does_not_swallow_sigterm():
+    child = Forked(script=Path(__file__).with_name("joins_and_is_terminated.py"))
+    child.finish(status=-signal.SIGTERM)

@@ -105,7 +105,10 @@ def join(cluster: Cluster) -> None:
     """Connects to the run's other processes, if there are any."""
     given = [value is not None for value in cluster]
     launched = any(int(os.environ.get(name, 1)) > 1 for name in _LAUNCHER_SIZES)
-    if not (any(given) or launched) or jax.distributed.is_initialized():
+    if jax.distributed.is_initialized():
+        _compile_alike()
+        return
+    if not (any(given) or launched):
         return
     if not (all(given) or launched):
         raise SurefootError("--coordinator, --num-processes and --process-id go together.")
@@ -116,15 +119,26 @@ def join(cluster: Cluster) -> None:
             "JAX started before it could join the other processes. Make no arrays while the "
             "config file is imported. Before `fit`, call jax.distributed.initialize() first of all."
         )
+    # That service swallows a SIGTERM that comes before our own handler is in place.
+    jax_config.update({"enable_preemption_service": False})
     # A process that fails alone waits this long for the others, and then ends them.
     jax.distributed.initialize(*cluster, shutdown_timeout_seconds=30)
     placement.repair()  # A user's env file may build its model as it is imported.
+    _compile_alike()
     if jax.process_count() > 1:
         # Collectives connect at their first use, and give up after as little as 30 s. By the first
         # update, compiling and evaluation have put the processes further apart than that.
         total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(jax.local_device_count()))
         total.block_until_ready()
         multihost_utils.sync_global_devices("joined")
+
+
+def _compile_alike() -> None:
+    """On jax 0.12, an all-reduce between CPUs never returns if one process compiled its program
+    and another loaded it. Only process 0 writes to the cache, so a second run would hang.
+    """
+    if jax.process_count() > 1 and jax.default_backend() == "cpu":
+        jax_config.update({"enable_compilation_cache": False})
 
 
 def _warn(message: str) -> None:

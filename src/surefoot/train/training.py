@@ -106,7 +106,8 @@ def _wrapped_envs(
 
     recorder = None
     if config.faults.records:
-        # Only process 0 writes, but a checkpoint needs every process's envs to have one shape.
+        # Only process 0 writes, but all must run one program: otherwise jax 0.12 hangs on CPUs, and
+        # a checkpoint could not gather their envs.
         limit = config.faults.records if jax.process_index() == 0 else 0
         recorder = FaultRecorder(folder / run_folder.FAULTS, limit, config.faults.history)
     options = algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
