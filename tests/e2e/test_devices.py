@@ -74,6 +74,12 @@ def test_two_processes_train_and_a_signal_to_one_stops_both(tmp_path):
     assert all(((b - a >= 0) & (b - a <= 1)).all() for a, b in zip(before, levels(), strict=True))
 
 
+def test_processes_with_envs_of_different_sizes_are_refused(tmp_path):
+    commands = [arguments(tmp_path / str(size), num_envs=size) for size in (16, 32)]
+    with two_processes(*commands) as processes:
+        assert all("all the same config" in process.finish(status=2) for process in processes)
+
+
 def test_too_many_faults_stop_both_processes_of_a_physics_run(impl, tmp_path):
     options = {"env": PLANTED, "impl": impl, "faults__inject__rate": 1, "faults__inject__within": 1}
     commands = [arguments(tmp_path / x, "ppo", num_timesteps=10**9, **options) for x in "01"]
