@@ -64,9 +64,11 @@ def test_sac_keeps_its_replay_buffer_or_fills_it_again_with_the_trained_policy(t
     assert "starting the envs afresh" in capsys.readouterr().err
     assert log_of(tmp_path)[-1]["training/buffer_current_size"] == 1024
 
-    flags = [f"num_timesteps={log_of(tmp_path)[-1]['step'] + 1}", "max_replay_size=2048", "seed=2"]
+    step = log_of(tmp_path)[-1]["step"]
+    flags = [f"num_timesteps={step + 1}", "max_replay_size=2048", "seed=2"]
     assert main(resume(tmp_path, *flags, algorithm="sac")) == 0
     assert "starting the envs and the replay buffer afresh" in capsys.readouterr().err
     last = log_of(tmp_path)[-1]
-    assert last["training/buffer_current_size"] == 656
-    assert last["episode/count"] == 64 and last["episode/sum_reward"] > 8
+    collected = 640 + last["step"] - step
+    assert last["training/buffer_current_size"] == (656 + collected) / 2  # The epoch's mean.
+    assert last["episode/count"] == collected // 160 * 16 and last["episode/sum_reward"] > 8

@@ -1,5 +1,6 @@
 """What a resumed run gets back, on the toy algorithm and a curriculum."""
 
+import itertools
 import shutil
 import signal
 
@@ -34,18 +35,20 @@ def levels(run):
     return whole_state(run)[2]["envs/info/level"]
 
 
-def test_a_run_that_was_stopped_between_evaluations_ends_the_same(
-    unbroken, tmp_path, monkeypatch, capsys
-):
+def stop_after(epochs, command):
     def note_epoch(self, *args):
         plain(self, *args)
-        if self.statistics.since_evaluation["training/reward"][1] == 2:
+        if next(count) == epochs:
             signal.raise_signal(signal.SIGTERM)
 
-    plain = Reporter.note_epoch
-    with monkeypatch.context() as patch:
+    plain, count = Reporter.note_epoch, itertools.count(1)
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Reporter, "note_epoch", note_epoch)
-        assert main(arguments(tmp_path, env=LEVELS)) == 0
+        assert main(command) == 0
+
+
+def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_path, capsys):
+    stop_after(2, arguments(tmp_path, env=LEVELS))
     assert checkpoints.find(tmp_path).step == 384
     assert main(resume(tmp_path)) == 0
     assert not capsys.readouterr().err
@@ -58,9 +61,11 @@ def test_a_run_that_was_stopped_between_evaluations_ends_the_same(
 @pytest.mark.slow
 def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
-    train(unbroken, env=PLANTED, impl=impl)
-    train(resumed, env=PLANTED, impl=impl, target_return=-1e9)
-    assert main(resume(resumed, "target_return=None")) == 0
+    options = {"env": PLANTED, "impl": impl, "num_timesteps": 1280}
+    train(unbroken, "ppo", **options)  # The toy algorithm needs gradients, and Warp has none.
+    stop_after(1, arguments(resumed, "ppo", **options))
+    assert 0 < checkpoints.find(resumed).step < 1280
+    assert main(resume(resumed, algorithm="ppo")) == 0
     assert "afresh" not in capsys.readouterr().err
     assert_same(whole_state(resumed), whole_state(unbroken))
 
