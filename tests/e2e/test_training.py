@@ -22,7 +22,8 @@ def test_a_run_learns_and_compiles_nothing_twice(algorithm, tmp_path, caplog):
     # Programs that hold the env or the policy are the ones with many arguments.
     pattern = r"Compiling (\S+) with global shapes and types (.*)\. Argument"
     large = collections.Counter(x for x in re.findall(pattern, caplog.text) if x[1].count("[") > 6)
-    assert len(large) >= 2 and max(large.values()) == 1, large
+    # The log cannot tell SAC's epoch from the filling of its buffer, which has the same arguments.
+    assert len(large) >= 2 and large.total() - len(large) == (algorithm == "sac"), large
 
 
 def test_ppo_learns_as_well_with_faults_in_one_episode_of_a_hundred(tmp_path):
