@@ -111,6 +111,8 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
             returns.append([])
             arguments = without(settings, {"env"}) | {"normalize_observations": True, "seed": seed}
             arguments |= {"run_evals": False, "policy_params_fn": evaluate}
+            # Brax builds its evaluator even when it does not run it.
+            arguments |= {"eval_env": eval_env, "episode_length": eval_length}
             try:
                 ppo.train(wrapped, wrap_env=False, network_factory=factory, **arguments)
             except AssertionError:  # Brax's last check, that the parameters are replicated.
