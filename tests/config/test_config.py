@@ -69,6 +69,8 @@ def test_overrides_take_their_keys_types():
         ("--config cartpole_ppo --config.num_envs=0", "num_envs must be"),
         ("--config cartpole_ppo --config.discounting=2", "from 0 to 1"),
         ("--config cartpole_ppo --config.impl=wrap", "Did you mean 'warp'"),
+        ("--config cartpole_ppo --config.algorithm=PPO", "Did you mean 'ppo'"),
+        ("--config cartpole_sac", "Run `surefoot sac`"),
         ("--config cartpole_ppo --config.num_envs=250", "num_envs=256 or batch_size=125"),
         ("--config cartpole_ppo --config.randomization=once", "has no randomizer"),
         ("--config cartpole_ppo --config.env_overrides.simdt=1", "Did you mean 'sim_dt'"),

@@ -7,12 +7,13 @@ from typing import ClassVar, NamedTuple
 import jax
 from ml_collections import ConfigDict
 
+from surefoot.algorithms import ALGORITHMS
 from surefoot.algorithms.networks import Networks, Params
 from surefoot.config import resolution, sizes
 from surefoot.config.schema import Schema
 from surefoot.core import nested
 from surefoot.core.env import Env, Shapes, State
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs.objects import NO_OBJECTS, Objects
@@ -70,6 +71,7 @@ class Algorithm(abc.ABC):
         self, given: Settings, own: Objects = NO_OBJECTS, trains: bool = True
     ) -> ConfigDict:
         """Returns the checked config. Sizes need only fit the devices if it `trains`."""
+        require_choice("algorithm", given.get("algorithm", self.schema.algorithm), ALGORITHMS)
         config = resolution.resolve(self.schema, given, own)
         self.settle(config)
         resolution.refuse_idle_keys(self.schema, config)

@@ -1,7 +1,6 @@
 """What the algorithms' networks share: their keys, their inputs and how a policy acts."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -165,7 +164,7 @@ def _initializer(key: str, name: str | None, options: Settings) -> Callable[...,
         return None
     try:
         initializer = getattr(jax.nn.initializers, name)(**options)
-        jax.eval_shape(functools.partial(initializer, shape=(2, 2)), jax.random.PRNGKey(0))
+        jax.eval_shape(lambda: initializer(jax.random.PRNGKey(0), (2, 2)))
     except (TypeError, ValueError) as error:
         raise SurefootError(
             f"network_factory.{key}={name} does not take {options} ({one_line(error)}). See "

@@ -47,7 +47,7 @@ def single_for_evaluation(config: ConfigDict, own: Objects) -> Env:
 
 def observation_shapes(env: Env, precision: str = "default") -> Shapes:
     with matmul_precision(precision):  # As later, so that JAX's inner traces are reused.
-        obs = jax.eval_shape(env.reset, jax.random.PRNGKey(0)).obs
+        obs = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))).obs
     return jax.tree.map(lambda leaf: leaf.shape, obs)
 
 
