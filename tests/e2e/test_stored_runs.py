@@ -15,7 +15,7 @@ FIXTURES = ROOT / "tests/fixtures"
 KERNEL = "policy/params/hidden_0/kernel"
 
 
-def resumed_by_one_update(name, tmp_path, *flags):
+def resumed(name, tmp_path, *flags):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     before = checkpoints.find(run)
     algorithm = before.header.config["algorithm"]
@@ -28,7 +28,7 @@ def resumed_by_one_update(name, tmp_path, *flags):
 @physics_skipped()
 def test_format_1_resumes_from_its_networks_and_its_fault_is_explained(tmp_path, capsys):
     flags = ["num_timesteps=1507329", "num_eval_envs=4", "learning_rate=1e-9"]
-    before, after = resumed_by_one_update("run_v1", tmp_path, *flags)
+    before, after = resumed("run_v1", tmp_path, *flags)
     assert "format 1 holds only the networks" in capsys.readouterr().err
     assert after.step == after.arrays()["normalizer/count/lo"] == before.step + 8192
     np.testing.assert_allclose(after.arrays()[KERNEL], before.arrays()[KERNEL], atol=1e-6)
@@ -38,7 +38,7 @@ def test_format_1_resumes_from_its_networks_and_its_fault_is_explained(tmp_path,
 
 def test_format_1_resumes_apg_at_its_decayed_learning_rate(tmp_path):
     flags = [f"env={SLIDER}", "policy_updates=21"]
-    before, after = resumed_by_one_update("run_v1_apg", tmp_path, *flags)
+    before, after = resumed("run_v1_apg", tmp_path, *flags)
     # Adam's first step moves a weight by just the learning rate.
     change = np.abs(after.arrays()[KERNEL] - before.arrays()[KERNEL]).max()
     assert change == pytest.approx(0.02 * 0.9**20, rel=1e-2)
@@ -46,9 +46,9 @@ def test_format_1_resumes_apg_at_its_decayed_learning_rate(tmp_path):
 
 def test_format_2_resumes_with_its_optimizer_and_its_curriculum(tmp_path, capsys):
     flags = [f"env={LEVELS}", "num_timesteps=12801"]
-    before, after = resumed_by_one_update("run_v2", tmp_path, *flags)
+    before, after = resumed("run_v2", tmp_path, *flags)
     assert not capsys.readouterr().err
-    minibatches = after.step // 320 * 4 * 2
-    assert after.step > before.step and after.learner()["optimizer_state/0/count"] == minibatches
+    # The 41 updates are rounded up to whole epochs, as in an unbroken run.
+    assert after.step == 42 * 320 and after.learner()["optimizer_state/0/count"] == 42 * 4 * 2
     old, new = (x.rollout_state().arrays_of(0)["envs/info/level"] for x in (before, after))
     assert (new >= old).all() and old.min() > 10
