@@ -1,9 +1,10 @@
 """The config keys that every algorithm has. Each algorithm's own are in its file."""
 
 import dataclasses
+import math
 from typing import get_args
 
-from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, SHARE, Key
+from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, SHARE, Key, Range
 from surefoot.envs.loading import IMPLS
 from surefoot.physics.precision import POLICIES
 from surefoot.upstream.xla import AUTOTUNER_FIXES
@@ -69,17 +70,37 @@ _FAULTS = {
         "Stop if more of the recent episodes end in a fault: of the last num_envs, or of 100.",
         SHARE,
     ),
+    "faults.runaways": Key(
+        True,
+        "End blow-ups while they grow, and leave their lead-up out of learning.",
+        restarts_envs=True,
+    ),
     "faults.end_on_overflow": Key(False, "Make a Warp overflow a fault."),
     "faults.records": Key(10, "The most fault records to save.", NON_NEGATIVE),
     "faults.history": Key(0, "The earlier steps in each record.", NON_NEGATIVE),
     "faults.inject.rate": Key(0.0, "Plant a NaN in this share of episodes.", SHARE),
+    "faults.inject.growth": Key(
+        None,
+        "In place of the NaN, multiply the source by this at every step from then on.",
+        Range("above 1", math.nextafter(1, 2)),
+        float,
+    ),
     "faults.inject.source": Key("qvel", "Where it is planted.", SOURCES),
     "faults.inject.within": Key(
         100, "In one of this many first steps. A shorter episode can escape it.", COUNT
     ),
-} | {
+}
+
+_BOUNDS = {
     f"faults.bounds.{name}": Key(bound, f"The largest healthy magnitude in {name}.", LIMIT)
     for name, bound in dataclasses.asdict(Bounds()).items()
+} | {
+    "faults.bounds.runaway": Key(
+        Bounds().runaway,
+        "The speed above which steady growth is a fault.",
+        LIMIT,
+        only_with=("faults.runaways", True),
+    )
 }
 
 _PHYSICS = {
@@ -109,7 +130,7 @@ _LOG = {
     "log.wandb_project": Key(None, "Copy the log to this Weights & Biases project.", kind=str),
 }
 
-SHARED: dict[str, Key] = _ENV | _RUN | _FAULTS | _PHYSICS | PROCESS | _LOG
+SHARED: dict[str, Key] = _ENV | _RUN | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
 STAGGER = Key(True, "Cut each env's first episode at a random time.", restarts_envs=True)
 TRIAL = {
     "num_envs": 8,

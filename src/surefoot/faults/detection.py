@@ -40,6 +40,7 @@ class Fault(enum.IntFlag):
     STATE = 1 << 13  # Any other physics state, such as mocap poses.
     RESET = 1 << 14  # The bad value came from reset; the other bits say where it was.
     OVERFLOW = 1 << 15  # Only with `end_on_overflow`.
+    RUNAWAY = 1 << 16  # The speed kept multiplying, though every value may still be in bounds.
 
     @classmethod
     def names(cls, mask: SupportsInt) -> list[str]:
@@ -61,6 +62,7 @@ class Bounds:
     obs: float = 1e6
     reward: float = 1e6
     metrics: float = 1e10
+    runaway: float = 100.0  # Only for a speed that has been multiplying from step to step.
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():

@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 from surefoot.config import sizes
 from surefoot.config.resolution import randomizer_of
 from surefoot.core.env import Env, Shapes
+from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
 from surefoot.envs import objects, recipes
@@ -18,6 +19,8 @@ from surefoot.wrappers import Bounds, wrap
 
 def recipe(config: ConfigDict, num_envs: int) -> Recipe:
     """For `num_envs` envs on one device."""
+    if config.faults.inject.growth and not config.faults.inject.rate:
+        raise SurefootError("faults.inject.growth does nothing until faults.inject.rate is set.")
     return Recipe(
         env=config.env,
         impl=config.impl,
@@ -56,6 +59,7 @@ def guard_options(config: ConfigDict) -> Settings:
     return {
         "bounds": Bounds(**config.faults.bounds),
         "on_fault": config.faults.on_fault,
+        "runaways": config.faults.runaways,
         "end_on_overflow": config.faults.end_on_overflow,
     }
 

@@ -1,6 +1,6 @@
 """The base class of the wrappers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -45,6 +45,7 @@ class Wrapper:
             )
         self.env = env
         self._traits = traits_of(env).around(self)
+        self._new_keys: list[str] = []
         self._shields = not envs.is_builtin(env)
         if self._shields:
             envs.repair(env)
@@ -60,19 +61,29 @@ class Wrapper:
 
     def declare_info(self, *keys: InfoKey) -> None:
         """Says how long this wrapper's `info` entries hold. Call it in `__init__`."""
+        self._new_keys += [key.name for key in keys if key not in self._traits.info_keys]
         self._traits = self._traits.around(self, keys)
 
     def step_unreported(self, state: State, action: jax.Array) -> tuple[State, HostCall | None]:
         """Like `step`, but a wrapper that calls the host may leave that call to its caller."""
         return self.step(state, action), None
 
-    def _refuse_envs_own(self, state: State, key: InfoKey) -> None:
-        """Refuses to overwrite an entry that no layer beneath has declared."""
-        if key.name in state.info and self._traits.info_keys.count(key) == 1:
-            raise SurefootError(
-                f"The env has its own info[{key.name!r}], which {type(self).__name__} would "
-                "overwrite. Rename that entry."
-            )
+    def _refuse_envs_own(self, state: State, *names: str) -> None:
+        """Refuses to overwrite `names`, or an entry that this layer is the first to declare."""
+        for name in (*self._new_keys, *names):
+            if name in state.info:
+                raise self._clash(f"info[{name!r}]")
+
+    def _refuse_envs_metrics(self, state: State, names: Iterable[str]) -> None:
+        for name in names:
+            if name in state.metrics:
+                raise self._clash(f"metrics[{name!r}]")
+
+    def _clash(self, entry: str) -> SurefootError:
+        return SurefootError(
+            f"The env has its own {entry}, which {type(self).__name__} would overwrite. "
+            "Rename that entry."
+        )
 
     @property
     def unwrapped(self) -> Env:

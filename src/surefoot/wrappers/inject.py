@@ -1,6 +1,7 @@
 """Plants faults, to test a training pipeline."""
 
 import math
+import numbers
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
         value: the value to plant.
         within: the fault falls on a random one of the episode's first `within` steps, so an
             episode that ends sooner can escape it.
+        growth: plant no value, but multiply the source by this factor at every step from then on,
+            as an unstable simulation does.
     """
 
     def __init__(
@@ -39,16 +42,22 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
         source: str = "qvel",
         value: float = math.nan,
         within: int = 100,
+        *,
+        growth: float | None = None,
     ) -> None:
         super().__init__(env)
         if not 0 <= rate <= 1:
             raise SurefootError(f"rate is a share of episodes, from 0 to 1; got {rate!r}.")
         require_choice("source", source, SOURCES)
         require_count("within", within)
+        if growth is not None:
+            _require_growing(growth, value)
+        self._growth = growth
         self._rate, self._source, self._value, self._within = rate, source, value, within
         self.declare_info(InfoKey("steps_to_fault", Lifetime.EPISODE))
+        planted = {"value": value} if growth is None else {"growth": growth}
         self.surefoot_recipe = {
-            "inject": {"rate": rate, "source": source, "value": value, "within": within}
+            "inject": {"rate": rate, "source": source, "within": within, **planted}
         }
 
     def reset(self, rng: jax.Array) -> State:
@@ -56,30 +65,50 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
         chosen, when = jax.random.split(jax.random.fold_in(rng, _INJECTION_STREAM))
         step = jax.random.randint(when, (), 1, self._within + 1, jnp.int32)
         countdown = jnp.where(jax.random.bernoulli(chosen, self._rate), step, 0)
-        return with_info(super().reset(rng), steps_to_fault=countdown)
+        state = super().reset(rng)
+        self._refuse_envs_own(state)
+        return with_info(state, steps_to_fault=countdown)
 
     def step(self, state: State, action: jax.Array) -> State:
+        # It is 1 on the step of the fault and 0 where none is to come. Growth goes on below 0.
         countdown = state.info["steps_to_fault"]
-        due = countdown == 1
         if self._source == "action":
-            action = self._spoiled(action, due)
+            action = self._spoiled(action, countdown)
         elif self._source in _READ_BY_PHYSICS:
-            state = self._with_spoiled_physics(state, due)
+            state = self._with_spoiled_physics(state, countdown)
         state = super().step(state, action)
         if self._source in _WRITTEN_BY_PHYSICS:
-            state = self._with_spoiled_physics(state, due)
+            state = self._with_spoiled_physics(state, countdown)
         elif self._source in ("obs", "reward", "metrics"):
             state = state.replace(
-                **{self._source: self._spoiled(getattr(state, self._source), due)}
+                **{self._source: self._spoiled(getattr(state, self._source), countdown)}
             )
-        return with_info(state, steps_to_fault=jnp.maximum(countdown - 1, 0))
+        after_due = 0 if self._growth is None else -1
+        left = jnp.where(countdown == 1, after_due, countdown - (countdown != 0))
+        return with_info(state, steps_to_fault=left)
 
-    def _with_spoiled_physics(self, state: State, due: jax.Array) -> State:
+    def _with_spoiled_physics(self, state: State, countdown: jax.Array) -> State:
         data = physics_of(state)
-        field = self._spoiled(getattr(data, self._source, None), due)
+        field = self._spoiled(getattr(data, self._source, None), countdown)
         return with_physics(state, data.replace(**{self._source: field}))
 
-    def _spoiled(self, tree: PyTree, due: jax.Array) -> PyTree:
+    def _spoiled(self, tree: PyTree, countdown: jax.Array) -> PyTree:
         if not any(is_float(leaf) and leaf.size for leaf in jax.tree.leaves(tree)):
             raise SurefootError(f"This env has no {self._source} to spoil. Choose another source.")
-        return jax.tree.map(lambda x: jnp.where(due, self._value, x) if is_float(x) else x, tree)
+
+        def spoil(leaf: jax.Array) -> jax.Array:
+            if self._growth is None:
+                return jnp.where(countdown == 1, self._value, leaf)
+            steps = jnp.where(countdown < 0, 1 - countdown, countdown == 1)
+            if self._source in _READ_BY_PHYSICS:  # It holds the earlier factors already.
+                steps = jnp.minimum(steps, 1)
+            return (leaf * float(self._growth) ** steps).astype(leaf.dtype)
+
+        return jax.tree.map(lambda x: spoil(x) if is_float(x) else x, tree)
+
+
+def _require_growing(growth: object, value: float) -> None:
+    if not (isinstance(growth, numbers.Real) and 1 < float(growth) < math.inf):
+        raise SurefootError(f"growth is a factor for each step, above 1; got {growth!r}.")
+    if not math.isnan(value):
+        raise SurefootError("growth multiplies the source, and plants no value. Leave one out.")

@@ -24,19 +24,22 @@ class ReportOverflow(Wrapper, builtin=True):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
+        self._is_nested = OVERFLOW in self._traits.info_keys
         self.declare_info(OVERFLOW)
 
     def reset(self, rng: jax.Array) -> State:
         with self._quietly():
             state = super().reset(rng)
-        self._refuse_envs_own(state, OVERFLOW)
+        self._refuse_envs_own(state)
+        if self._traits.uses_warp and not self._is_nested:
+            self._refuse_envs_metrics(state, ["overflow"])
         return self._reported(state, jnp.zeros_like(state.done, jnp.int32))
 
     def step(self, state: State, action: jax.Array) -> State:
         with self._quietly():
             state = super().step(state, action)
         data = physics_of(state)
-        if not warp.is_warp_data(data):
+        if self._is_nested or not warp.is_warp_data(data):  # The inner one has cleared the mask.
             return state
         # Cleared after the step, not before: what overflowed in reset counts for the first step.
         state = with_physics(state, warp.without_overflow(data))

@@ -36,6 +36,7 @@ def wrap(
     precision: PrecisionPolicy = "float32",
     bounds: Bounds | None = None,
     on_fault: OnFault = "terminate",
+    runaways: bool = True,
     end_on_overflow: bool = False,
     metrics_by_source: bool = False,
     record_faults: str | os.PathLike[str] | FaultRecorder | None = None,
@@ -61,6 +62,7 @@ def wrap(
         precision: "float32" matmuls in the physics, the device's "default", or "float64" physics.
         bounds: the largest magnitudes that count as healthy.
         on_fault: whether a fault should "terminate" or "truncate" its episode.
+        runaways: end blow-ups while they grow, and keep their lead-up from Brax's PPO and SAC.
         end_on_overflow: treat a step on which Warp dropped contacts or constraints as a fault.
         metrics_by_source: add a metric for each source of faults.
         record_faults: a folder, or a `FaultRecorder`, for records that `surefoot explain` replays.
@@ -88,7 +90,12 @@ def wrap(
             env, max_cotangent_norm=max_cotangent_norm, remat=remat, on_dropped=on_dropped
         )
     env = TerminateOnFault(
-        env, bounds, on_fault, end_on_overflow=end_on_overflow, metrics_by_source=metrics_by_source
+        env,
+        bounds,
+        on_fault,
+        end_on_overflow=end_on_overflow,
+        metrics_by_source=metrics_by_source,
+        runaways=runaways,
     )
     env = Sanitize(env, bounds)
     env = Episode(env, episode_length, action_repeat, stagger=stagger)
@@ -97,6 +104,7 @@ def wrap(
         settings = {
             "precision": precision,
             "action_repeat": action_repeat,
+            "runaways": runaways,
             "bounds": dataclasses.asdict(checked_bounds(bounds)),
         }
         env = Monitor(env, on_incident, record_faults, settings)

@@ -12,19 +12,22 @@ from surefoot.core.errors import require_choice
 from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import physics_of, with_info, without
 from surefoot.core.trees import is_float
+from surefoot.faults import growth
 from surefoot.faults.detection import Bounds, Fault, checked_bounds, find_faults, flag
 from surefoot.physics.worlds import filled_from, per_world, select
 from surefoot.upstream.contract import require_same_obs
 from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.overflow import OVERFLOW
 
 OnFault = Literal["terminate", "truncate"]
 
 FAULT = InfoKey("fault", Lifetime.STEP)
 START_FAULT = InfoKey("start_fault", Lifetime.EPISODE, identifies_start=True)
+_SOURCE_METRICS = {f"fault/{Fault.names(source)[0]}": source for source in Fault}
 
 
 class TerminateOnFault(SingleEnvWrapper, builtin=True):
-    """Sets `done` where a value is not finite or is beyond `bounds`.
+    """Sets `done` where a value is not finite or is beyond `bounds`, or the speed runs away.
 
     That step has reward 0, metrics of 0 and the last healthy observation, and `info["fault"]` says
     what went bad. The physics state is left for `AutoReset` to replace.
@@ -36,6 +39,8 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
             because there a termination pays the policy for breaking the simulator.
         end_on_overflow: treat `info["overflow"]`, from `ReportOverflow`, as a fault.
         metrics_by_source: beside `metrics["fault"]`, add `metrics["fault/qpos"]` and so on.
+        runaways: also end an episode whose speed has multiplied for several steps, once it is
+            above `bounds.runaway`.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         *,
         end_on_overflow: bool = False,
         metrics_by_source: bool = False,
+        runaways: bool = True,
     ) -> None:
         super().__init__(env)
         require_choice("on_fault", on_fault, get_args(OnFault))
@@ -53,14 +59,23 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         self._truncates = on_fault == "truncate"
         self._ends_on_overflow = end_on_overflow
         self._metrics_by_source = metrics_by_source
+        self._ends_runaways = runaways
+        self._is_nested = FAULT in self._traits.info_keys
         self.declare_info(FAULT, START_FAULT)
+        if runaways:
+            self.declare_info(growth.GROWTH, growth.USUAL_SPEED)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
-        self._refuse_envs_own(state, FAULT)
-        fault = find_faults(state, self._traits, self._bounds)
+        self._refuse_envs_own(state)
+        fault = self._faults_in(state)
         fault = jnp.where(fault != 0, fault | int(Fault.RESET), 0)
-        state = state.replace(metrics=state.metrics | self._metrics(0 * fault, state.reward.dtype))
+        metrics = self._metrics(0 * fault, state.reward.dtype)
+        if not self._is_nested:
+            self._refuse_envs_metrics(state, metrics)
+        state = state.replace(metrics=state.metrics | metrics)
+        if self._ends_runaways:
+            state = with_info(state, **growth.at_rest(self._bounds.runaway))
         if self._truncates:
             state = with_info(state, truncation=jnp.zeros_like(state.done))
         # Trainers only look at steps, so a bad start is reported again by its first one.
@@ -77,21 +92,38 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
 
         new = super().step(state, action)
         require_same_obs(new, state)
-        fault |= find_faults(new, self._traits, self._bounds) | state.info["start_fault"]
+        fault |= self._faults_in(new) | state.info["start_fault"]
         if self._ends_on_overflow and "overflow" in new.info:
             fault |= jnp.where(new.info["overflow"] != 0, jnp.int32(Fault.OVERFLOW), 0)
+        watched: Info = {}
+        if self._ends_runaways:
+            is_runaway, watched = growth.watch(state, new, self._bounds.runaway)
+            fault |= jnp.where(is_runaway, jnp.int32(Fault.RUNAWAY), 0)
 
         faulted = fault != 0
         reward, metrics = jax.tree.map(
             lambda x: jnp.where(faulted, 0, x), (new.reward, new.metrics)
         )
+        metrics |= {name: new.metrics[name] for name in self._incident_metrics(new)}
         return new.replace(
             obs=select(faulted, state.obs, new.obs),
             reward=reward,
             done=jnp.where(faulted, 1, new.done),
             metrics=metrics | self._metrics(fault, reward.dtype),
-            info=self._info(new.info, state.info, fault),
+            info=self._info(new.info, state.info, fault) | watched,
         )
+
+    def _faults_in(self, state: State) -> jax.Array:
+        """A guard further in has already hidden the values that it found."""
+        fault = find_faults(state, self._traits, self._bounds)
+        return fault | state.info["fault"] if self._is_nested else fault
+
+    def _incident_metrics(self, state: State) -> list[str]:
+        """Those of the wrappers further in, which count the very steps that have a fault."""
+        names = [*_SOURCE_METRICS] if self._is_nested else []
+        if self._traits.uses_warp and OVERFLOW in self._traits.info_keys:
+            names.append("overflow")
+        return [name for name in names if name in state.metrics]
 
     def _info(self, new: Info, old: Info, fault: jax.Array) -> Info:
         faulted = fault != 0
@@ -111,5 +143,5 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
     def _metrics(self, fault: jax.Array, dtype: DTypeLike) -> dict[str, jax.Array]:
         flags = {"fault": fault}
         if self._metrics_by_source:
-            flags |= {f"fault/{Fault.names(source)[0]}": fault & int(source) for source in Fault}
+            flags |= {name: fault & int(source) for name, source in _SOURCE_METRICS.items()}
         return {name: (value != 0).astype(dtype) for name, value in flags.items()}
