@@ -176,3 +176,28 @@ def assert_finite(tree):
 def types_of(tree):
     leaves, structure = jax.tree.flatten_with_path(tree)
     return structure, [(path, x.shape, x.dtype, x.weak_type) for path, x in leaves]
+
+
+class Drifter:
+    """Learn to hold x at 0. In a share of the episodes, x or the reward grows by a factor."""
+
+    action_size = observation_size = 1
+
+    def __init__(self, growth=1.0, share=0.01, of="x", scale=1.0):
+        self.growth, self.share, self.of, self.scale = growth, share, of, scale
+
+    def reset(self, rng):
+        start, fate = jax.random.split(rng)
+        x = jax.random.uniform(start, (1,), minval=-1, maxval=1)
+        info = {"factor": jnp.where(jax.random.bernoulli(fate, self.share), self.growth, 1.0)}
+        info["gain"] = jnp.ones(())
+        return playground.State(x, self.scale * x, jnp.zeros(()), jnp.zeros(()), {}, info)
+
+    def step(self, state, action):
+        factor, gain = state.info["factor"], state.info["gain"]
+        x = state.data * (factor if self.of == "x" else 1) + 0.2 * action
+        gain *= factor if self.of == "reward" else 1
+        reward = gain * (1 - jnp.abs(x[0]))
+        return state.replace(
+            data=x, obs=self.scale * x, reward=reward, info=state.info | {"gain": gain}
+        )

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
     from surefoot.diagnose.provenance import explain_gradient
+    from surefoot.faults.runaways import leave_out_runaways
     from surefoot.physics.implicit import step
     from surefoot.physics.worlds import select
     from surefoot.policy.evaluation import evaluate
@@ -74,6 +75,7 @@ __all__ = [
     "explain",
     "explain_gradient",
     "fit",
+    "leave_out_runaways",
     "load_policy",
     "select",
     "staggered",
@@ -95,6 +97,7 @@ _HOMES = {
     "explain": "surefoot.diagnose.explanation",
     "explain_gradient": "surefoot.diagnose.provenance",
     "fit": "surefoot.train.launch",
+    "leave_out_runaways": "surefoot.faults.runaways",
     "load_policy": "surefoot.policy.loading",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",

@@ -10,6 +10,8 @@ from surefoot.core.env import State
 from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.nested import Settings
 from surefoot.core.state import with_info, without_info
+from surefoot.faults import runaways
+from surefoot.upstream.sharding import varying_like
 from surefoot.wrappers import Wrapper
 
 _WRAPPED = "the envs are always wrapped by surefoot.wrap, whose options are keys"
@@ -71,7 +73,11 @@ class OneObservation(Wrapper, builtin=True):
         self.declare_info(InfoKey("whole_obs", Lifetime.STEP))
 
     def reset(self, rng: jax.Array) -> State:
-        return self._narrowed(super().reset(rng))
+        state = self._narrowed(super().reset(rng))
+        if runaways.MEMORY.name not in state.info:
+            return state
+        memory = varying_like(runaways.blank(state, self.action_size), rng)
+        return with_info(state, **{runaways.MEMORY.name: memory})
 
     def step(self, state: State, action: jax.Array) -> State:
         if "whole_obs" in state.info:
@@ -81,4 +87,7 @@ class OneObservation(Wrapper, builtin=True):
     def _narrowed(self, state: State) -> State:
         if not isinstance(state.obs, Mapping):
             return state
-        return with_info(state, whole_obs=state.obs).replace(obs=state.obs[self._key])
+        final_obs = state.info["final_obs"][self._key]
+        return with_info(state, whole_obs=state.obs, final_obs=final_obs).replace(
+            obs=state.obs[self._key]
+        )

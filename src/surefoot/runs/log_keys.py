@@ -9,5 +9,7 @@ TRAINING_RETURN, EPISODES = "episode/sum_reward", "episode/count"
 SPEED, WALLTIME, COMPILE_TIME = "training/sps", "training/walltime", "training/compile_time"
 
 FAULTS, OVERFLOWS, DROPPED = "training/faults", "training/overflows", "training/dropped_gradients"
+RUNAWAYS, LEFT_OUT = "training/runaways", "training/left_out"
 FAULT_SOURCES = {f"{FAULTS}/{Fault.names(source)[0]}": source for source in Fault}
-COUNTERS = (FAULTS, OVERFLOWS, DROPPED, *FAULT_SOURCES)  # Running totals over the whole run.
+# Running totals over the whole run.
+COUNTERS = (FAULTS, OVERFLOWS, DROPPED, RUNAWAYS, LEFT_OUT, *FAULT_SOURCES)

@@ -8,7 +8,15 @@ import jax
 import numpy as np
 
 from surefoot.core.errors import SurefootWarning
-from surefoot.runs.log_keys import COUNTERS, DROPPED, FAULT_SOURCES, FAULTS, OVERFLOWS
+from surefoot.runs.log_keys import (
+    COUNTERS,
+    DROPPED,
+    FAULT_SOURCES,
+    FAULTS,
+    LEFT_OUT,
+    OVERFLOWS,
+    RUNAWAYS,
+)
 from surefoot.wrappers import Incident
 
 _MIN_WINDOW = 100
@@ -61,6 +69,11 @@ class FaultCounter:
     def on_dropped(self, envs: int) -> None:
         with self._lock:
             self.counts[DROPPED] += envs
+
+    def on_filtered(self, left_out: int = 0, runaways: int = 0) -> None:
+        with self._lock:
+            self.counts[LEFT_OUT] += left_out
+            self.counts[RUNAWAYS] += runaways
 
     def _note(self, episodes: int, faults: int) -> None:
         if not episodes:

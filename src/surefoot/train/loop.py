@@ -10,6 +10,7 @@ import numpy as np
 
 from surefoot.algorithms.base import Trainer, TrainState
 from surefoot.core.errors import SurefootError
+from surefoot.faults import runaways
 from surefoot.runs import log_keys
 from surefoot.train import devices
 from surefoot.train.fault_counter import FaultCounter, sources_in
@@ -63,6 +64,8 @@ class Loop:
             before, step = step, schedule.after_epoch(step)
 
             envs, episodes, sums = episode_statistics.drained(state.envs)
+            envs, filtered = runaways.drained(envs)
+            self.counter.on_filtered(**filtered)
             state, status = state._replace(envs=envs), self._status(episodes, sums)
             if reporter:
                 reporter.note_epoch(means, schedule.steps_per_epoch, seconds)

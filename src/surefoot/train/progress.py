@@ -11,7 +11,12 @@ from surefoot.runs import log_keys
 from surefoot.runs.log_keys import Line
 from surefoot.train.schedule import Schedule
 
-_RARE_COUNTS = {log_keys.OVERFLOWS: "overflows", log_keys.DROPPED: "dropped gradients"}
+_RARE_COUNTS = {
+    log_keys.RUNAWAYS: "runaways",
+    log_keys.LEFT_OUT: "rows left out",
+    log_keys.OVERFLOWS: "overflows",
+    log_keys.DROPPED: "dropped gradients",
+}
 
 
 class CompileClock:

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from surefoot.core.env import Observation, Shapes, State
+from surefoot.core.env import Env, Observation, Shapes, State
 from surefoot.core.errors import SurefootError
-from surefoot.core.trees import is_float
+from surefoot.core.trees import PyTree, is_float
 from surefoot.upstream.sharding import varying_like
 
 
@@ -46,6 +46,17 @@ def conformed(new: State, old: State) -> State:
             "Create in reset every entry that step sets."
         )
     return jax.tree.map_with_path(_conform_leaf, new, old)
+
+
+def writes_info(env: Env, state: State, action: jax.Array, key: str) -> bool:
+    """Whether the env's step sets `info[key]`, rather than passing it on or dropping it."""
+
+    def entry(old: PyTree, state: State, action: jax.Array) -> PyTree:
+        state = fresh_containers(state.replace(info=state.info | {key: old}))
+        return env.step(state, action).info.get(key, old)
+
+    program = jax.make_jaxpr(entry)(state.info[key], state, action).jaxpr
+    return any(new is not old for new, old in zip(program.outvars, program.invars, strict=False))
 
 
 def require_same_obs(new: State, old: State) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import mujoco
@@ -17,6 +17,8 @@ from surefoot.upstream.patching import replaced
 
 RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
 _EPISODE_WRAPPERS = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper"}
+# These count on Playground's wrapper never resetting `info`.
+_CURRICULA = {"mujoco_playground.PandaRobotiqPushCube": ("curriculum_id",)}
 
 
 def layers(env: Env) -> Iterator[Env]:
@@ -43,6 +45,11 @@ def attributes_of(layer: Env) -> dict[str, Any]:
 def is_builtin(layer: Env) -> bool:
     """Whether it is one of Surefoot's own wrappers, and not a user's subclass of one."""
     return getattr(type(layer), "surefoot_builtin", False)
+
+
+def users_part(env: Env) -> Env:
+    """The outermost layer that is not one of Surefoot's own wrappers."""
+    return next(layer for layer in layers(env) if not is_builtin(layer))
 
 
 def with_layer(env: Env, old: Env, new: Env) -> Env:
@@ -160,14 +167,14 @@ def _holders_of_model(env: Env) -> list[tuple[Env, str]]:
     return holders
 
 
-def called_by_evaluator() -> bool:
-    """Whether Brax's `EvalWrapper` is on the call stack; it gives its env no other sign."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "EvalWrapper.reset":
-            return True
-        frame = frame.f_back
-    return False
+def kept_by(env: Env) -> Iterable[str]:
+    """The `info` keys that the env itself wants to survive a reset."""
+    if (own := getattr(env, "keep", None)) is not None:
+        return own
+    names = (
+        f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(innermost(env)).__mro__
+    )
+    return [key for name in names for key in _CURRICULA.get(name, ())]
 
 
 def refuse_vision(config: ConfigDict) -> None:

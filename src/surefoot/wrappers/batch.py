@@ -54,6 +54,7 @@ class Batch(SingleEnvWrapper, builtin=True):
             model = envs.model_of(env)
             self._randomizer = Randomizer(randomization_fn, model, randomize == "episode")
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
+        self.is_randomized = self._randomizer is not None
         self._carried: Info = {}
         self._hook_keys: set[str] = set()  # Shared with the copies, which are what find them.
         self._curriculum = traits_of(env).curriculum
@@ -86,6 +87,7 @@ class Batch(SingleEnvWrapper, builtin=True):
         if parameters is None and self._randomizer:
             parameters = self._randomizer.draw(rng)
         state = jax.vmap(self._reset_one)(rng, parameters, without(self._carried, {MODEL}))
+        self._refuse_envs_own(state)
         return _with_model(state, parameters)
 
     def step(self, state: State, action: jax.Array) -> State:

@@ -9,10 +9,13 @@ from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import with_info, without
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import select
-from surefoot.upstream import envs
+from surefoot.upstream import callers, envs
+from surefoot.upstream.contract import writes_info
 from surefoot.wrappers.base import SingleEnvWrapper
 
 _STAGGER_STREAM = 0x57A66E12  # Far from the small numbers that `jax.random.split` folds in.
+LONGEST = 2**31 - 1  # The most steps that the clock can count.
+_FLOAT_CLOCK = 2**24  # Brax's clock is a float32, which stops here.
 _Repeating = tuple[State, PyTree, jax.Array]  # The state, the sums, and whether it has ended.
 
 
@@ -21,7 +24,7 @@ class Episode(SingleEnvWrapper, builtin=True):
 
     Args:
         env: a single env.
-        episode_length: the time limit, in steps of `env`.
+        episode_length: the time limit, in steps of `env`. At most 2**31 - 1.
         action_repeat: steps of `env` for each action. Rewards and metrics are summed over them,
             and they stop where the episode ends.
         stagger: cut the first episode at a random time, so that a batch of envs covers every phase
@@ -35,25 +38,41 @@ class Episode(SingleEnvWrapper, builtin=True):
         super().__init__(env)
         require_count("episode_length", episode_length)
         require_count("action_repeat", action_repeat)
+        if episode_length > LONGEST:
+            raise SurefootError(
+                f"episode_length can be at most {LONGEST:,}; got {episode_length:,}."
+            )
         self.episode_length = episode_length
         self.action_repeat = action_repeat
         self._staggers = stagger
+        # Around another `Episode`, each needs entries of its own.
+        self._depth = sum(isinstance(layer, Episode) for layer in envs.layers(env))
+        self._envs_steps, self._substep_metrics, self._stagger_limit = (
+            name + (f"_{self._depth}" if self._depth else "")
+            for name in ("envs_own_steps", "substep_metrics", "stagger_limit")
+        )
         # The rest of what it sets are Brax's own keys.
+        self.declare_info(InfoKey(self._envs_steps, Lifetime.EPISODE))
         if action_repeat > 1:
-            self.declare_info(InfoKey("substep_metrics", Lifetime.EPISODE))
+            self.declare_info(InfoKey(self._substep_metrics, Lifetime.EPISODE))
         if stagger:
-            self.declare_info(InfoKey("stagger_limit", Lifetime.ENV))
+            self.declare_info(InfoKey(self._stagger_limit, Lifetime.ENV))
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
+        self._refuse_envs_own(state, *() if self._depth else ("episode_done", "episode_metrics"))
         totals = without(state.metrics, {"reward"})
         totals |= {"sum_reward": state.reward, "length": state.done}
         entries = dict.fromkeys(("steps", "truncation", "episode_done"), state.done)
         entries = jax.tree.map(jnp.zeros_like, entries | {"episode_metrics": totals})
+        if self.episode_length > _FLOAT_CLOCK:
+            entries["steps"] = entries["steps"].astype(jnp.int32)
+        if "steps" in state.info:
+            entries[self._envs_steps] = state.info["steps"]
         if self.action_repeat > 1:
-            entries["substep_metrics"] = jax.tree.map(jnp.copy, state.metrics)
+            entries[self._substep_metrics] = jax.tree.map(jnp.copy, state.metrics)
         if self._staggers:
-            entries["stagger_limit"] = self._first_time_limit(rng)
+            entries[self._stagger_limit] = self._first_time_limit(rng)
         return with_info(state, **entries)
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -69,22 +88,28 @@ class Episode(SingleEnvWrapper, builtin=True):
             return (select(ended, state, new), sums, ended | (new.done != 0)), None
 
         # The env gets back its own last metrics, not their sums.
-        own_metrics = state.info["substep_metrics"]
+        own_metrics = state.info[self._substep_metrics]
         state = state.replace(metrics=state.metrics | own_metrics)
         if "overflow" in state.info:
             state = with_info(state, overflow=jnp.zeros_like(state.info["overflow"]))
         sums = jax.tree.map(jnp.zeros_like, (state.reward, state.metrics))
         start = (state, sums, jnp.zeros_like(state.done, bool))
         (state, (reward, metrics), _), _ = jax.lax.scan(repeat, start, length=self.action_repeat)
-        state = with_info(state, substep_metrics={key: state.metrics[key] for key in own_metrics})
+        own_metrics = {key: state.metrics[key] for key in own_metrics}
+        state = with_info(state, **{self._substep_metrics: own_metrics})
         return state.replace(reward=reward, metrics=metrics)
 
     def _step_once(self, state: State, action: jax.Array) -> State:
         info = state.info
-        new = super().step(with_info(state, truncation=jnp.zeros_like(info["truncation"])), action)
+        state = with_info(state, truncation=jnp.zeros_like(info["truncation"]))
+        if self._envs_steps in info and self._env_counts_steps(state, action):
+            new = super().step(with_info(state, steps=info[self._envs_steps]), action)
+            new = with_info(new, **{self._envs_steps: new.info["steps"]})
+        else:
+            new = super().step(state, action)
 
         steps = info["steps"] + 1
-        limit = info["stagger_limit"] if self._staggers else self.episode_length
+        limit = info[self._stagger_limit] if self._staggers else self.episode_length
         ended = new.done != 0
         timed_out = ~ended & (steps >= limit)
         done = ended | timed_out
@@ -104,11 +129,16 @@ class Episode(SingleEnvWrapper, builtin=True):
             "episode_metrics": totals,
         }
         if self._staggers:
-            entries["stagger_limit"] = jnp.where(done, self.episode_length, limit)
+            entries[self._stagger_limit] = jnp.where(done, self.episode_length, limit)
         return with_info(new, **entries).replace(done=done.astype(new.done.dtype))
 
+    def _env_counts_steps(self, state: State, action: jax.Array) -> bool:
+        """An env that only reads `info["steps"]` wants the episode's clock there."""
+        own = with_info(state, steps=state.info[self._envs_steps])
+        return bool(self._depth) or writes_info(envs.users_part(self.env), own, action, "steps")
+
     def _first_time_limit(self, rng: jax.Array) -> jax.Array:
-        if envs.called_by_evaluator():
+        if callers.is_evaluator():
             raise SurefootError(
                 "Brax is evaluating an env with stagger=True, which would cut its episodes short. "
                 "Wrap the training and evaluation envs apart: "

@@ -28,6 +28,7 @@ class EpisodeStatistics(Wrapper, builtin=True):
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
+        self._refuse_envs_own(state)
         return with_info(state, **{_SUMS: jnp.zeros_like(_row(state))})
 
     def step(self, state: State, action: jax.Array) -> State:

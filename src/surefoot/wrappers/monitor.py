@@ -63,6 +63,7 @@ class Monitor(Wrapper, builtin=True):
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
+        self._refuse_envs_own(state)
         if self._recorder:
             state = with_info(state, **self._recorder.begin(state, rng, self.env))
         return with_info(state, episodes_ended=jnp.zeros(len(rng), jnp.int32))

@@ -1,12 +1,15 @@
 """The whole stack."""
 
 import dataclasses
+import importlib
+import inspect
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
+from surefoot.core.state import without
 from surefoot.faults.detection import Bounds, checked_bounds
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics.precision import PrecisionPolicy
@@ -21,6 +24,8 @@ from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
 from surefoot.wrappers.sanitize import Sanitize
 from surefoot.wrappers.terminate import OnFault, TerminateOnFault
+
+_SET_BY_STAGGERED = ("environment", "eval_env", "wrap_env", "wrap_env_fn")
 
 
 def wrap(
@@ -108,7 +113,7 @@ def wrap(
             "bounds": dataclasses.asdict(checked_bounds(bounds)),
         }
         env = Monitor(env, on_incident, record_faults, settings)
-    return AutoReset(env, keep, starts)
+    return AutoReset(env, keep, starts, runaways=runaways)
 
 
 def staggered(
@@ -123,8 +128,11 @@ def staggered(
     """Returns Brax's env arguments for staggered training and whole evaluation episodes.
 
     Use it as `ppo.train(**surefoot.staggered(env, 1000), num_timesteps=...)`. Leave the `rng` of
-    `randomization_fn` unbound. `options` go to `wrap`.
+    `randomization_fn` unbound. `options` go to `wrap`, except for the arguments of Brax's PPO and
+    SAC, which are handed back: `ppo.train(**surefoot.staggered(env, **tuned_settings))`.
     """
+    for_brax = {name: options[name] for name in options if _is_only_braxs(name)}
+    options = without(options, for_brax)
     train_length = episode_length if train_episode_length is None else train_episode_length
     shared = (action_repeat, randomization_fn)
     # Brax evaluates only each env's first episode, so later starts need not be made.
@@ -135,4 +143,11 @@ def staggered(
         "wrap_env": False,
         "episode_length": episode_length,
         "action_repeat": action_repeat,
-    }
+    } | for_brax
+
+
+def _is_only_braxs(name: str) -> bool:
+    if name in inspect.signature(wrap).parameters or name in _SET_BY_STAGGERED:
+        return False
+    trainers = (importlib.import_module(f"brax.training.agents.{x}.train") for x in ("ppo", "sac"))
+    return any(name in inspect.signature(module.train).parameters for module in trainers)

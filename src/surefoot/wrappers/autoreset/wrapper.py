@@ -1,6 +1,7 @@
 """Restarts the envs that are done."""
 
 import functools
+import warnings
 from collections.abc import Iterable
 from typing import Literal, get_args
 
@@ -8,18 +9,21 @@ import jax
 import jax.numpy as jnp
 
 from surefoot.core.env import Env, Info, State
-from surefoot.core.errors import SurefootError, require_choice, suggest
+from surefoot.core.errors import SurefootError, SurefootWarning, require_choice, suggest
 from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
 from surefoot.core.trees import PyTree, is_float
+from surefoot.faults import runaways as runaway_filter
 from surefoot.physics.worlds import filled_from, per_world, rows, select
-from surefoot.upstream import envs, xla
+from surefoot.upstream import callers, envs, xla
 from surefoot.upstream.contract import regularized
 from surefoot.upstream.sharding import varying_like
 from surefoot.upstream.traits import traits_of
+from surefoot.wrappers.autoreset.kept import FIRST_VALUES, first_values, mended
 from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue, Slots
 from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
+from surefoot.wrappers.terminate import FAULT
 
 Starts = Literal["fresh", "cached"]
 
@@ -38,14 +42,27 @@ class AutoReset(Wrapper, builtin=True):
         keep: `info` keys that survive a reset, beside any in the env's own `keep` attribute. If
             the env defines `reset_from(rng, kept)`, that makes every start after the first.
         starts: "fresh" makes a new start for every episode. "cached" replays each env's first.
+        runaways: have Brax's PPO and SAC leave out the steps that lead up to a blow-up. That needs
+            `TerminateOnFault` and `Episode` inside.
     """
 
-    def __init__(self, env: Env, keep: Iterable[str] = (), starts: Starts = "fresh") -> None:
+    def __init__(
+        self, env: Env, keep: Iterable[str] = (), starts: Starts = "fresh", *, runaways: bool = True
+    ) -> None:
         super().__init__(env if traits_of(env).is_batched else Batch(env))
         envs.refuse_fixed_batch(env)
         self.declare_info(InfoKey(_OWN, Lifetime.ENV), InfoKey("final_obs", Lifetime.STEP))
         require_choice("starts", starts, get_args(Starts))
-        self._keep = tuple(dict.fromkeys(_names(keep) + _names(getattr(env, "keep", ()))))
+        self._keep = tuple(dict.fromkeys(_names(keep) + _names(envs.kept_by(env))))
+        is_guarded = FAULT in self._traits.info_keys
+        self._filters = runaways and is_guarded
+        if self._filters:
+            self.declare_info(runaway_filter.MEMORY)
+            runaway_filter.filter_braxs_collection()
+        self._mended = tuple(x for x in self._keep if x not in self._traits.outliving_reset)
+        self._mends = is_guarded and bool(self._mended)
+        if self._mends:
+            self.declare_info(FIRST_VALUES)
         self._batch = next((x for x in envs.layers(self.env) if isinstance(x, Batch)), None)
         self._fixed = self._batch.fixed_keys if self._batch else ()
         self._has_curriculum = starts == "fresh" and self._traits.curriculum is not None
@@ -62,6 +79,8 @@ class AutoReset(Wrapper, builtin=True):
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
+        self._refuse_envs_own(state)
+        self._warn_of_trainer_settings()
         for key in self._keep:
             if key not in state.info:
                 raise SurefootError(
@@ -80,16 +99,24 @@ class AutoReset(Wrapper, builtin=True):
         pool = Pool(starts, keys, used=jnp.ones(size, bool))
         own = (pool, jnp.full(size, -1, jnp.int32))
         state = with_info(state, final_obs=jax.tree.map(jnp.copy, state.obs), **{_OWN: own})
+        if self._filters:
+            memory = runaway_filter.blank(state, getattr(self, "action_size", 0))
+            state = with_info(state, **{runaway_filter.MEMORY.name: memory})
+        if self._mends:
+            state = with_info(state, **{FIRST_VALUES.name: first_values(state, self._mended)})
         return varying_like(state, rng)
 
     def step(self, state: State, action: jax.Array) -> State:
         pool, last_slots = state.info[_OWN]
-        state = without_info(state, _OWN, "final_obs")
+        carried_over = {key: state.info[key] for key in self._new_keys if key in state.info}
+        state = without_info(state, _OWN, "final_obs", *carried_over)
         state = self._as_the_env_expects(state, pool.starts, last_slots)
         if isinstance(self.env, Wrapper) and not self._shields:
             ended, report = self.env.step_unreported(state, action)
         else:
             ended, report = super().step(state, action), None
+        if self._mends:
+            ended = with_info(ended, **mended(state, ended, carried_over[FIRST_VALUES.name]))
 
         done = xla.computed_once(ended.done != 0)
         carried = self._fixed + (self._keep if self._has_curriculum else ())
@@ -101,7 +128,23 @@ class AutoReset(Wrapper, builtin=True):
         state = self._restarted(ended, pool.starts, done, slots)
         taken = jnp.arange(len(done), dtype=jnp.int32) if slots is None else slots
         own = (pool, jnp.where(done, taken, -1))
-        return with_info(state, final_obs=ended.obs, **{_OWN: own})
+        return with_info(state, **carried_over | {"final_obs": ended.obs, _OWN: own})
+
+    def _warn_of_trainer_settings(self) -> None:
+        """Some arguments of Brax's `train` undo, or never reach, what the env was wrapped for."""
+        given = callers.trainer_arguments()
+        if self._keep and given.get("num_resets_per_eval"):
+            _warn(
+                f"num_resets_per_eval={given['num_resets_per_eval']} starts every env anew, and "
+                f"with it the kept {', '.join(map(repr, self._keep))}. Pass num_resets_per_eval=0: "
+                "every episode already starts fresh."
+            )
+        is_randomized = self._batch and self._batch.is_randomized
+        if given.get("randomization_fn") and not (given.get("wrap_env", True) or is_randomized):
+            _warn(
+                "Brax ignores randomization_fn for an env that is already wrapped, so nothing is "
+                "randomized. Pass it to surefoot.staggered or surefoot.wrap instead."
+            )
 
     def _refilled(self, pool: Pool, done: jax.Array, draw: Draw, report: HostCall | None) -> Pool:
         """Refills the pool if it is short, and sends the report if it is due.
@@ -211,6 +254,10 @@ def _stand_ins(starts: PyTree) -> PyTree:
 
 def _unless_nan(leaf: jax.Array, fallback: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(leaf), fallback, leaf) if is_float(leaf) else leaf
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SurefootWarning, stacklevel=1)
 
 
 def _names(keep: Iterable[str]) -> tuple[str, ...]:

@@ -1,0 +1,220 @@
+"""Takes the lead-up to a blow-up out of Brax's transitions, before anything learns from them."""
+
+import warnings
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from brax.training.types import Transition
+
+from surefoot.core.env import Observation, State
+from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.info import TIME_OUT, InfoKey, Lifetime
+from surefoot.core.state import with_info
+from surefoot.faults import excursions
+from surefoot.faults.excursions import Rows, Verdict
+from surefoot.faults.growth import normalized_parts
+from surefoot.upstream import acting
+
+T = TypeVar("T")
+
+MEMORY = InfoKey("runaway_filter", Lifetime.ENV)
+FIELDS = ("truncation", "fault", "final_obs")  # The `info` entries that the filter reads.
+
+
+class Counts(NamedTuple):
+    left_out: jax.Array
+    runaways: jax.Array
+
+
+class Memory(NamedTuple):
+    """Every leaf leads with the env axis."""
+
+    history: excursions.History
+    entry_obs: list[jax.Array]  # From which the latest excursion began, and by which action.
+    entry_action: jax.Array
+    left_out_of_episode: jax.Array
+    counts: Counts  # Since they were last drained.
+
+
+def blank(state: State, action_size: int) -> Memory:
+    """For a batch of envs that have just been reset."""
+    envs, features = _features(state.obs, state.reward).shape
+    return Memory(
+        history=excursions.blank(envs, features + 1),
+        entry_obs=jax.tree.map(jnp.copy, jax.lax.stop_gradient(normalized_parts(state.obs))),
+        entry_action=jnp.zeros((envs, action_size), jnp.float32),
+        left_out_of_episode=jnp.zeros(envs, jnp.int32),
+        counts=Counts(jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)),
+    )
+
+
+def filter_braxs_collection() -> None:
+    """From now on, Brax's trainers get their transitions through the filter."""
+    acting.install(acting.Filter(_applies_to, FIELDS, leave_out_runaways))
+
+
+def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Transition]:
+    """Filters an unroll that you collected yourself. Brax's `acting` functions need no such call.
+
+    A row that is left out becomes a truncation with no reward, and takes the observation and the
+    action of a healthy row. The step into the runaway keeps its own, and becomes the termination
+    if there was one, so that a policy which causes blow-ups still pays for them.
+
+    Args:
+        state: what the last step of a `wrap` env returned. Go on from the one that is returned.
+        transitions: the steps since the last call, with time first and then the envs.
+            `extras["state_extras"]` must hold each step's "truncation", "fault" and "final_obs".
+    """
+    if MEMORY.name not in state.info:
+        raise SurefootError("leave_out_runaways needs a state from wrap(..., runaways=True).")
+    reported = transitions.extras.get("state_extras", {}) if transitions.extras else {}
+    if set(FIELDS) - set(reported) or transitions.reward.shape[1:] != state.reward.shape:
+        raise SurefootError(
+            "leave_out_runaways needs transitions shaped (time, envs), with these entries of each "
+            f"step's info in extras['state_extras']: {', '.join(FIELDS)}."
+        )
+    memory: Memory = state.info[MEMORY.name]
+    plain = jax.lax.stop_gradient(transitions)
+    history, verdict = excursions.judge(memory.history, _rows(plain))
+    left_out_so_far, left_out_of_episode = _tally(memory, verdict, plain.discount == 0)
+    memory = _with_latest_entry(memory, plain, verdict)._replace(
+        history=history,
+        left_out_of_episode=left_out_of_episode,
+        counts=Counts(
+            memory.counts.left_out + verdict.left_out.sum(axis=0, dtype=jnp.int32),
+            memory.counts.runaways + verdict.ends_runaway.sum(axis=0, dtype=jnp.int32),
+        ),
+    )
+    filtered = _filtered(transitions, verdict, memory)
+    if totals := reported.get("episode_metrics"):  # Brax logs these, as episode/NAME.
+        own = {"left_out": left_out_so_far, "runaway": verdict.ends_runaway}
+        own = jax.tree.map(lambda x: x.astype(jnp.float32), own)
+        filtered = _with_reported(filtered, episode_metrics=own | totals)
+    return with_info(state, **{MEMORY.name: memory}), filtered
+
+
+def drained(state: State) -> tuple[State, dict[str, int]]:
+    """Returns the state with its counts at zero, and their sums by the names in `Counts`."""
+    if (memory := state.info.get(MEMORY.name)) is None:
+        return state, {}
+    sums = {name: int(np.asarray(x).sum()) for name, x in memory.counts._asdict().items()}
+    if any(sums.values()):
+        zeros = (jax.device_put(np.zeros(x.shape, x.dtype), x.sharding) for x in memory.counts)
+        state = with_info(state, **{MEMORY.name: memory._replace(counts=Counts(*zeros))})
+    return state, sums
+
+
+def _applies_to(state: State) -> bool:
+    if MEMORY.name not in state.info or not set(FIELDS) <= set(state.info):
+        return False
+    shapes = [jax.tree.map(jnp.shape, obs) for obs in (state.obs, state.info["final_obs"])]
+    if shapes[0] != shapes[1]:
+        warnings.warn(
+            "A wrapper outside surefoot.wrap reshapes the observation, so the lead-up to a blow-up "
+            "cannot be left out of learning. Put that wrapper inside, or pass runaways=False.",
+            SurefootWarning,
+            stacklevel=1,
+        )
+    return shapes[0] == shapes[1]
+
+
+def _features(obs: Observation, reward: jax.Array) -> jax.Array:
+    parts = [part.reshape(*reward.shape, -1) for part in normalized_parts(obs) if part.size]
+    return jnp.concatenate([jnp.zeros((*reward.shape, 0)), *parts], -1, dtype=jnp.float32)
+
+
+def _rows(transitions: Transition) -> Rows:
+    reported, reward = transitions.extras["state_extras"], transitions.reward
+    done, truncated = transitions.discount == 0, reported["truncation"] != 0
+    after = _where(done, reported["final_obs"], transitions.next_observation)
+    change = _features(after, reward) - _features(transitions.observation, reward)
+    change = jnp.concatenate([change, reward[..., None]], -1, dtype=jnp.float32)
+    return Rows(jnp.abs(change), reported["fault"] != 0, done & ~truncated, truncated)
+
+
+def _tally(memory: Memory, verdict: Verdict, done: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """How many rows of its episode were left out: at each row, and after the last."""
+    total = memory.left_out_of_episode + jnp.cumsum(verdict.left_out, axis=0, dtype=jnp.int32)
+    ended = jax.lax.cummax(jnp.where(done, total, 0))
+    return total - jnp.concatenate([0 * ended[:1], ended[:-1]]), total[-1] - ended[-1]
+
+
+def _with_latest_entry(memory: Memory, transitions: Transition, verdict: Verdict) -> Memory:
+    steps, envs = verdict.opens.shape
+    when = jnp.where(verdict.opens, jnp.arange(steps)[:, None], -1).max(axis=0)
+
+    def latest(new: jax.Array, old: jax.Array) -> jax.Array:
+        return _where(when >= 0, new[when, jnp.arange(envs)].astype(old.dtype), old)
+
+    obs = jax.tree.map(latest, normalized_parts(transitions.observation), memory.entry_obs)
+    if not _is_off_policy(memory, transitions):
+        return memory._replace(entry_obs=obs)
+    action = latest(transitions.action, memory.entry_action)
+    return memory._replace(entry_obs=obs, entry_action=action)
+
+
+def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
+    """Whether an old observation and action make a whole row, as they do for SAC."""
+    shape = getattr(transitions.action, "shape", ())
+    has_extras = jax.tree.leaves(transitions.extras.get("policy_extras"))
+    return shape == (1, *memory.entry_action.shape) and not has_extras
+
+
+def _filtered(transitions: Transition, verdict: Verdict, memory: Memory) -> Transition:
+    left_out, is_wild = verdict.left_out, verdict.left_out & ~verdict.opens
+    # An action goes with its observation and its probability, or PPO's ratio would overflow.
+    own = (transitions.observation, transitions.action, transitions.extras.get("policy_extras"))
+    entry_obs = _with_parts(transitions.observation, memory.entry_obs)
+    donor, has_donor = _donors(is_wild)
+    stand_in = jax.tree.map(lambda x: x.reshape(donor.size, *x.shape[2:])[donor], own)
+    last_resort = (entry_obs, *jax.tree.map(jnp.zeros_like, own[1:]))
+    obs, action, extras = _where(is_wild, _where(has_donor, stand_in, last_resort), own)
+
+    is_terminal = left_out & verdict.opens & verdict.terminates
+    if _is_off_policy(memory, transitions):  # The step into it went by in an earlier call.
+        is_terminal = left_out & verdict.terminates
+        entry = (entry_obs, memory.entry_action[None].astype(action.dtype))
+        obs, action = _where(is_terminal, entry, (obs, action))
+
+    reported = transitions.extras["state_extras"]
+    changed = {"truncation": jnp.where(left_out, ~is_terminal, reported["truncation"])}
+    changed["final_obs"] = _where(left_out, obs, reported["final_obs"])
+    if TIME_OUT.name in reported:
+        changed[TIME_OUT.name] = jnp.where(left_out, 0, reported[TIME_OUT.name])
+    filtered = transitions._replace(
+        observation=obs,
+        action=action,
+        reward=jnp.where(left_out, 0, transitions.reward),
+        discount=jnp.where(left_out, 0, transitions.discount),
+        next_observation=_where(left_out, obs, transitions.next_observation),
+        extras=transitions.extras | ({} if extras is None else {"policy_extras": extras}),
+    )
+    return _with_reported(filtered, **changed)
+
+
+def _donors(is_wild: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The flat index of the nearest healthy row before each row, and whether there is any."""
+    index = jnp.arange(is_wild.size).reshape(is_wild.shape)
+    healthy = jnp.where(is_wild, -1, index)
+    donor = jax.lax.cummax(healthy, axis=1)  # Of the same step, so that each step has its own.
+    return jnp.where(donor < 0, healthy.max(), donor), healthy.max() >= 0
+
+
+def _with_parts(obs: T, parts: list[jax.Array]) -> T:
+    """`obs` with these in the place of its normalized parts, at every step."""
+    new = {id(old): part for old, part in zip(normalized_parts(obs), parts, strict=True)}
+    return jax.tree.map(lambda x: jnp.broadcast_to(new.get(id(x), x), x.shape), obs)
+
+
+def _with_reported(transitions: Transition, **entries: object) -> Transition:
+    reported = transitions.extras["state_extras"] | entries
+    return transitions._replace(extras=transitions.extras | {"state_extras": reported})
+
+
+def _where(mask: jax.Array, chosen: T, otherwise: T) -> T:
+    def pick(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(mask.reshape(mask.shape + (1,) * (old.ndim - mask.ndim)), new, old)
+
+    return jax.tree.map(pick, chosen, otherwise)
