@@ -39,6 +39,11 @@ _ENV = {
         kind=str,
         restarts_envs=True,
     ),
+    "recompute": Key(
+        False,
+        "Derive the constants that follow randomized masses and inertias again.",
+        restarts_envs=True,
+    ),
     "keep": Key((), "The `info` keys that survive a reset."),
     "starts": Key(
         "fresh",

@@ -13,6 +13,7 @@ from surefoot.envs import objects, user_files
 from surefoot.envs.assets import robot_with_placeholders
 from surefoot.envs.box_drop import BoxDrop
 from surefoot.envs.box_levels import BoxLevels
+from surefoot.envs.gantry import Gantry
 from surefoot.envs.linkage import Linkage
 from surefoot.envs.push import PushPuck
 from surefoot.envs.reference import ReferenceEnv
@@ -20,7 +21,7 @@ from surefoot.envs.starfish import Starfish
 from surefoot.upstream import brax_envs, playground
 
 REFERENCE_ENVS: dict[str, type[ReferenceEnv]] = {
-    env.__name__: env for env in (BoxDrop, BoxLevels, Linkage, PushPuck, Starfish)
+    env.__name__: env for env in (BoxDrop, BoxLevels, Gantry, Linkage, PushPuck, Starfish)
 }
 
 

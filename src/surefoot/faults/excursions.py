@@ -14,6 +14,8 @@ _FAR = 4  # Times the usual peak change.
 _CLIMB = 1.3  # Times the change at the last climb.
 _CALM_STEPS = 4  # That close an excursion.
 _LONGEST_GAP = 8  # In steps between climbs, on average: growth of 3% a step.
+_ORDINARY = 1.0  # A flag that flips, or a first reward, may be rare but is no blow-up.
+_WILD = 100.0
 _SAMPLE = 256  # The envs that stand for the batch.
 
 
@@ -61,9 +63,12 @@ def blank(envs: int, features: int) -> History:
     return History(per_feature(), per_feature(), excursion)
 
 
-def judge(history: History, rows: Rows) -> tuple[History, Verdict]:
-    usual = _usual_peak(history, rows)
-    limit = jnp.maximum(_FAR * usual + 1e-6, history.peak)
+def judge(history: History, rows: Rows, values: jax.Array) -> tuple[History, Verdict]:
+    """`values` holds each env's features before the first row."""
+    usual, spread = _usual_sizes(history, rows, values)
+    # A new command is a rare jump too, but stays among the values that other envs have.
+    limit = jnp.maximum(jnp.maximum(_FAR * usual, spread) + 1e-6, history.peak)
+    limit = limit.at[:, -1].max(_ORDINARY)
 
     def follow(
         carry: tuple[Excursion, jax.Array], row: Rows
@@ -87,7 +92,8 @@ def judge(history: History, rows: Rows) -> tuple[History, Verdict]:
     steps = len(length)
     is_suspect = _is_growing(excursion)
     if steps > 1:  # A learner that sees one step at a time would never see any rare jump.
-        is_suspect |= excursion.length == 1
+        is_leap = (excursion.level > jnp.maximum(_FAR * limit, _ORDINARY)).any(axis=-1)
+        is_suspect |= (excursion.length == 1) & is_leap
     fate = condemned.at[-1].set(condemned[-1] | is_suspect)
     end = jax.lax.cummin(jnp.where(closes, jnp.arange(steps)[:, None], steps - 1), reverse=True)
     verdict = Verdict(
@@ -99,16 +105,21 @@ def judge(history: History, rows: Rows) -> tuple[History, Verdict]:
     return History(_ongoing(rows)[-1], peak, excursion), verdict
 
 
-def _usual_peak(history: History, rows: Rows) -> jax.Array:
-    """For each feature: of nine envs in ten in this unroll, or of half of them ever."""
+def _usual_sizes(history: History, rows: Rows, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each feature's usual peak change, and the range of its values in the middle half of envs.
+
+    A peak is usual if one env in ten has it in this unroll, or half have it, ever or right now.
+    """
     rows = jax.tree.map(lambda x: x[:, :_SAMPLE], rows)
     before = jnp.concatenate([history.last_change[None, :_SAMPLE], _ongoing(rows)[:-1]])
     # Changes that the next step outgrew don't count, so many envs may be blowing up at once.
     is_settled = (rows.change <= _CLIMB * before) & ~rows.fault[..., None]
     recent = jnp.where(is_settled, before, 0).max(axis=0)
-    recent, ever = jnp.sort(jnp.stack([recent, history.peak[:_SAMPLE]]), axis=1, stable=False)
+    samples = jnp.stack([recent, history.peak[:_SAMPLE], rows.change[0], values[:_SAMPLE]])
+    recent, ever, now, values = jnp.sort(samples, axis=1, stable=False)
     last = len(recent) - 1
-    return jnp.maximum(recent[9 * last // 10], ever[last // 2])
+    usual = jnp.maximum(recent[9 * last // 10], jnp.maximum(ever, now)[last // 2])
+    return usual, values[3 * last // 4] - values[last // 4]
 
 
 def _ongoing(rows: Rows) -> jax.Array:
@@ -143,5 +154,5 @@ def _is_growing(excursion: Excursion) -> jax.Array:
 
 def _is_condemned(excursion: Excursion, row: Rows) -> jax.Array:
     # A rare success also ends its episode with growing values, and would never be learned.
-    is_wild = (excursion.height > 100) | ((excursion.height > 1) & (excursion.climbs >= 4))
+    is_wild = excursion.height > jnp.where(excursion.climbs >= 4, _ORDINARY, _WILD)
     return row.fault | (_is_growing(excursion) & (row.truncated | (row.terminated & is_wild)))

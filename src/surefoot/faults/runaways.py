@@ -77,7 +77,8 @@ def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Tr
         )
     memory: Memory = state.info[MEMORY.name]
     plain = jax.lax.stop_gradient(transitions)
-    history, verdict = excursions.judge(memory.history, _rows(plain))
+    values = jnp.pad(_features(plain.observation, plain.reward)[0], ((0, 0), (0, 1)))
+    history, verdict = excursions.judge(memory.history, _rows(plain), values)
     left_out_so_far, left_out_of_episode = _tally(memory, verdict, plain.discount == 0)
     memory = _with_latest_entry(memory, plain, verdict)._replace(
         history=history,

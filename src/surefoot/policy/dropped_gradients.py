@@ -16,7 +16,7 @@ def explain(run: Path, env_name: str | None = None) -> str | None:
     if not (log and log[-1].get(DROPPED)):
         return None
     policy = load_policy(run)
-    summary = f"The gradient of {log[-1][DROPPED]} env steps was not finite."
+    summary = f"The gradient of {log[-1][DROPPED]} env steps was not finite, or too large to use."
     name = env_name or policy.config.env
     if objects.is_label(name):
         return f"{summary} To find why, name the env with --env, or call surefoot.check(env)."

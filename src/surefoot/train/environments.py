@@ -66,7 +66,8 @@ def guard_options(config: ConfigDict) -> Settings:
 
 def task_options(config: ConfigDict, own: Objects = NO_OBJECTS) -> Settings:
     """The arguments of `wrap` that training, evaluation and `check` share."""
-    options = guard_options(config) | {k: config[k] for k in ("action_repeat", "keep", "precision")}
+    keys = ("action_repeat", "keep", "precision", "recompute")
+    options = guard_options(config) | {key: config[key] for key in keys}
     if config.randomization != "off":
         options["randomization_fn"] = randomizer_of(config, own)
         options["randomize"] = config.randomization

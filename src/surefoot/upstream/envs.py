@@ -1,10 +1,13 @@
 """What Playground's and Brax's envs keep private: their layers, their model and their config."""
 
+import collections
 import contextlib
 import inspect
+import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import mujoco
 from ml_collections import ConfigDict
 from mujoco import mjx
@@ -17,6 +20,7 @@ from surefoot.upstream.patching import replaced
 
 RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
 _EPISODE_WRAPPERS = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper"}
+_JITTED = type(jax.jit(abs))
 # These count on Playground's wrapper never resetting `info`.
 _CURRICULA = {"mujoco_playground.PandaRobotiqPushCube": ("curriculum_id",)}
 
@@ -143,7 +147,22 @@ def using_model(env: Env, model: PyTree) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer, name in _holders_of_model(env):
             stack.enter_context(replaced(layer, name, model))
+        for layer, name, plain in _jitted_methods(env):
+            stack.enter_context(replaced(layer, name, plain))
         yield
+
+
+def _jitted_methods(env: Env) -> list[tuple[Env, str, object]]:
+    """Each with the function inside it. Jitted, it would keep the model of its first call."""
+    found = []
+    for layer in layers(env):
+        inherited = collections.ChainMap(*(dict(vars(cls)) for cls in type(layer).__mro__))
+        for name, value in inherited.new_child(attributes_of(layer)).items():
+            if isinstance(value, _JITTED):
+                plain = inspect.unwrap(value, stop=lambda f: not isinstance(f, _JITTED))
+                is_method = name not in attributes_of(layer)
+                found.append((layer, name, types.MethodType(plain, layer) if is_method else plain))
+    return found
 
 
 def set_model(env: Env, model: PyTree) -> None:

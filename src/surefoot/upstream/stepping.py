@@ -1,8 +1,9 @@
 """Hooks on the MJX functions that envs call."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import mujoco
 from mujoco import mjx
@@ -28,13 +29,17 @@ _hooks = {
 def around(name: str, hook: PhysicsFn) -> AbstractContextManager[None]:
     """In a block, sends calls of `mjx.step`, `forward` or `make_data` to `hook(original, ...)`."""
     outer = _hooks[name].setting
-    if outer is None:
-        return _hooks[name](hook)
+    return _hooks[name](hook if outer is None else _Chained(hook, outer))
 
-    def chained(original: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
-        return hook(lambda *a, **k: outer(original, *a, **k), *args, **kwargs)
 
-    return _hooks[name](chained)
+class _Chained(NamedTuple):
+    """Unlike a closure, it equals the last one made of the same hooks, so JAX reuses its traces."""
+
+    hook: PhysicsFn
+    outer: PhysicsFn
+
+    def __call__(self, original: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
+        return self.hook(functools.partial(self.outer, original), *args, **kwargs)
 
 
 def integrator_named(name: str) -> mjx.IntegratorType:

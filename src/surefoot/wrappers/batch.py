@@ -34,6 +34,8 @@ class Batch(SingleEnvWrapper, builtin=True):
         randomization_fn: Brax's `model -> (batched model, in_axes)`. If its `rng` is left unbound,
             it is drawn from the reset keys.
         randomize: "once" gives each env one model for good; "episode" draws one at every reset.
+        recompute: derive the constants that follow masses and inertias for each drawn model. The
+            bounds of resized geoms always are.
 
     Attributes:
         fixed_keys: the `info` entries that belong to an env rather than to an episode.
@@ -46,13 +48,18 @@ class Batch(SingleEnvWrapper, builtin=True):
         env: Env,
         randomization_fn: RandomizationFn | None = None,
         randomize: Randomize = "once",
+        *,
+        recompute: bool = False,
     ) -> None:
         super().__init__(env)
         require_choice("randomize", randomize, get_args(Randomize))
         self._randomizer = None
         if randomization_fn is not None:
-            model = envs.model_of(env)
-            self._randomizer = Randomizer(randomization_fn, model, randomize == "episode")
+            model, mj_model = envs.model_of(env), envs.mj_model_of(env)
+            per_episode = randomize == "episode"
+            self._randomizer = Randomizer(randomization_fn, model, per_episode, mj_model, recompute)
+        elif recompute:
+            raise SurefootError("recompute does nothing without randomization. Leave it off.")
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
         self.is_randomized = self._randomizer is not None
         self._carried: Info = {}
@@ -101,7 +108,8 @@ class Batch(SingleEnvWrapper, builtin=True):
             return super().reset(rng)
 
     def _step_one(self, state: State, action: jax.Array, parameters: Parameters | None) -> State:
-        with self._using(parameters):
+        check = self._randomizer.reaching_physics if self._randomizer else contextlib.nullcontext
+        with self._using(parameters), check():
             return super().step(state, action)
 
     def _using(self, parameters: Parameters | None) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Gradients that exist, and that one env cannot spoil for the rest."""
 
 import functools
+import math
 import threading
 import warnings
 from collections.abc import Callable
@@ -12,21 +13,26 @@ import numpy as np
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootWarning, require_positive
 from surefoot.core.host import call_when
+from surefoot.faults.detection import representable
 from surefoot.physics.implicit import implicit_gradients, require_differentiable
 from surefoot.upstream import envs
 from surefoot.upstream.cotangents import filter_cotangents
 from surefoot.wrappers.base import SingleEnvWrapper
 
+# Summed over a million env steps, this can still be squared in float32, as Adam does.
+_HUGE = 1e12
+
 
 class Differentiable(SingleEnvWrapper, builtin=True):
     """Differentiates an unmodified env's physics implicitly, and isolates its gradient.
 
-    In reverse mode, nothing passes through a step whose gradient is not finite. Under `vmap` that
-    is decided env by env, so the other envs' gradients are exact.
+    In reverse mode, nothing passes through a step whose cotangent is not finite or is above 1e12.
+    Under `vmap` that is decided env by env, so the other envs' gradients are exact.
 
     Args:
         env: a single env on the JAX backend.
-        max_cotangent_norm: scale each env's cotangent down to this norm at every step.
+        max_cotangent_norm: scale each env's cotangent down to this norm at every step. A huge one
+            is then scaled and not dropped.
         remat: recompute each step in the backward pass, and store only the state between steps.
         on_dropped: called on the host with the number of envs dropped at a step. By default, the
             first drop gives a warning.
@@ -79,11 +85,11 @@ class Differentiable(SingleEnvWrapper, builtin=True):
         def spread(value: jax.Array, x: jax.Array) -> jax.Array:
             return value.reshape(value.shape + (1,) * (x.ndim - env_axes))
 
-        finite = functools.reduce(
-            jnp.logical_and, (jnp.isfinite(per_env(c)).all(-1) for c in cotangents)
-        )
-        call_when(~finite.all(), self._count, (~finite).sum())
-        cotangents = [jnp.where(spread(finite, c), c, 0) for c in cotangents]
+        limit = _HUGE if self._max_norm is None else math.inf
+        within = ((jnp.abs(per_env(c)) <= representable(limit, c)).all(-1) for c in cotangents)
+        usable = functools.reduce(jnp.logical_and, within)
+        call_when(~usable.all(), self._count, (~usable).sum())
+        cotangents = [jnp.where(spread(usable, c), c, 0) for c in cotangents]
         if self._max_norm is None:
             return cotangents
         scale = _shrinkage(jnp.concatenate([per_env(c) for c in cotangents], -1), self._max_norm)
@@ -97,8 +103,9 @@ class Differentiable(SingleEnvWrapper, builtin=True):
             self._on_dropped(int(dropped))
         elif is_first:
             warnings.warn(
-                f"Dropped the gradient of {dropped} env(s) at one step, because it was not finite. "
-                "`env.dropped_gradients` keeps the count, and `surefoot check` finds the cause.",
+                f"Dropped the gradient of {dropped} env(s) at one step, because it was not finite "
+                f"or above {_HUGE:.0e}. `env.dropped_gradients` keeps the count. `surefoot check` "
+                "finds a NaN's cause, and max_cotangent_norm tames growth over the horizon.",
                 SurefootWarning,
                 stacklevel=1,
             )

@@ -11,6 +11,7 @@ from surefoot.core.errors import SurefootError, require_choice, require_count
 from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import physics_of, with_info, with_physics
 from surefoot.core.trees import PyTree, is_float
+from surefoot.upstream import envs
 from surefoot.wrappers.base import SingleEnvWrapper
 
 _READ_BY_PHYSICS = ("qpos", "qvel", "act")
@@ -54,7 +55,10 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
             _require_growing(growth, value)
         self._growth = growth
         self._rate, self._source, self._value, self._within = rate, source, value, within
-        self.declare_info(InfoKey("steps_to_fault", Lifetime.EPISODE))
+        # Around another, it needs a countdown and random numbers of its own.
+        self._depth = sum(isinstance(layer, InjectFaults) for layer in envs.layers(env))
+        self._countdown = "steps_to_fault" + (f"_{self._depth}" if self._depth else "")
+        self.declare_info(InfoKey(self._countdown, Lifetime.EPISODE))
         planted = {"value": value} if growth is None else {"growth": growth}
         self.surefoot_recipe = {
             "inject": {"rate": rate, "source": source, "within": within, **planted}
@@ -62,16 +66,16 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
 
     def reset(self, rng: jax.Array) -> State:
         # It has its own stream, so that the env's starts are those that it makes unwrapped.
-        chosen, when = jax.random.split(jax.random.fold_in(rng, _INJECTION_STREAM))
+        chosen, when = jax.random.split(jax.random.fold_in(rng, _INJECTION_STREAM + self._depth))
         step = jax.random.randint(when, (), 1, self._within + 1, jnp.int32)
         countdown = jnp.where(jax.random.bernoulli(chosen, self._rate), step, 0)
         state = super().reset(rng)
         self._refuse_envs_own(state)
-        return with_info(state, steps_to_fault=countdown)
+        return with_info(state, **{self._countdown: countdown})
 
     def step(self, state: State, action: jax.Array) -> State:
         # It is 1 on the step of the fault and 0 where none is to come. Growth goes on below 0.
-        countdown = state.info["steps_to_fault"]
+        countdown = state.info[self._countdown]
         if self._source == "action":
             action = self._spoiled(action, countdown)
         elif self._source in _READ_BY_PHYSICS:
@@ -85,7 +89,7 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
             )
         after_due = 0 if self._growth is None else -1
         left = jnp.where(countdown == 1, after_due, countdown - (countdown != 0))
-        return with_info(state, steps_to_fault=left)
+        return with_info(state, **{self._countdown: left})
 
     def _with_spoiled_physics(self, state: State, countdown: jax.Array) -> State:
         data = physics_of(state)

@@ -38,6 +38,7 @@ def wrap(
     starts: Starts = "fresh",
     stagger: bool = False,
     randomize: Randomize = "once",
+    recompute: bool = False,
     precision: PrecisionPolicy = "float32",
     bounds: Bounds | None = None,
     on_fault: OnFault = "terminate",
@@ -64,6 +65,7 @@ def wrap(
         starts: "fresh" for a new start every episode, or "cached" to replay each env's first.
         stagger: end the first episodes at spread-out times. For training only; see `staggered`.
         randomize: draw each env's model "once", or for every "episode".
+        recompute: derive the constants that follow randomized masses and inertias again.
         precision: "float32" matmuls in the physics, the device's "default", or "float64" physics.
         bounds: the largest magnitudes that count as healthy.
         on_fault: whether a fault should "terminate" or "truncate" its episode.
@@ -104,7 +106,7 @@ def wrap(
     )
     env = Sanitize(env, bounds)
     env = Episode(env, episode_length, action_repeat, stagger=stagger)
-    env = Batch(env, randomization_fn, randomize)
+    env = Batch(env, randomization_fn, randomize, recompute=recompute)
     if record_faults or on_incident or traits_of(env).uses_warp:
         settings = {
             "precision": precision,

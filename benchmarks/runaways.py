@@ -1,0 +1,227 @@
+"""Blow-ups that take several steps: what PPO learns, what clean runs lose, and what it costs.
+
+python benchmarks/runaways.py learning cartpole
+python benchmarks/runaways.py learning gantry
+python benchmarks/runaways.py clean
+python benchmarks/runaways.py cost
+"""
+
+import argparse
+import functools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+from brax.training import acting
+from brax.training.agents.ppo import networks as ppo_networks
+from brax.training.agents.ppo import train as ppo
+from mujoco_playground import wrapper as playground
+from overhead import UsualRecipe
+
+import surefoot
+from surefoot.config import sources
+from surefoot.core.nested import unflatten
+from surefoot.core.state import without
+from surefoot.faults import runaways
+from surefoot.train import runtime
+from surefoot.train.evaluator import Evaluator
+from surefoot.upstream import trainers, warp
+
+SEEDS, SHARE = range(3), 0.01
+CLEAN = {
+    "CartpoleBalance": (256, 500),
+    "Linkage": (128, 250),
+    "Go1JoystickFlatTerrain": (128, 1000),
+}
+
+
+class TriplingPole(playground.Wrapper):
+    """In 1% of episodes, the pole's speed triples at every step from a random one on.
+
+    The onset is drawn at every step, so that it recurs under a wrapper that never resets `info`.
+    """
+
+    def __init__(self, env: Any, episode_length: int) -> None:
+        super().__init__(env)
+        self._chance = 1 - (1 - SHARE) ** (1 / episode_length)
+
+    def reset(self, rng: jax.Array) -> Any:
+        state = self.env.reset(rng)
+        own = {"luck": jax.random.fold_in(rng, 99), "triples": jnp.zeros((), bool)}
+        return state.replace(info=state.info | own)
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        luck, key = jax.random.split(state.info["luck"])
+        triples = state.info["triples"] & (state.data.time > 0)
+        triples |= jax.random.bernoulli(key, self._chance)
+        qvel = state.data.qvel.at[1].multiply(jnp.where(triples, 3, 1))
+        info = state.info | {"luck": luck, "triples": triples}
+        return self.env.step(state.replace(data=state.data.replace(qvel=qvel), info=info), action)
+
+
+class Task:
+    """A shipped config, its env with and without blow-ups, and the env that scores a policy."""
+
+    def __init__(self, name: str) -> None:
+        self.config = unflatten(sources.read_source(f"{name}_ppo"))
+        env = surefoot.envs.load(env_name := self.config.pop("env"), "jax")
+        self.randomizer = surefoot.envs.randomizer(env_name)
+        self.length = self.config.get("episode_length", 50)
+        self.train_length = self.config.get("train_episode_length", self.length)
+        if name == "cartpole":
+            self.clean, self.faulty = env, TriplingPole(env, self.train_length)
+        else:
+            self.clean, self.faulty = surefoot.TunePhysics(env, integrator="implicitfast"), env
+        self.scoring = surefoot.wrap(self.clean, self.length, 1, self.randomizer, starts="cached")
+
+    def brax_arguments(self) -> dict[str, Any]:
+        factory = functools.partial(
+            ppo_networks.make_ppo_networks, **self.config["network_factory"]
+        )
+        own = {"network_factory": factory, "episode_length": self.train_length}
+        return (
+            without(self.config, {"train_episode_length"}) | own | {"normalize_observations": True}
+        )
+
+    def by_command(self, env: Any, seed: int, **settings: Any) -> tuple[float, dict[str, float]]:
+        """The run is scored on the env that it trains on, blow-ups and all."""
+        with tempfile.TemporaryDirectory() as folder:
+            settings |= {"seed": seed, "randomization_fn": self.randomizer}
+            run = surefoot.fit(env, out=Path(folder) / "run", **self.config, **settings)
+            last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+        return last["eval/episode_reward"], last
+
+    def by_brax(self, wrap_env_fn: Any, seed: int) -> float:
+        """The policy is scored on the clean env."""
+        latest: list[Any] = []
+        try:
+            ppo.train(
+                self.faulty,
+                wrap_env_fn=wrap_env_fn,
+                randomization_fn=self.randomizer,
+                seed=seed,
+                run_evals=False,
+                policy_params_fn=lambda _, *policy: latest.append(jax.device_get(policy)),
+                **self.brax_arguments(),
+            )
+        except AssertionError:  # Brax's last check, that the parameters are replicated.
+            print(f"seed {seed}: the parameters are NaN")
+        make_policy, params = latest[-1]
+
+        def actor(params: Any, obs: jax.Array, key: jax.Array) -> jax.Array:
+            return make_policy(params, deterministic=True)(obs, key)[0]
+
+        evaluator = Evaluator(self.scoring, actor, self.config["num_eval_envs"], self.length)
+        return evaluator.summary(params, jax.random.PRNGKey(seed))["eval/episode_reward"]
+
+
+def _recipe(env: Any, **options: Any) -> Any:
+    return playground.wrap_for_brax_training(UsualRecipe(env), **options)
+
+
+def learning(name: str) -> None:
+    task, rows = Task(name), []
+
+    def add(label: str, returns: list[float], note: str = "") -> None:
+        rows.append(
+            [label, ", ".join(f"{x:.1f}" for x in returns), f"{np.mean(returns):.1f}", note]
+        )
+        print(*rows[-1], sep=" | ", flush=True)
+        jax.clear_caches()  # Each program holds memory maps, of which a process has only so many.
+
+    for label, env, settings in (
+        ("`surefoot.fit`, no blow-ups", task.clean, {}),
+        ("`surefoot.fit`", task.faulty, {}),
+        ("`surefoot.fit`, `faults.runaways=false`", task.faulty, {"faults": {"runaways": False}}),
+    ):
+        returns, logs = zip(*(task.by_command(env, x, **settings) for x in SEEDS), strict=True)
+        counts = (
+            sum(x.get(f"training/{key}", 0) for x in logs) for key in ("runaways", "left_out")
+        )
+        add(label, list(returns), "{}, {}".format(*counts))
+    for label, wrap_env_fn in (
+        ("`ppo.train`, `surefoot.wrap`", surefoot.wrap),
+        ("`ppo.train`, Playground's wrapper", playground.wrap_for_brax_training),
+        ("`ppo.train`, Playground's with the NaN recipe", _recipe),
+    ):
+        add(label, [task.by_brax(wrap_env_fn, seed) for seed in SEEDS])
+    header = ["Training", "Final returns", "Mean", "Runaways and rows left out, in all"]
+    harness.print_table(f"{name}_ppo with blow-ups", header, rows)
+
+
+def clean(steps: int) -> None:
+    rows = []
+    for name, (num_envs, length) in CLEAN.items():
+        bare = surefoot.envs.load(name, "jax", placeholder_meshes=name.startswith("Go1"))
+        env = surefoot.wrap(bare, length, stagger=True)
+
+        def policy(_obs: Any, key: jax.Array, shape: Any = (num_envs, env.action_size)) -> Any:
+            return jax.random.uniform(key, shape, minval=-1, maxval=1), {}
+
+        fields = ("truncation", "fault")
+        unroll = jax.jit(
+            lambda s, k, e=env, p=policy, f=fields: acting.generate_unroll(e, s, p, k, 20, f)
+        )
+        state, flagged = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), num_envs)), 0
+        for key in jax.random.split(jax.random.PRNGKey(1), steps // 20):
+            state, transitions = unroll(state, key)
+            flagged += np.count_nonzero(transitions.extras["state_extras"]["fault"])
+        rows.append([name, num_envs * steps, flagged, runaways.drained(state)[1]["left_out"]])
+    header = ["Env", "Rows", "Steps flagged", "Rows left out"]
+    harness.print_table("Random actions, in unrolls of 20", header, rows)
+
+
+def cost(rounds: int) -> None:
+    """One update of Brax's own epoch, on the cheapest env, where the filter weighs most."""
+    task = Task("cartpole")
+    arguments = without(task.brax_arguments(), {"num_timesteps", "num_evals", "num_eval_envs"})
+
+    def sampler(env: Any) -> Any:
+        run, (learner, envs, key) = trainers.take_epoch(
+            ppo.train, env, num_timesteps=1, **arguments
+        )
+        state = [learner, envs]
+
+        def sample() -> float:
+            seconds, (state[0], state[1], _) = harness.seconds_of(run, *state, key)
+            return seconds
+
+        return sample
+
+    off, on = (surefoot.wrap(task.clean, task.train_length, runaways=x) for x in (False, True))
+    times = harness.interleaved(
+        {"off": sampler(off), "again": sampler(off), "on": sampler(on)}, rounds
+    )
+    rows = [
+        [label, harness.spread(100 * (times[name] / times["off"] - 1))]
+        for name, label in (("again", "`runaways=False` again"), ("on", "`runaways=True`"))
+    ]
+    title = f"Time added to an update of {1e3 * np.median(times['off']):.0f} ms"
+    harness.print_table(title, ["Against `runaways=False`", "Percent"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Blow-ups that take several steps.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("learning").add_argument("task", choices=("cartpole", "gantry"))
+    commands.add_parser("clean").add_argument("--steps", type=int, default=1000)
+    commands.add_parser("cost").add_argument("--rounds", type=int, default=200)
+    options = parser.parse_args()
+    runtime.use_compilation_cache()
+    warp.hide_kernel_log()
+    harness.print_machine()
+    if options.command == "learning":
+        learning(options.task)
+    elif options.command == "clean":
+        clean(options.steps)
+    else:
+        cost(options.rounds)
+
+
+if __name__ == "__main__":
+    main()

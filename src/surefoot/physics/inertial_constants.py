@@ -1,0 +1,116 @@
+"""The constants that MuJoCo's compiler derives from masses and inertias, as `mj_setConst` does.
+
+The inverse weights scale every constraint's softness, so with stale ones a heavier body sinks
+deeper. This is plain JAX, so that it runs inside a reset, and on Warp's models too.
+"""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from jax.scipy.spatial.transform import Rotation
+from mujoco import mjx
+
+_FREE, _BALL, _SLIDE = mjx.JointType.FREE, mjx.JointType.BALL, mjx.JointType.SLIDE
+_SLIDES_ONLY = 2  # A value of `body_simple`.
+
+
+class InertialConstants:
+    """Derives them for models that differ from `mj_model` in their numbers alone.
+
+    Tendons and transmissions keep the lever arms that they have in `mj_model`.
+    """
+
+    def __init__(self, mj_model: mujoco.MjModel) -> None:
+        self._layout = m = mj_model
+        self._is_within = np.eye(m.nbody, dtype=bool)  # [body, ancestor]
+        for body in range(1, m.nbody):
+            self._is_within[body] |= self._is_within[m.body_parentid[body]]
+
+        joint_type = m.jnt_type[m.dof_jntid]
+        within_joint = np.arange(m.nv) - m.jnt_dofadr[m.dof_jntid]
+        self._is_free_slide = (joint_type == _FREE) & (within_joint < 3)
+        self._slides = self._is_free_slide | (joint_type == _SLIDE)
+        self._is_triple = (joint_type == _FREE) | (joint_type == _BALL)
+        self._unit_axes = np.eye(3)[within_joint % 3]
+        triple = 2 * m.dof_jntid + within_joint // 3
+        self._dof_mean = (triple[:, None] == triple) / np.where(self._is_triple, 3, 1)
+        self._tendon_arms, self._actuator_arms = _lever_arms(m)
+
+    def __call__(self, model: mjx.Model) -> dict[str, jax.Array]:
+        with jax.default_matmul_precision("highest"):
+            return self._constants(model)
+
+    def _constants(self, model: mjx.Model) -> dict[str, jax.Array]:
+        m, tendons, actuators = self._layout, self._tendon_arms, self._actuator_arms
+        linear, angular = self._jacobians(model)
+        inertia = (
+            jnp.einsum("bik,b,bjk->ij", linear, model.body_mass, linear)
+            + jnp.einsum("bik,bk,bjk->ij", angular, model.body_inertia, angular)
+            + jnp.diag(model.dof_armature)
+            + (tendons.T * model.tendon_armature) @ tendons
+            + (actuators.T * m.actuator_armature) @ actuators
+        )
+        inverse = jnp.linalg.inv(inertia)
+        weights = [jnp.einsum("bik,ij,bjk->b", x, inverse, x) / 3 for x in (linear, angular)]
+        is_particle = m.body_simple == _SLIDES_ONLY
+        of_particle = 1 / jnp.maximum(model.body_mass, mujoco.mjMINVAL)
+        return {
+            "body_subtreemass": model.body_mass @ self._is_within,
+            "body_invweight0": jnp.stack(
+                [jnp.where(is_particle, of_particle, weights[0]), weights[1]], axis=-1
+            ),
+            "dof_invweight0": jnp.where(
+                is_particle[m.dof_bodyid],
+                of_particle[m.dof_bodyid],
+                self._dof_mean @ jnp.diag(inverse),
+            ),
+            "dof_M0": jnp.diag(inertia),
+            "tendon_invweight0": jnp.einsum("ti,ij,tj->t", tendons, inverse, tendons),
+            "actuator_acc0": jnp.linalg.norm(actuators @ inverse, axis=-1),
+        }
+
+    def _jacobians(self, model: mjx.Model) -> tuple[jax.Array, jax.Array]:
+        """[body, dof, 3] at `qpos0`: of the centre of mass, and of rotation about its own axes."""
+        m = self._layout
+        position, frame = self._poses(model)
+        centre = position + jnp.einsum("bij,bj->bi", frame, model.body_ipos)
+        own_frame = frame[m.dof_bodyid]
+        local_axis = jnp.where(
+            self._is_triple[:, None], self._unit_axes, model.jnt_axis[m.dof_jntid]
+        )
+        axis = jnp.einsum("dij,dj->di", own_frame, local_axis)
+        axis = jnp.where(self._is_free_slide[:, None], self._unit_axes, axis)
+        anchor = position[m.dof_bodyid]
+        anchor += jnp.einsum("dij,dj->di", own_frame, model.jnt_pos[m.dof_jntid])
+
+        moves, slides = self._is_within[:, m.dof_bodyid, None], self._slides[:, None]
+        linear = moves * jnp.where(slides, axis, jnp.cross(axis, centre[:, None] - anchor))
+        principal = frame @ _matrices(model.body_iquat)
+        return linear, jnp.einsum("bdi,bik->bdk", moves * ~slides * axis, principal)
+
+    def _poses(self, model: mjx.Model) -> tuple[jax.Array, jax.Array]:
+        """Each round joins a body's pose to its ancestor's, and so doubles the depth covered."""
+        position, frame = jnp.asarray(model.body_pos), _matrices(model.body_quat)
+        position, frame = position.at[0].set(0), frame.at[0].set(jnp.eye(3))
+        ancestor = self._layout.body_parentid
+        while ancestor.any():
+            position = position[ancestor] + jnp.einsum("bij,bj->bi", frame[ancestor], position)
+            frame, ancestor = frame[ancestor] @ frame, ancestor[ancestor]
+        return position, frame
+
+
+def _matrices(quats: jax.Array) -> jax.Array:
+    return Rotation.from_quat(jnp.roll(quats, -1, axis=-1)).as_matrix()
+
+
+def _lever_arms(m: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray]:
+    """How fast each tendon and each actuator lengthens with each dof, at `qpos0`."""
+    data = mujoco.MjData(m)
+    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon, mujoco.mj_transmission):
+        stage(m, data)
+    tendons, actuators = np.zeros((m.ntendon, m.nv)), np.zeros((m.nu, m.nv))
+    mujoco.mju_sparse2dense(tendons, data.ten_J, m.ten_J_rownnz, m.ten_J_rowadr, m.ten_J_colind)
+    rows = (data.moment_rownnz, data.moment_rowadr, data.moment_colind)
+    mujoco.mju_sparse2dense(actuators, data.actuator_moment, *rows)
+    return tendons, actuators

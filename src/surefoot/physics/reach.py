@@ -1,0 +1,113 @@
+"""Refuses randomized fields that MJX would accept, and then leave out of the physics."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+import mujoco
+import numpy as np
+from mujoco import mjx
+
+from surefoot.core.errors import SurefootError
+from surefoot.core.trees import PyTree
+from surefoot.upstream import model_fields
+
+Varying = Mapping[str, np.ndarray]  # By field: whether each row differs from the env's own model.
+
+_SHAPED_BY_DATA = (mjx.GeomType.MESH, mjx.GeomType.HFIELD, mjx.GeomType.SDF)
+_MIXED_BY_PRIORITY = ("geom_friction", "geom_solref", "geom_solimp")
+_RANGE_SWITCHES = {
+    "jnt_range": "jnt_limited",
+    "jnt_actfrcrange": "jnt_actfrclimited",
+    "tendon_range": "tendon_limited",
+    "tendon_actfrcrange": "tendon_actfrclimited",
+    "actuator_forcerange": "actuator_forcelimited",
+    "actuator_actrange": "actuator_actlimited",
+}
+
+
+def refusal(field: str, reason: str) -> SurefootError:
+    return SurefootError(
+        f"randomization_fn varies {field}, which cannot reach the physics: {reason}"
+    )
+
+
+def require_declared_axes(model: PyTree, drawn: PyTree, in_axes: PyTree, prefix: str = "") -> None:
+    """Looks at the fields one by one, because a model with a batched constant cannot flatten."""
+    for field in dataclasses.fields(model) if dataclasses.is_dataclass(model) else ():
+        name, own, new = prefix + field.name, getattr(model, field.name), getattr(drawn, field.name)
+        axis = getattr(in_axes, field.name, in_axes)
+        if dataclasses.is_dataclass(own):
+            require_declared_axes(own, new, axis, f"{name}.")
+        elif new is own or not hasattr(new, "shape") or len(new.shape) <= np.ndim(own):
+            continue
+        elif model_fields.is_static(model, field.name):
+            raise refusal(name, "MJX compiles it in, for all envs. Leave it out.")
+        elif axis is None:
+            raise refusal(name, "the in_axes that it returns has None there. Make that 0.")
+
+
+def require_reach(model: mjx.Model, mj_model: mujoco.MjModel | None, varying: Varying) -> None:
+    for field, reason in _obstacles(model, mj_model, varying):
+        raise refusal(field, reason)
+
+
+def _obstacles(
+    model: mjx.Model, mj_model: mujoco.MjModel | None, varying: Varying
+) -> Iterator[tuple[str, str]]:
+    on_warp = model.impl == mjx.Impl.WARP
+    for field, rows in varying.items():
+        if on_warp and model_fields.is_shared_on_warp(field):
+            yield field, 'Warp has one value of it for all envs. Leave it out, or use impl="jax".'
+        if (left_out := rows & ~model_fields.rows_in_force(model, field)).any():
+            where = f"{field}[{np.argmax(left_out)}]" if left_out.ndim else field
+            yield where, "at 0 in the XML, MJX leaves that force out. Give it a value there."
+        if field in _RANGE_SWITCHES and not getattr(model, _RANGE_SWITCHES[field])[rows].any():
+            yield field, f"{_RANGE_SWITCHES[field]} is off. Give it a range in the XML."
+    if mj_model is not None:
+        yield from _obstacles_of_geoms(mj_model, varying, on_warp)
+
+
+def _obstacles_of_geoms(
+    m: mujoco.MjModel, varying: Varying, on_warp: bool
+) -> Iterator[tuple[str, str]]:
+    collides = (m.geom_contype | m.geom_conaffinity) != 0
+    collides[m.pair_geom1] = collides[m.pair_geom2] = True
+    for field in _MIXED_BY_PRIORITY:
+        if field in varying and not any(
+            _sets_contacts(m, g) for g in np.flatnonzero(varying[field])
+        ):
+            reason = (
+                "no contact takes it from those geoms. Vary it on the geom with the higher "
+                f"priority or, for a <pair>, vary {field.replace('geom', 'pair')}."
+            )
+            yield field, reason
+    resized = varying.get("geom_size", False) & collides & np.isin(m.geom_type, _SHAPED_BY_DATA)
+    for geom in np.flatnonzero(resized):
+        yield f"geom_size[{geom}]", "a mesh or a height field ignores it. Leave that geom out."
+
+    is_static = (m.body_weldid == 0) & (m.body_mocapid[m.body_rootid] < 0)
+    for geom in np.flatnonzero(collides & is_static[m.geom_bodyid]) if on_warp else ():
+        rows = {"geom_pos": [geom], "geom_quat": [geom]}
+        rows |= dict.fromkeys(("body_pos", "body_quat"), _lineage(m, m.geom_bodyid[geom]))
+        for field in (x for x in rows if x in varying and varying[x][rows[x]].any()):
+            reason = (
+                f"Warp places geom {m.geom(geom).name or geom} once, since it is fixed to the "
+                "world. Put it on a mocap body, and set `mocap_pos` in reset."
+            )
+            yield field, reason
+
+
+def _sets_contacts(m: mujoco.MjModel, geom: int) -> bool:
+    """Whether a contact with any other geom would take its parameters from this one."""
+    may_touch = (m.geom_contype[geom] & m.geom_conaffinity) | (
+        m.geom_conaffinity[geom] & m.geom_contype
+    )
+    weld = m.body_weldid[m.geom_bodyid]
+    partners = (may_touch != 0) & (weld != weld[geom]) & (m.geom_priority <= m.geom_priority[geom])
+    partners[m.pair_geom2[m.pair_geom1 == geom]] = False
+    partners[m.pair_geom1[m.pair_geom2 == geom]] = False
+    return bool(partners.any() or m.nflex)
+
+
+def _lineage(m: mujoco.MjModel, body: int) -> list[int]:
+    return [body, *_lineage(m, m.body_parentid[body])] if body else []
