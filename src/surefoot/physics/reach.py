@@ -13,7 +13,7 @@ from surefoot.upstream import model_fields
 
 Varying = Mapping[str, np.ndarray]  # By field: whether each row differs from the env's own model.
 
-_SHAPED_BY_DATA = (mjx.GeomType.MESH, mjx.GeomType.HFIELD, mjx.GeomType.SDF)
+_SHAPED_BY_DATA = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{x}")) for x in ("MESH", "HFIELD", "SDF")]
 _MIXED_BY_PRIORITY = ("geom_friction", "geom_solref", "geom_solimp")
 _RANGE_SWITCHES = {
     "jnt_range": "jnt_limited",
