@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefoot.core import storage
+from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
 
 if TYPE_CHECKING:
@@ -19,8 +20,16 @@ def new_figure(width: float, height: float) -> "Figure":
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
+    kind = path.suffix[1:].lower() or "png"
+    if path.is_dir():
+        raise SurefootError(f"{path} is a folder. Name a file, such as {path / 'curves.png'}.")
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise SurefootError(
+            f"{path} ends in {path.suffix}, which is no picture format. Add .png, .pdf or .svg."
+        )
     image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:] or "png", dpi=100)
+    figure.savefig(image, format=kind, dpi=100)
+    path.parent.mkdir(parents=True, exist_ok=True)
     storage.write_atomically(path, image.getvalue())
 
 
@@ -30,4 +39,5 @@ def legend(axes: "Axes", entries: Sequence[tuple["Artist", str]]) -> None:
         return
     shown = axes.legend([line for line, _ in entries], ["x"] * len(entries), fontsize="small")
     for text, (_, label) in zip(shown.get_texts(), entries, strict=True):
-        text.set(text=label, parse_math=False)
+        # A folder's name need not be Unicode, and the fonts take nothing else.
+        text.set(text=label.encode(errors="replace").decode(), parse_math=False)

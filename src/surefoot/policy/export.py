@@ -28,6 +28,8 @@ _ACTIVATIONS = {
 
 def export(policy: Policy, path: Path) -> float:
     """Writes the file only if onnxruntime agrees with JAX. Returns their largest difference."""
+    if path.is_dir():
+        raise SurefootError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
     runtime = optional("onnxruntime", "export")
     contents = _model(policy).SerializeToString()
     obs = _probes(policy)

@@ -35,7 +35,7 @@ def write(model: mujoco.MjModel, poses: dict[str, np.ndarray], dt: float, path: 
         backends = [own_choice]
     stride = max(1, round(1 / (dt * _MAX_FPS)))
     failures = []
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent.absolute(), prefix=".partial-") as scratch:
         mujoco.mj_saveModel(model, f"{scratch}/model.mjb")
         np.savez(f"{scratch}/poses.npz", *(poses[name][::stride] for name in POSE_FIELDS))
         for backend in backends:

@@ -4,12 +4,12 @@ Format 1 has the networks and the normalizer. Format 2 adds the whole learner to
 in `state/` the rollout state, which is large and is removed once a later checkpoint has its own.
 """
 
+import contextlib
 import dataclasses
-import errno
 import functools
-import json
 import os
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal
@@ -17,13 +17,14 @@ from typing import Literal
 import jax
 import numpy as np
 
-from surefoot.core import storage
+from surefoot.core import storage, strict_json
 from surefoot.core.env import Shapes
-from surefoot.core.errors import SurefootError, one_line, require_choice
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line, require_choice
 from surefoot.core.nested import Settings
-from surefoot.core.trees import PyTree, named_leaves, path_name
+from surefoot.core.recipe import Snapshot
+from surefoot.core.trees import PyTree, named_leaves
 from surefoot.runs import arrays as array_folder
-from surefoot.runs import rollout_state, run_folder
+from surefoot.runs import rollout_state, run_folder, validity
 from surefoot.runs.log_keys import RETURN, Line
 from surefoot.runs.rollout_state import RolloutState
 
@@ -50,6 +51,8 @@ class Header:
     arrays: list[str] = dataclasses.field(default_factory=list)  # Their names, in Orbax's order.
     files: array_folder.Digests = dataclasses.field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+    # Of "env" and any "eval_env", as they were built. Older checkpoints have none.
+    snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict)
 
     def __getitem__(self, name: str) -> object:
         """In release 0.1.0, `policy.checkpoint.header` was a dict."""
@@ -88,21 +91,38 @@ class Checkpoint:
         return {k.removeprefix(prefix): v for k, v in self._arrays.items() if k.startswith(prefix)}
 
     def rollout_state(self) -> RolloutState | None:
-        return rollout_state.read(self.path / _STATE) if (self.path / _STATE).exists() else None
+        if not (folder := self.path / _STATE).exists():
+            return None
+        try:
+            state = rollout_state.read(folder)
+            validity.require_whole(state)
+        except SurefootError:
+            raise
+        except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+            raise SurefootError(
+                f"{folder} is damaged: its list of leaves does not fit its arrays. Remove that "
+                "folder to resume with new envs."
+            ) from error
+        return state
 
     @functools.cached_property
     def _arrays(self) -> dict[str, np.ndarray]:
         """Checks first that every file is as it was written."""
         if name := array_folder.first_damaged(self.path / _ARRAYS, self.header.files):
             raise _damaged(self.path, f"{_ARRAYS}/{name} is missing or changed")
-        return dict(zip(self.header.arrays, array_folder.read(self.path / _ARRAYS), strict=True))
+        try:
+            stored = array_folder.read(self.path / _ARRAYS)
+        except (ValueError, OSError) as error:
+            raise _damaged(self.path, f"Orbax cannot read it ({one_line(error)})") from error
+        if len(stored) != len(self.header.arrays):
+            raise _damaged(self.path, f"{_HEADER} does not list the arrays that are there")
+        return dict(zip(self.header.arrays, stored, strict=True))
 
     def fill(self, template: dict[str, PyTree]) -> dict[str, PyTree]:
         """Returns `template`, a dict of parameter trees, with the stored values in it."""
         arrays = self.arrays()
 
-        def stored(path: jax.tree_util.KeyPath, leaf: jax.Array) -> np.ndarray:
-            name = path_name(path)
+        def stored(name: str, leaf: jax.Array) -> np.ndarray:
             shape = arrays[name].shape if name in arrays else None
             if shape != np.shape(leaf):
                 raise SurefootError(
@@ -118,13 +138,14 @@ class Checkpoint:
                 f"{self.path} does not fit this run, whose networks have no {min(extra)}. "
                 "network_factory must match."
             )
-        return jax.tree.map_with_path(stored, template)
+        leaves = [stored(name, leaf) for name, leaf in named_leaves(template).items()]
+        return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def save(
     run: Path, header: Header, arrays: Mapping[str, np.ndarray], state: RolloutState
 ) -> Checkpoint:
-    """Writes beside the final name and then renames, so a checkpoint is whole or absent."""
+    """Writes beside the final name, reads that back and renames it: it is whole or absent."""
     final = run / run_folder.CHECKPOINTS / f"{header.step:012d}"
     partial = final.with_name(f".partial-{final.name}")
     try:
@@ -133,18 +154,29 @@ def save(
         rollout_state.write(partial / _STATE, state)
         versions = storage.versions()
         header = dataclasses.replace(header, versions=versions, arrays=list(arrays), files=files)
-        text = json.dumps(dataclasses.asdict(header), indent=1)
-        storage.write_atomically(partial / _HEADER, text.encode())
+        contents = strict_json.encoded(dataclasses.asdict(header), indent=1)
+        storage.write_atomically(partial / _HEADER, contents)
+        _require_same(read(partial), arrays, state)
         partial.rename(final)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         shutil.rmtree(partial, ignore_errors=True)
-        full = os.strerror(errno.ENOSPC)  # TensorStore buries it in a page of paths.
-        cause = full if full in str(error) else one_line(error)
-        raise SurefootError(
-            f"Could not write the checkpoint {final} ({cause}). Earlier ones are intact: "
-            "make room on the disk, then go on with --resume."
-        ) from error
+        raise run_folder.write_failure(f"the checkpoint {final}", error) from error
     return Checkpoint(final, header)
+
+
+def _require_same(
+    written: Checkpoint, arrays: Mapping[str, np.ndarray], state: RolloutState
+) -> None:
+    try:
+        stored = written.rollout_state()
+        found = [*written._arrays.values(), *(stored.by_process if stored else ())]
+    except SurefootError as error:  # Its advice is for a checkpoint that stays.
+        raise ValueError(
+            f"it cannot be read back: {error.__cause__ or 'a file changed'}"
+        ) from error
+    pairs = zip(found, (*arrays.values(), *state.by_process), strict=True)
+    if not all(np.array_equal(x, y, equal_nan=x.dtype.kind not in "biu") for x, y in pairs):
+        raise ValueError("what was read back differs from what was written")
 
 
 def remove(checkpoint: Checkpoint) -> None:
@@ -173,6 +205,9 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
     if not path.is_dir():
         raise SurefootError(f"There is no run or checkpoint at {path}.")
     if (path / _HEADER).exists() or _is_checkpoint(path):
+        if which == "best":
+            message = f"{path} is one checkpoint, so it is used. For the best, name the run."
+            warnings.warn(message, SurefootWarning, stacklevel=1)
         return read(path)
     if (path / run_folder.CONFIG).exists():
         run_folder.require_readable(path)
@@ -186,16 +221,20 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
 
 def read(folder: Path) -> Checkpoint:
     try:
-        header = json.loads((folder / _HEADER).read_bytes())
+        header = strict_json.decoded((folder / _HEADER).read_bytes())
     except (OSError, ValueError) as error:
         raise _damaged(folder, f"{_HEADER} is unreadable") from error
+    if not isinstance(header, dict):
+        raise _damaged(folder, f"{_HEADER} is unreadable")
     storage.require_format(folder, header, FORMAT_VERSION)
+    if field := validity.first_wrong_field(header):
+        raise _damaged(folder, f"{_HEADER} has no valid {field}")
     return Checkpoint(folder, storage.from_json(Header, header, folder))
 
 
 def _is_checkpoint(path: Path) -> bool:
     """By its place and name alone, so that a damaged one is still recognized."""
-    is_placed = path.name.isdigit() and path.parent.name == run_folder.CHECKPOINTS
+    is_placed = path.name.isdecimal() and path.parent.name == run_folder.CHECKPOINTS
     return is_placed and not run_folder.holds_run(path)
 
 
@@ -207,5 +246,6 @@ def _damaged(folder: Path, how: str) -> SurefootError:
 
 def _remove(folder: Path, checkpoints: Path) -> None:
     doomed = checkpoints / f".partial-old-{folder.name}"
-    folder.rename(doomed)  # So that a kill cannot leave half of it under its own name.
+    with contextlib.suppress(FileNotFoundError):  # The user may move it out at any moment.
+        folder.rename(doomed)  # So that a kill cannot leave half of it under its own name.
     shutil.rmtree(doomed, ignore_errors=True)

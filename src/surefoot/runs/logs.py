@@ -5,23 +5,14 @@ import json
 import os
 from pathlib import Path
 
-from surefoot.core import storage
+from surefoot.core import storage, strict_json
 from surefoot.core.errors import SurefootError
 from surefoot.runs.log_keys import Line
 
 
 def read(path: Path) -> list[Line]:
-    """Returns the lines, without a last one that a crash left unfinished."""
-    lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    parsed = []
-    for number, line in enumerate(lines, 1):
-        try:
-            parsed += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
-            if line.endswith(b"\n"):
-                message = f"{path}, line {number}, is not JSON. Mend or remove that line."
-                raise SurefootError(message) from error
-    return parsed
+    """Returns the lines that have a step, without a last one that a crash left unfinished."""
+    return [line for _, line in _entries(path) if line]
 
 
 def append(path: Path, line: Line) -> None:
@@ -52,8 +43,32 @@ def set_aside(path: Path) -> Path:
     return copy
 
 
-def rewrite(path: Path, lines: list[Line]) -> None:
-    storage.write_atomically(path, b"".join(map(_encoded, lines)))
+def cut(path: Path, step: int) -> None:
+    """Removes the lines that are past `step`. The others stay as they are written."""
+    entries = _entries(path)
+    kept = [text for text, line in entries if not line or line["step"] <= step]
+    if len(kept) < len(entries):
+        storage.write_atomically(path, b"".join(kept))
+
+
+def _entries(path: Path) -> list[tuple[bytes, Line | None]]:
+    """Each line's text, and its numbers if it is a point of the log."""
+    texts = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    entries = []
+    for number, text in enumerate(texts, 1):
+        try:
+            entries.append((text, _point(strict_json.decoded(text)) if text.strip() else None))
+        except ValueError as error:
+            if text.endswith(b"\n"):
+                message = f"{path}, line {number}, is not JSON. Mend or remove that line."
+                raise SurefootError(message) from error
+    return entries
+
+
+def _point(value: object) -> Line | None:
+    if not (isinstance(value, dict) and type(value.get("step")) in (int, float)):
+        return None
+    return {name: x for name, x in value.items() if isinstance(x, int | float)}
 
 
 def _encoded(line: Line) -> bytes:
@@ -62,7 +77,7 @@ def _encoded(line: Line) -> bytes:
 
 def _is_json(text: bytes) -> bool:
     try:
-        json.loads(text)
+        strict_json.decoded(text)
     except ValueError:
         return False
     return True

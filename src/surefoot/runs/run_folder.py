@@ -1,7 +1,9 @@
 """A run's folder: its names, its lock and its config."""
 
 import contextlib
-import json
+import errno
+import itertools
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,14 +11,15 @@ from pathlib import Path
 import filelock
 
 from surefoot.config.sources import FORMAT_VERSION
-from surefoot.core import storage
-from surefoot.core.errors import SurefootError
+from surefoot.core import storage, strict_json
+from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.nested import Settings
 from surefoot.runs import logs
 from surefoot.runs.log_keys import Line
 
 CONFIG, METRICS, CHECKPOINTS, FAULTS = "config.json", "metrics.jsonl", "checkpoints", "faults"
 ENV_CONFIG, EPISODES = "env_config.json", "episodes.jsonl"
+LOCK, WANDB_ID, TENSORBOARD = ".lock", ".wandb-id", "tensorboard"
 
 
 def holds_run(folder: Path) -> bool:
@@ -25,10 +28,12 @@ def holds_run(folder: Path) -> bool:
 
 def require_readable(folder: Path) -> None:
     """Refuses a run that a newer Surefoot wrote."""
-    with contextlib.suppress(json.JSONDecodeError, UnicodeDecodeError):
-        stored = json.loads((folder / CONFIG).read_bytes())
-        if "format_version" in stored:
-            storage.require_format(folder / CONFIG, stored, FORMAT_VERSION)
+    try:
+        stored = strict_json.decoded((folder / CONFIG).read_bytes())
+    except ValueError:
+        return  # Each checkpoint has its own copy of the config.
+    if isinstance(stored, dict) and "format_version" in stored:
+        storage.require_format(folder / CONFIG, stored, FORMAT_VERSION)
 
 
 def require_free(folder: Path) -> None:
@@ -43,8 +48,9 @@ def require_free(folder: Path) -> None:
 @contextlib.contextmanager
 def writing(folder: Path, resume: bool) -> Iterator[None]:
     """Holds the run's lock, which the system releases however the process ends."""
+    made = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock", blocking=False)
+    lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout as error:
@@ -58,10 +64,8 @@ def writing(folder: Path, resume: bool) -> Iterator[None]:
         try:
             yield
         except Exception:
-            # A run that never began must not make the corrected command fail too.
-            if is_new and not any((folder / name).exists() for name in (METRICS, CHECKPOINTS)):
-                for name in (CONFIG, ENV_CONFIG):
-                    (folder / name).unlink(missing_ok=True)
+            if is_new:
+                _clear_unless_begun(folder, made)
             raise
     finally:
         lock.release()
@@ -70,13 +74,40 @@ def writing(folder: Path, resume: bool) -> Iterator[None]:
 def write_config(folder: Path, config: Settings, env_config: Settings) -> None:
     """The env's config has a file of its own, where nobody will take it for something to edit."""
     stored = {"format_version": FORMAT_VERSION, **config, "versions": storage.versions()}
-    for name, contents in ((ENV_CONFIG, storage.without_non_finite(env_config)), (CONFIG, stored)):
-        text = json.dumps(contents, indent=2, ensure_ascii=False, default=str) + "\n"
-        storage.write_atomically(folder / name, text.encode())
+    for name, contents in ((ENV_CONFIG, env_config), (CONFIG, stored)):
+        storage.write_atomically(folder / name, strict_json.encoded(contents, indent=2))
+
+
+def write_failure(what: str, error: Exception) -> SurefootError:
+    """Blames the disk only if it is full."""
+    # TensorStore buries these words in a page of paths.
+    full = [x for x in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if x in str(error)]
+    cause, cure = (full[0], "make room on the disk") if full else (one_line(error), "mend that")
+    return SurefootError(
+        f"Could not write {what} ({cause}). Earlier checkpoints are intact: {cure}, then go on "
+        "with --resume."
+    )
 
 
 def read_metrics(folder: Path) -> list[Line]:
     return logs.read(folder / METRICS)
+
+
+def _clear_unless_begun(folder: Path, made: list[Path]) -> None:
+    """A run that never began must not make the corrected command fail too."""
+    with contextlib.suppress(OSError):
+        (folder / CHECKPOINTS).rmdir()  # Only if it is empty.
+    if (folder / METRICS).exists() or (folder / CHECKPOINTS).exists():
+        return
+    for name in (CONFIG, ENV_CONFIG):
+        (folder / name).unlink(missing_ok=True)
+    if made and not (folder / FAULTS).exists():
+        for name in (LOCK, WANDB_ID):
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
+        with contextlib.suppress(OSError):  # What else is in them by now is not ours.
+            for path in made:
+                path.rmdir()
 
 
 def _remove_partial_files(folder: Path) -> None:

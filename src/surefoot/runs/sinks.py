@@ -10,18 +10,19 @@ from surefoot.core import storage
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.extras import optional
 from surefoot.runs.log_keys import Line
+from surefoot.runs.run_folder import TENSORBOARD, WANDB_ID
 
 
 class Sink(Protocol):
     def write(self, line: Line) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
     def __init__(self, folder: Path) -> None:
         writer = optional("tensorboardX", "tensorboard").SummaryWriter
-        self._writer = writer(str(folder / "tensorboard"))
+        self._writer = writer(str(folder.absolute() / TENSORBOARD))
 
     def write(self, line: Line) -> None:
         for name, value in line.items():
@@ -29,14 +30,14 @@ class TensorBoard:
                 self._writer.add_scalar(name, value, line["step"])
         self._writer.flush()
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
         self._writer.close()
 
 
 class WeightsAndBiases:
     def __init__(self, folder: Path, config: ConfigDict) -> None:
         wandb = optional("wandb", "wandb")
-        identity = folder / ".wandb-id"  # So that a resumed run goes on in the same charts.
+        identity = folder / WANDB_ID  # So that a resumed run goes on in the same charts.
         if not identity.exists():
             storage.write_atomically(identity, uuid.uuid4().hex.encode())
         try:
@@ -55,10 +56,11 @@ class WeightsAndBiases:
             ) from error
 
     def write(self, line: Line) -> None:
-        self._run.log({k: v for k, v in line.items() if k != "step"}, step=line["step"])
+        values = {name: value for name, value in line.items() if name != "step"}
+        self._run.log(values, step=line["step"], commit=True)  # Or it waits for the next step.
 
-    def close(self) -> None:
-        self._run.finish()
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
 
 
 def open_sinks(folder: Path, config: ConfigDict) -> list[Sink]:

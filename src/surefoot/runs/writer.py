@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from surefoot.core.errors import SurefootError, SurefootWarning, one_line
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.runs import checkpoints, curves, logs, run_folder, sinks
 from surefoot.runs.checkpoints import Checkpoint
@@ -29,7 +29,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         self._resumed = resumed
         self._own: list[Checkpoint] = []
         self._drawn_at, self._has_news = time.monotonic(), False
-        self._sinks = sinks.open_sinks(folder, config)
+        self._unsent: Line = {}
         if resumed is None:  # A resumed run keeps its old config until the new one has worked.
             run_folder.write_config(folder, config.to_dict(), env_config)
         self._evaluations = self._cut_logs(resumed.step if resumed else -1)
@@ -37,15 +37,25 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         logged = self._evaluations[-1]["step"] if self._evaluations else -1
         if resumed and resumed.header.metrics and resumed.step > logged:
             self._log_evaluation(resumed.header.metrics)
+        self._sinks = sinks.open_sinks(folder, config)
+        self.send()
 
-    def __exit__(self, *_: object) -> None:
-        self._draw()
-        for sink in self._sinks:
-            sink.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            self.send()
+            self._draw()
+        finally:
+            for sink in self._sinks:
+                sink.close(failed=error_type is not None)
 
     def log_episodes(self, line: Line) -> None:
         self._append(run_folder.EPISODES, line)
-        for sink in self._sinks:
+        self._unsent |= line
+
+    def send(self) -> None:
+        """Gives the sinks all of one step together: Weights & Biases takes each step only once."""
+        line, self._unsent = self._unsent, {}
+        for sink in self._sinks if line else ():
             sink.write(line)
 
     def save(
@@ -66,6 +76,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             if int(folder.name) not in whole:
                 checkpoints.remove_rollout_state(folder)
         # What earlier processes saved is never removed.
+        self._own = [x for x in self._own[:-1] if x.path.exists()] + self._own[-1:]
         best = max(self._own, key=lambda checkpoint: (checkpoint.score, checkpoint.step))
         for checkpoint in self._own[: -self._config.keep_checkpoints]:
             if checkpoint is not best:
@@ -83,15 +94,14 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             message = f"The log ran past the last checkpoint. It was cut, and is whole in {copy}."
             warnings.warn(message, SurefootWarning, stacklevel=1)
         for path in lines:
-            if len(kept[path]) < len(lines[path]):
-                logs.rewrite(path, kept[path])
+            logs.cut(path, step)
         return kept[metrics]
 
     def _log_evaluation(self, line: Line) -> None:
         self._append(run_folder.METRICS, line)
         self._evaluations.append(line)
-        for sink in self._sinks:  # They have had the training episodes already, in finer steps.
-            sink.write({k: v for k, v in line.items() if not k.startswith("episode/")})
+        # The sinks get the training episodes from their own log, in finer steps.
+        self._unsent |= {k: v for k, v in line.items() if not k.startswith("episode/")}
         self._has_news = len(self._evaluations) > 1  # One point is no curve.
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
             self._draw()
@@ -100,10 +110,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         try:
             logs.append(self._folder / name, line)
         except OSError as error:
-            raise SurefootError(
-                f"Could not write to {self._folder / name} ({one_line(error)}). The checkpoints "
-                "are intact: make room on the disk, then go on with --resume."
-            ) from error
+            raise run_folder.write_failure(f"to {self._folder / name}", error) from error
 
     def _draw(self) -> None:
         if not self._has_news:

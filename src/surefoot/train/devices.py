@@ -8,7 +8,7 @@ from jax.experimental import multihost_utils
 
 from surefoot.algorithms.base import TrainState
 from surefoot.core.errors import SurefootError
-from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, path_name, storable
+from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, storable
 from surefoot.runs import rollout_state
 from surefoot.runs.rollout_state import RolloutState
 from surefoot.upstream.replicate import pmap_sharding
@@ -47,11 +47,11 @@ def filled(template: T, arrays: Mapping[str, np.ndarray]) -> T | None:
     if shapes != {name: array.shape for name, array in arrays.items()}:
         return None
 
-    def stored(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array | np.ndarray:
-        array = arrays[path_name(path)]
+    def stored(array: np.ndarray, leaf: jax.Array) -> jax.Array | np.ndarray:
         return from_storable(array, leaf) if is_key(leaf) else array.astype(leaf.dtype)
 
-    return jax.tree.map_with_path(stored, template)
+    leaves = [stored(arrays[name], leaf) for name, leaf in named_leaves(template).items()]
+    return jax.tree.unflatten(jax.tree.structure(template), leaves)
 
 
 def gathered_rollout_state(state: TrainState) -> RolloutState:

@@ -82,6 +82,7 @@ class Reporter:
             arrays = named_leaves(params | {checkpoints.LEARNER: learner})
             host_arrays = {name: np.asarray(leaf) for name, leaf in arrays.items()}
             self.writer.save(header, host_arrays, snapshot.rollout_state)
+        self.writer.send()
         self.progress.show(line)
         target = self.config.target_return
         return target is not None and scores.get(log_keys.RETURN, -math.inf) >= target
