@@ -95,14 +95,14 @@ def test_assets_come_from_a_named_folder_or_an_announced_download(tmp_path, monk
         load("PandaPickCube", placeholder_meshes=True)
     with assets._placeholders("go1", 0.01):
         os.rename(playground.menagerie_folder() / "unitree_go1", tmp_path / "unitree_go1")
-    assert load("Go1Getup", "jax", assets=tmp_path).action_size == 12
+    (tmp_path / "clone[1]").symlink_to(tmp_path)  # Playground globs the whole path.
+    assert load("Go1Getup", "jax", assets=tmp_path / "clone[1]").action_size == 12
 
     def fail(*_):
         assert "downloading it" in capsys.readouterr().err
         raise subprocess.CalledProcessError(128, "git")
 
     monkeypatch.setattr("mujoco_playground._src.mjx_env._clone_with_progress", fail)
-    monkeypatch.setattr("mujoco_playground._src.mjx_env.EXTERNAL_DEPS_PATH", tmp_path)
     missing = playground.menagerie_at(tmp_path / "missing")
     with missing, pytest.raises(SurefootError, match=r"Could not download.*placeholder_meshes"):
         load("Go1Getup")

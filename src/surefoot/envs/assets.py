@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import struct
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,14 +14,15 @@ import numpy as np
 from mujoco_playground import MjxEnv
 
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
+from surefoot.envs import menagerie
 from surefoot.upstream import playground
 
 _ROBOTS = {"G1": "g1", "Go1": "go1"}
 _INERTIAL_FIELDS = ("body_mass", "body_inertia", "body_ipos", "body_iquat")
-_WAYS_OUT = (
-    "Clone https://github.com/google-deepmind/mujoco_menagerie and name that folder as `assets`; "
-    "G1 and Go1 also load with placeholder_meshes=True."
-)
+
+
+class _LacksAssets(SurefootError):
+    pass
 
 
 def robot_with_placeholders(name: str) -> str | None:
@@ -34,24 +34,49 @@ def build_with_assets(
     name: str, build: Callable[[], MjxEnv], folder: str | os.PathLike | None
 ) -> MjxEnv:
     """Builds a robot on Menagerie's real assets, which are downloaded unless `folder` has them."""
-    path = playground.menagerie_folder() if folder is None else Path(folder).expanduser()
-    if folder is None and not path.exists():
-        print(f"{name} needs MuJoCo Menagerie: downloading it into {path}.", file=sys.stderr)
+    if folder is not None:
+        return _build_from(Path(folder).expanduser(), name, build)
+    path = playground.menagerie_folder()
+    if not menagerie.is_unfinished(path):
         try:
-            playground.download_menagerie()
-        except playground.DOWNLOAD_ERRORS as error:
-            message = f"Could not download MuJoCo Menagerie ({one_line(error)}). {_WAYS_OUT}"
-            raise SurefootError(message) from error
+            return _build_from(path, name, build)
+        except _LacksAssets:
+            if menagerie.is_pinned(path):
+                raise
+    try:
+        menagerie.download(path, name)
+    except playground.DOWNLOAD_ERRORS as error:
+        message = f"Could not download MuJoCo Menagerie ({one_line(error)}). {_ways_out()}"
+        raise SurefootError(message) from error
+    return _build_from(path, name, build)
+
+
+def _build_from(path: Path, name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
     if not path.is_dir():
-        raise SurefootError(f"The assets folder {path} does not exist. {_WAYS_OUT}")
+        raise SurefootError(f"The assets folder {path} does not exist. {_ways_out()}")
     try:
         with playground.menagerie_at(path.absolute()):
-            return build()
+            env = build()
     except (FileNotFoundError, ValueError) as error:
         if isinstance(error, ValueError) and "file" not in str(error).lower():
             raise
-        message = f"{path} lacks assets that {name} needs ({one_line(error)}). {_WAYS_OUT}"
-        raise SurefootError(message) from error
+        message = f"{path} lacks assets that {name} needs ({one_line(error)}). {_ways_out()}"
+        raise _LacksAssets(message) from error
+    if menagerie.commit_of(path) not in (None, pinned := playground.menagerie_commit()):
+        warnings.warn(
+            f"{path} is not at the commit of Menagerie that Playground pins, so the robot may "
+            f"differ. Run `git checkout {pinned}` there.",
+            SurefootWarning,
+            stacklevel=1,
+        )
+    return env
+
+
+def _ways_out() -> str:
+    return (
+        f"Clone {playground.MENAGERIE_URL}, run `git checkout {playground.menagerie_commit()}` in "
+        "it, and name that folder as `assets`; G1 and Go1 also load with placeholder_meshes=True."
+    )
 
 
 def build_with_placeholders(name: str, build: Callable[[], MjxEnv]) -> MjxEnv:

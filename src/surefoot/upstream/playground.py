@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from mujoco_playground.config import (
 from surefoot.core.env import RandomizationFn
 from surefoot.core.nested import Settings
 from surefoot.upstream.patching import replaced
+from surefoot.upstream.paths import plainly_named
 from surefoot.upstream.private import private
 
 _ASSETS = "mujoco_playground._src.mjx_env"
@@ -28,6 +30,7 @@ _SUITES = {
 }
 # Curricula that count on Playground's wrapper never resetting `info`.
 KEPT_INFO = {"PandaRobotiqPushCube": ("curriculum_id",)}
+MENAGERIE_URL = "https://github.com/google-deepmind/mujoco_menagerie.git"
 DOWNLOAD_ERRORS = (OSError, subprocess.CalledProcessError)
 
 
@@ -46,6 +49,14 @@ def tuned(algorithm: str, name: str) -> Settings:
         return {}
 
 
+def ppo_steps_spent(settings: Settings) -> int:
+    """Brax rounds `num_timesteps` up, to as many whole updates before each of its resets."""
+    sizes = ("batch_size", "num_minibatches", "unroll_length", "action_repeat")
+    epochs = max(settings["num_evals"] - 1, 1) * max(settings["num_resets_per_eval"], 1)
+    unit = epochs * math.prod(settings[name] for name in sizes)
+    return -(-settings["num_timesteps"] // unit) * unit
+
+
 def randomizer(name: str) -> RandomizationFn | None:
     with contextlib.redirect_stdout(io.StringIO()):  # It prints a line when there is none.
         return registry.get_domain_randomizer(name)
@@ -55,14 +66,19 @@ def menagerie_folder() -> Path:
     return Path(_of_assets("MENAGERIE_PATH"))
 
 
-def download_menagerie() -> None:
-    _of_assets("ensure_menagerie_exists")()
+def menagerie_commit() -> str:
+    return _of_assets("MENAGERIE_COMMIT_SHA")
+
+
+def clone_menagerie(folder: Path) -> None:
+    _of_assets("_clone_with_progress")(MENAGERIE_URL, str(folder), menagerie_commit())
 
 
 @contextlib.contextmanager
 def menagerie_at(folder: Path) -> Iterator[None]:
     menagerie_folder()  # Setting a name that has moved would go unnoticed.
-    with replaced(private(_ASSETS, "robots' assets"), "MENAGERIE_PATH", epath.Path(folder)):
+    owner = private(_ASSETS, "robots' assets")
+    with plainly_named(folder) as path, replaced(owner, "MENAGERIE_PATH", epath.Path(path)):
         yield
 
 
