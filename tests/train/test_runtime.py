@@ -3,13 +3,15 @@
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
 from commands import Forked, Fresh
+from jax._src import distributed
 
 import surefoot
-from surefoot.train import runtime
+from surefoot.train import memory, runtime
 
 
 @pytest.mark.slow
@@ -61,6 +63,65 @@ def test_launchers_are_detected(variable, size, joins, monkeypatch):
     monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
     runtime.join(runtime.Cluster())
     assert calls == [(None, None, None)] * joins
+
+
+OPEN_MPI_5 = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
+SLURM = {"SLURM_JOB_ID": 1, "SLURM_STEP_NODELIST": "localhost", "SLURM_PROCID": 1}
+SLURM |= {"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_LOCALID": 0}
+
+
+@pytest.fixture
+def join_under(monkeypatch):
+    """JAX's own `initialize` runs, for a process that is not the first, and connects to nothing."""
+
+    def join(variables, coordinator=None):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+        runtime.join(runtime.Cluster(coordinator))
+        return state.num_processes, state.process_id, jax.config.values["jax_cuda_visible_devices"]
+
+    jax.devices()
+    state, before = distributed.State(), dict(jax.config.values)
+    monkeypatch.setattr(distributed, "global_state", state)
+    monkeypatch.setattr(distributed._jax, "get_distributed_runtime_client", mock.Mock())
+    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
+    monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
+    yield join
+    for name, value in before.items():
+        if jax.config.values[name] != value:
+            jax.config.update(name, value)
+
+
+def test_open_mpi_5_needs_only_a_coordinator_and_is_told_so(join_under):
+    with pytest.raises(surefoot.SurefootError, match="Give them all --coordinator"):
+        join_under(OPEN_MPI_5)
+    with pytest.raises(surefoot.SurefootError, match="takes HOST:PORT"):
+        join_under(OPEN_MPI_5, "localhost")
+    assert join_under(OPEN_MPI_5 | {"OMPI_COMM_WORLD_LOCAL_SIZE": 2}, "localhost:1") == (2, 1, "1")
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible"),
+    [
+        (SLURM | {"SLURM_STEP_NUM_NODES": 2}, "all"),
+        (SLURM | {"SLURM_STEP_NUM_NODES": 2, "JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
+        (OPEN_MPI_5 | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1, "OMPI_MCA_orte_hnp_uri": "1"}, "all"),
+    ],
+)
+def test_a_task_that_is_alone_on_its_node_gets_all_its_gpus(variables, visible, join_under):
+    assert join_under(variables, "localhost:1") == (2, 1, visible)
+
+
+def test_tasks_that_share_a_node_get_one_gpu_each_and_hear_of_the_rest(join_under):
+    variables = SLURM | {"SLURM_STEP_NUM_NODES": 1, "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
+    with pytest.warns(surefoot.SurefootWarning, match="6 of this node's GPUs stay idle"):
+        assert join_under(variables) == (2, 1, "0")
+
+
+def test_running_out_of_memory_names_what_to_lower():
+    explained = memory.exhaustion_explained("num_envs")
+    with pytest.raises(surefoot.SurefootError, match="Lower num_envs"), explained:
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 
 
 def test_a_joined_process_does_not_swallow_sigterm():

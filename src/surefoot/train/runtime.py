@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from surefoot.config.keys import PROCESS
-from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
+from surefoot.train import launchers
 from surefoot.upstream import callback_cache, jax_config, placement, warp, xla
 
 _TRITON_ANY = "--xla_gpu_triton_gemm_any"
@@ -26,11 +28,10 @@ _DETERMINISM_FLAGS = (
     "--xla_gpu_deterministic_ops=true",
     "--xla_gpu_exclude_nondeterministic_ops=true",
 )
-_LAUNCHER_SIZES = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 
 
 class Cluster(NamedTuple):
-    """Explicit `jax.distributed` settings. Slurm and Open MPI need none."""
+    """Explicit `jax.distributed` settings. Slurm needs none, and Open MPI only the first."""
 
     coordinator: str | None = None
     num_processes: int | None = None
@@ -104,7 +105,7 @@ def add_xla_flags(flags: list[str], refuse_if_late: bool = False) -> None:
 def join(cluster: Cluster) -> None:
     """Connects to the run's other processes, if there are any."""
     given = [value is not None for value in cluster]
-    launched = any(int(os.environ.get(name, 1)) > 1 for name in _LAUNCHER_SIZES)
+    launched = launchers.is_one_of_several()
     if jax.distributed.is_initialized():
         _compile_alike()
         return
@@ -114,6 +115,8 @@ def join(cluster: Cluster) -> None:
         raise SurefootError("--coordinator, --num-processes and --process-id go together.")
     if all(given) and not 0 <= (cluster.process_id or 0) < (cluster.num_processes or 0):
         raise SurefootError("--process-id counts from 0 and must be below --num-processes.")
+    if cluster.coordinator is not None and not re.fullmatch(r".+:\d+", cluster.coordinator):
+        raise SurefootError(f"--coordinator takes HOST:PORT; got {cluster.coordinator!r}.")
     if xla.backend_has_started():
         raise SurefootError(
             "JAX started before it could join the other processes. Make no arrays while the "
@@ -121,8 +124,7 @@ def join(cluster: Cluster) -> None:
         )
     # That service swallows a SIGTERM that comes before our own handler is in place.
     jax_config.update({"enable_preemption_service": False})
-    # A process that fails alone waits this long for the others, and then ends them.
-    jax.distributed.initialize(*cluster, shutdown_timeout_seconds=30)
+    _initialize(cluster)
     placement.repair()  # A user's env file may build its model as it is imported.
     _compile_alike()
     if jax.process_count() > 1:
@@ -131,6 +133,31 @@ def join(cluster: Cluster) -> None:
         total = jax.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(jax.local_device_count()))
         total.block_until_ready()
         multihost_utils.sync_global_devices("joined")
+
+
+def _initialize(cluster: Cluster) -> None:
+    found = launchers.placement()
+    if idle := launchers.idle_gpus():
+        _warn(
+            f"{idle} of this node's GPUs stay idle, because tasks that share a node get one each. "
+            "Start one task for each node or for each GPU, or set JAX_LOCAL_DEVICE_IDS."
+        )
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            found.num_processes if cluster.num_processes is None else cluster.num_processes,
+            found.process_id if cluster.process_id is None else cluster.process_id,
+            local_device_ids=found.local_device_ids,
+            # A process that fails alone waits this long for the others, and then ends them.
+            shutdown_timeout_seconds=30,
+        )
+    except ValueError as error:
+        raise SurefootError(
+            f"JAX cannot find this launcher's other processes ({one_line(error)}). Give them all "
+            "--coordinator HOST:PORT, a free port on process 0's host, or set "
+            "JAX_COORDINATOR_ADDRESS. Open MPI needs no more; others also need --num-processes "
+            "and --process-id."
+        ) from error
 
 
 def _compile_alike() -> None:
