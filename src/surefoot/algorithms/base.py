@@ -80,17 +80,29 @@ class Algorithm(abc.ABC):
                 name = self.schema.algorithm.upper()
                 raise SurefootError(f"{name} runs on one host only. Start a single process.")
             sizes.require_shared_evenly(config, "num_envs")
+            self.check_training(config)
             self.check_sizes(config)
         return config
 
     def stored(self, config: Settings) -> ConfigDict:
         """Opens a checkpoint's config, with the keys that were added since at their defaults."""
-        opened = ConfigDict(nested.unflatten(self.schema.filled(config)))
+        try:
+            values = self.schema.filled(config)
+            self.schema.require_types(values)
+        except SurefootError as error:
+            raise SurefootError(
+                f"The config in this checkpoint.json is damaged: {error} Move the checkpoint out "
+                "of the run to use the one before."
+            ) from error
+        opened = ConfigDict(nested.unflatten(values))
         self.settle(opened)
         return opened
 
     def settle(self, config: ConfigDict) -> None:  # noqa: B027
         """Settles and checks the keys that depend on each other."""
+
+    def check_training(self, config: ConfigDict) -> None:  # noqa: B027
+        """Refuses settings with which it cannot learn. A run that had them still opens."""
 
     def check_sizes(self, config: ConfigDict) -> None:  # noqa: B027
         """Refuses batch sizes that do not fit each other or the devices."""

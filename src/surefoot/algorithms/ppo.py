@@ -1,6 +1,8 @@
 """Brax's PPO."""
 
+import itertools
 import math
+import warnings
 from collections.abc import Callable, Collection, Mapping
 
 import jax
@@ -16,7 +18,7 @@ from surefoot.algorithms.networks import UNSQUASHED, Params
 from surefoot.config import keys, sizes
 from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Schema
 from surefoot.core.env import Env, Shapes, State
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.upstream import trainers
@@ -131,6 +133,19 @@ class PPO(Algorithm):
         if not (config.restore_value_fn or config.init_from):
             raise SurefootError("restore_value_fn=false does nothing without init_from.")
 
+    def check_training(self, config: ConfigDict) -> None:
+        if config.learning_rate_schedule == "ADAPTIVE_KL" and config.desired_kl == 0:
+            raise SurefootError("desired_kl must be above zero, or the rate only falls. Try 0.01.")
+        if config.clipping_epsilon_value == 0 and config.use_distributional_critic:
+            raise SurefootError(
+                "clipping_epsilon_value must be above zero for a distributional critic. Try 1."
+            )
+        if config.entropy_cost < 0:
+            message = (
+                "entropy_cost is below zero, so it penalizes exploration. A bonus is positive."
+            )
+            warnings.warn(message, SurefootWarning, stacklevel=1)
+
     def check_sizes(self, config: ConfigDict) -> None:
         devices, unrolls = sizes.device_count(config), config.batch_size * config.num_minibatches
         if not (unrolls % config.num_envs or config.batch_size % devices):
@@ -144,7 +159,8 @@ class PPO(Algorithm):
                 f"num_envs={config.num_envs} does not divide batch_size * num_minibatches = "
                 f"{config.batch_size} * {config.num_minibatches} = {unrolls}"
             )
-            divisors = [n for n in range(devices, unrolls + 1, devices) if unrolls % n == 0]
+            factors = (_divisors(config.batch_size // devices), _divisors(config.num_minibatches))
+            divisors = sorted({devices * a * b for a, b in itertools.product(*factors)})
             fixes.insert(0, f"num_envs={min(divisors, key=lambda n: abs(n - config.num_envs))}")
         raise SurefootError(f"{problem}. The nearest that works is {' or '.join(fixes)}.")
 
@@ -194,6 +210,8 @@ class PPO(Algorithm):
     def start(self, job: Job) -> Trainer:
         steps = job.updates_per_epoch * self.budget(job.config).steps_per_update
         arguments = brax_trainers.arguments(job, _ARGUMENTS)
+        if count := arguments["normalize_until_count"]:  # JAX takes no int beyond 32 bits.
+            arguments["normalize_until_count"] = float(count)
         taken = trainers.take_epoch(ppo.train, job.env, num_timesteps=steps, **arguments)
         advance, reset = brax_trainers.key_after_epoch(job, splits=3), _reset_of(job)
         run, resets, total = taken.run, _resets(job.config), job.config.num_timesteps
@@ -225,6 +243,11 @@ class PPO(Algorithm):
         rate = np.float32(config.learning_rate)
         optimizer = optax.tree_utils.tree_set(learner.optimizer_state, learning_rate=rate)
         return learner.replace(optimizer_state=optimizer)
+
+
+def _divisors(number: int) -> set[int]:
+    small = (n for n in range(1, math.isqrt(number) + 1) if number % n == 0)
+    return {divisor for n in small for divisor in (n, number // n)}
 
 
 def _resets(config: ConfigDict) -> int:

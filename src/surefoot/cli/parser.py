@@ -10,9 +10,10 @@ from typing import Any, NoReturn
 
 from surefoot import algorithms
 from surefoot.cli import actions
-from surefoot.config.sources import split_overrides
+from surefoot.config.sources import parsed, split_overrides
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.garbage import rare_full_collections
+from surefoot.core.nested import Settings
 
 Action = Callable[[argparse.Namespace], int | None]
 
@@ -114,7 +115,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     if arguments and not arguments[0].startswith("-") and arguments[0] not in commands:
         wrong = arguments[0]
         raise SurefootError(f"There is no command {wrong!r}. {suggest(wrong, commands)}")
-    overrides, rest = split_overrides(arguments)
+    overrides, rest = _split(arguments)
     options, unknown = parser.parse_known_args(rest)
     if overrides and not options.takes_overrides:
         unknown.append(f"--config.{next(iter(overrides))}")
@@ -126,6 +127,32 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         raise SurefootError(f"Unknown argument {flag}. {suggest(flag, ['--help', *flags])}{hint}")
     options.overrides = overrides
     return options
+
+
+def _split(arguments: list[str]) -> tuple[Settings, list[str]]:
+    """In `check --config.placeholder_meshes Go1Getup`, the last word is no value of that key."""
+    overrides, rest = split_overrides(arguments, _is_switch)
+    if rest[:1] not in (["check"], ["eval"]) or _has_positional(rest):
+        return overrides, rest
+    # The type of an env's own key is not known yet, but the command lacks its argument.
+    for key, value in reversed(overrides.items()):
+        is_apart = key.startswith("env_overrides.") and f"--config.{key}" in arguments
+        if is_apart and isinstance(parsed(value), str):
+            return overrides | {key: True}, [rest[0], str(value), *rest[1:]]
+    return overrides, rest
+
+
+def _is_switch(key: str) -> bool:
+    keys = (algorithms.named(name).schema.keys.get(key) for name in algorithms.ALGORITHMS)
+    return any(found is not None and isinstance(found.default, bool) for found in keys)
+
+
+def _has_positional(arguments: list[str]) -> bool:
+    try:
+        _parsers()[0].parse_known_args(arguments)
+    except SurefootError:
+        return False
+    return True
 
 
 def _path(text: str) -> Path:

@@ -3,6 +3,7 @@
 import json
 import os
 
+from surefoot.config import limits
 from surefoot.config.sources import parsed
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
@@ -23,6 +24,7 @@ def from_python(
     settings: Settings,
 ) -> tuple[Settings, Objects]:
     """Sorts the arguments of `fit` or `evaluate` into dotted settings and objects."""
+    limits.require_small(settings)
     flat = nested.flatten(settings)
     flat = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
     if isinstance(eval_env, str):
@@ -40,6 +42,8 @@ def from_python(
 
 
 def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Settings:
+    """`stored` is the config of a run, in which the keys that follow others are filled in."""
+    limits.require_small(given)
     given = dict(given)
     if own.env is not None:
         described = _described(own.env)
@@ -58,7 +62,21 @@ def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Set
             )
         if stored.get("randomization") == "off":
             given.setdefault("randomization", "auto")
-    return stored | given
+    return stored | dict.fromkeys(_unsettled(stored, given)) | given
+
+
+def _unsettled(stored: Settings, given: Settings) -> list[str]:
+    """The stored keys that follow one that is changed, and so must be worked out again."""
+    overrides = nested.flatten({k: parsed(v) for k, v in given.items() if _is_built_in(k)})
+    found = [
+        key
+        for key in ("episode_length", "action_repeat")
+        if (name := f"env_overrides.{key}") in overrides and overrides[name] != stored.get(name)
+    ]
+    is_one_length = stored.get("train_episode_length") == stored.get("episode_length")
+    if is_one_length and ("episode_length" in given or "episode_length" in found):
+        found.append("train_episode_length")
+    return [key for key in found if key in stored]
 
 
 def _described(env: Env) -> Settings:

@@ -1,12 +1,15 @@
 """Resolves a config from its layers, and checks it before anything compiles."""
 
 import json
+import numbers
 import warnings
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from surefoot.config import limits
 from surefoot.config.schema import Schema
+from surefoot.config.sources import parsed
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
@@ -21,14 +24,16 @@ from surefoot.upstream import envs, playground
 # Playground resets every env between epochs to make up for its cached starts. Ours are fresh, and
 # that would wipe kept state. The episode length is left to the env, so that overrides reach it.
 _NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
+_ENV_DEFAULTS = {"episode_length": 1000, "action_repeat": 1}
 
 
 def resolve(schema: Schema, given: Settings, own: Objects = NO_OBJECTS) -> ConfigDict:
     """Lays the user's dotted settings over Playground's tuned ones and the defaults."""
+    limits.require_small(given)
     given = schema.grouped(given)
     if (written_for := given.pop("algorithm", schema.algorithm)) != schema.algorithm:
         raise SurefootError(f"This config is for {written_for}. Run `surefoot {written_for}`.")
-    if "num_resets_per_eval" not in schema.keys and given.get("num_resets_per_eval") in (0, "0"):
+    if "num_resets_per_eval" not in schema.keys and parsed(given.get("num_resets_per_eval")) == 0:
         del given["num_resets_per_eval"]  # No resets is what this algorithm does anyway.
 
     given = _tuned(schema, given, own) | given
@@ -65,9 +70,19 @@ def settle_from_env(config: ConfigDict, env: Env) -> None:
     """Fills in the keys that are left to the env."""
     own = envs.config_of(env)
     config.impl = envs.impl_of(env)
-    config.episode_length = config.episode_length or int(own.get("episode_length", 1000))
+    # An env that has no config may take its length as an argument.
+    length = own.get("episode_length", config.env_overrides.get("episode_length"))
+    for key, value in (("episode_length", length), ("action_repeat", own.get("action_repeat"))):
+        if config[key] is None:
+            config[key] = _ENV_DEFAULTS[key] if value is None else _count_of_env(key, value)
+        elif key in config.env_overrides and value not in (None, config[key]):
+            warnings.warn(
+                f"env_overrides.{key}={value} reaches only the env's own code, because the config "
+                f"also has {key}={config[key]}. Set {key}={value} too.",
+                SurefootWarning,
+                stacklevel=1,
+            )
     config.train_episode_length = config.train_episode_length or config.episode_length
-    config.action_repeat = config.action_repeat or int(own.get("action_repeat", 1))
 
 
 def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
@@ -83,12 +98,23 @@ def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
     return getattr(own.env, "domain_randomize", None)
 
 
+def _count_of_env(key: str, value: float) -> int:
+    if not (isinstance(value, numbers.Real) and 1 <= value <= limits.MAXIMA[key]):
+        raise SurefootError(
+            f"The env's {key} is {value!r}, and must be from 1 to {limits.MAXIMA[key]:,}, the "
+            f"limit. Set {key}."
+        )
+    return int(value)
+
+
 def _tuned(schema: Schema, given: Settings, own: Objects) -> Settings:
     name = given.get("env") if own.env is None else objects.loaded_name(own.env)
     skipped = {*_NOT_TAKEN_FROM_PLAYGROUND}
     if own.env is not None or "action_repeat" in given["env_overrides"]:
         skipped.add("action_repeat")
     tuned = nested.flatten(playground.tuned(schema.algorithm, str(name)))
+    if tuned and schema.algorithm == "ppo":
+        tuned["num_timesteps"] = playground.ppo_steps_spent(tuned)
     return {key: value for key, value in tuned.items() if key not in skipped}
 
 

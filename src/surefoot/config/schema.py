@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
+from surefoot.config import limits
 from surefoot.config.sources import parsed
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError, require_choice
@@ -25,6 +26,7 @@ class Range:
         return self.low <= value <= self.high and (self.takes_infinity or abs(value) != math.inf)
 
 
+ANY = Range("any number", takes_infinity=True)  # No limit holds for it.
 FINITE = Range("finite")
 COUNT = Range("1 or more", 1)
 NON_NEGATIVE = Range("0 or more", 0)
@@ -63,11 +65,19 @@ class Key:
         if self.kind and parsed(value) is None:
             return None
         example = self.kind() if self.kind else self.default
-        fitted = nested.fitted(name, parsed(value, example), example)
-        if not isinstance(example, tuple):
-            return self._within_range(name, fitted)
-        each, item = f"Each of {name}", (*example, "")[0]
-        return tuple(self._within_range(each, nested.fitted(each, x, item)) for x in fitted)
+        try:
+            fitted = nested.fitted(name, parsed(value, example), example)
+            if not isinstance(example, tuple):
+                return self._within_range(name, fitted)
+            each, item = f"Each of {name}", (*example, "")[0]
+            return tuple(
+                self._within_range(name, nested.fitted(each, x, item), each) for x in fitted
+            )
+        except OverflowError as error:
+            raise SurefootError(f"{name} is too large: the limit is 1e308.") from error
+
+    def without_range(self) -> "Key":
+        return dataclasses.replace(self, takes=ANY) if isinstance(self.takes, Range) else self
 
     def describe(self, name: str) -> str:
         default = self.default if self.default not in ("", {}) else None
@@ -75,17 +85,24 @@ class Key:
         if self.takes is not FINITE:
             takes = self.takes.text if isinstance(self.takes, Range) else ", ".join(self.takes)
             notes.append(f"Takes: {takes}.")
+        if name in limits.ABOVE_ZERO:
+            notes.append("Above zero.")
+        if name in limits.MAXIMA:
+            notes.append(f"At most {limits.MAXIMA[name]:,}.")
         if self.only_with:
             notes.append("Only with {}={}.".format(*self.only_with))
         suffix = ".KEY" if isinstance(self.default, dict) else ""
         text = textwrap.indent(textwrap.fill(" ".join(notes), 94, break_on_hyphens=False), " " * 6)
         return f"  --config.{name}{suffix}  (default: {default})\n{text}"
 
-    def _within_range(self, name: str, value: Any) -> Any:
+    def _within_range(self, name: str, value: Any, subject: str | None = None) -> Any:
+        subject = subject or name
         if not isinstance(self.takes, Range):
-            require_choice(name, value, self.takes)
-        elif not isinstance(value, str | bool) and value not in self.takes:
-            raise SurefootError(f"{name} must be {self.takes.text}; got {value!r}.")
+            require_choice(subject, value, self.takes)
+        elif not isinstance(value, str | bool) and self.takes is not ANY:
+            if value not in self.takes:
+                raise SurefootError(f"{subject} must be {self.takes.text}; got {value!r}.")
+            limits.require_within(name, value, subject)
         return value
 
 
@@ -126,6 +143,19 @@ class Schema:
             k: tuple(v) if isinstance(v, list) else v for k, v in values.items()
         }
 
+    def require_types(self, values: Settings) -> None:
+        """Of a run's `filled` config, whose numbers need not be within today's ranges."""
+        for name, value in values.items():
+            if any(key.startswith(f"{name}.") for key in self.keys):
+                raise SurefootError(f"{name} is a section; got {value!r}.")
+            if name in self.keys and not isinstance(self.keys[name].default, dict):
+                self.keys[name].without_range().checked(name, value)
+            elif name not in self.keys and name.rpartition(".")[0] in (
+                *self.keys,
+                "network_factory",
+            ):
+                raise SurefootError(f"There is no key {name}.")
+
     def grouped(self, given: Settings) -> Settings:
         """Gathers the dotted entries of each dict key, such as `env_overrides`, into that key."""
         grouped = dict(given)
@@ -140,8 +170,19 @@ class Schema:
                 elif not isinstance(value, dict | None):
                     raise SurefootError(f"Name a key inside {name}, as in {name}.KEY=VALUE.")
                 entries |= nested.flatten(value or {})
+            for entry in entries:
+                if "." in entry and (parent := _first_parent_in(entries, entry)):
+                    raise SurefootError(
+                        f"{name}.{parent} is set as a value, and {name}.{entry} makes it a "
+                        "section. Remove one of them."
+                    )
             grouped[name] = nested.unflatten(entries)
         return grouped
 
     def describe(self) -> str:
         return "\n".join(key.describe(name) for name, key in self.keys.items())
+
+
+def _first_parent_in(entries: Settings, key: str) -> str | None:
+    parents = (key[:i] for i, letter in enumerate(key) if letter == ".")
+    return next((parent for parent in parents if parent in entries), None)

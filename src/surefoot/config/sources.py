@@ -1,19 +1,26 @@
 """Reads what the user gave: a Python or JSON config file, an env's name, and overrides."""
 
 import ast
+import collections
 import json
 import re
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from surefoot.core import nested, storage
-from surefoot.core.errors import SurefootError
+from surefoot.config import limits
+from surefoot.core import nested, storage, strict_json
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import existing_file, explained, import_file
+from surefoot.core.python_files import existing_file, explained, found_path, import_file
 
 FORMAT_VERSION = 1
 _NOT_SETTINGS = ("format_version", "versions")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
+_PATH_KEYS = ("env", "eval_env", "randomization_fn", "assets", "init_from")
+_ESCAPE = r"[\b\f\n\r\t]"
+_LIKE_A_PATH = rf"[A-Za-z]:{_ESCAPE}\S.*|[^ ]*\.[A-Za-z]{{2,4}}"
 
 
 class Text(str):
@@ -34,39 +41,55 @@ def read_source(source: str) -> Settings:
     return read_json(path) if path.suffix.lower() == ".json" else _read_python(path)
 
 
+def is_a_runs(source: str) -> bool:
+    """Whether a run wrote this config, so that it also holds the values that were worked out."""
+    path = found_path(source)
+    folder = path if path.is_dir() else path.parent
+    return (path.is_dir() or path.name == "config.json") and (folder / "env_config.json").exists()
+
+
 def read_json(path: Path) -> Settings:
     """Reads a `config.json`, in any Unicode encoding and with any line endings."""
+    if path.stat().st_size > limits.MAX_BYTES:
+        raise SurefootError(
+            f"{path} is larger than {limits.MAX_BYTES:,} bytes, which is the limit."
+        )
     contents = path.read_bytes()
     try:
-        text = contents.decode(json.detect_encoding(contents))
+        stored = json.loads(contents, object_pairs_hook=_without_repeats)
     except UnicodeDecodeError as error:
         raise SurefootError(f"{path} is not Unicode text. Save it again as UTF-8.") from error
-    try:
-        stored = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise SurefootError(
             f"{path}, line {error.lineno}, is not valid JSON: {error.msg}. Look for a comma too "
             "many or too few, a comment, or a single backslash in a path (write / or \\\\)."
         ) from error
+    except RecursionError as error:
+        raise limits.too_deep(str(path)) from error
+    except SurefootError:
+        raise
+    except ValueError as error:
+        raise SurefootError(f"{path} holds a number of thousands of digits.") from error
     if not isinstance(stored, dict):
         raise SurefootError(f"{path} must hold one JSON object, as a run's config.json does.")
+    limits.require_small(stored, str(path))
     storage.require_format(path, {"format_version": FORMAT_VERSION} | stored, FORMAT_VERSION)
     settings = nested.flatten({k: v for k, v in stored.items() if k not in _NOT_SETTINGS})
-    for key, value in settings.items():
-        if isinstance(value, str) and re.search(r"[\b\f\n\r\t]", value):
-            raise SurefootError(
-                f"{path}: {key} is {value!r}, because JSON reads a single backslash as an escape. "
-                "Write / or \\\\ in paths."
-            )
+    _check_backslashes(path, settings)
     return settings
 
 
-def split_overrides(arguments: list[str]) -> tuple[Settings, list[str]]:
-    """Takes `--config.key=value` and its variants out of a command line; returns the rest too."""
+def split_overrides(
+    arguments: list[str], is_switch: Callable[[str], bool] = lambda _key: False
+) -> tuple[Settings, list[str]]:
+    """Takes `--config.key=value` and its variants out of a command line; returns the rest too.
+
+    A key that `is_switch` takes the next word only if that is true or false.
+    """
     overrides: Settings = {}
-    rest, pending = [], list(arguments)
+    rest, pending = [], collections.deque(arguments)
     while pending:
-        argument = pending.pop(0)
+        argument = pending.popleft()
         key, equals, value = argument.removeprefix("--config.").partition("=")
         if argument.startswith("--noconfig."):
             overrides[argument.removeprefix("--noconfig.")] = False
@@ -74,9 +97,11 @@ def split_overrides(arguments: list[str]) -> tuple[Settings, list[str]]:
             rest.append(argument)
         elif equals:
             overrides[key] = Text(value)
+        elif not pending or pending[0].startswith("--"):
+            overrides[key] = True
         else:
-            has_value = pending and not pending[0].startswith("--")
-            overrides[key] = Text(pending.pop(0)) if has_value else True
+            has_value = parsed(Text(pending[0])) in (True, False) or not is_switch(key)
+            overrides[key] = Text(pending.popleft()) if has_value else True
     return overrides, rest
 
 
@@ -92,19 +117,34 @@ def parsed(value: object, example: object = None) -> Any:
     for parse in (ast.literal_eval, float):
         try:
             return parse(text)
-        except (ValueError, SyntaxError, TypeError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     if isinstance(example, tuple):
         return tuple(part.strip() for part in text.strip("()[]").split(",") if part.strip())
     return text
 
 
-def _without_repeats(pairs: list[tuple[str, object]]) -> Settings:
-    keys = [key for key, _ in pairs]
-    for key in keys:
-        if keys.count(key) > 1:
+def _without_repeats(pairs: list[tuple[str, object]]) -> Settings | float:
+    for key, count in collections.Counter(key for key, _ in pairs).items():
+        if count > 1:
             raise SurefootError(f"The config sets {key!r} twice. Remove one of them.")
-    return dict(pairs)
+    return strict_json.with_nan(dict(pairs))
+
+
+def _check_backslashes(path: Path, settings: Settings) -> None:
+    """A newline or a tab is refused only in a path. Elsewhere it may well be meant."""
+    for key, value in settings.items():
+        if not (isinstance(value, str) and re.search(_ESCAPE, value)):
+            continue
+        message = (
+            f"{path}: {key} is {value!r}, because JSON reads a single backslash as an escape. "
+            "Write / or \\\\ in paths."
+        )
+        if key not in _PATH_KEYS:
+            if re.fullmatch(_LIKE_A_PATH, value, re.DOTALL):
+                warnings.warn(message, SurefootWarning, stacklevel=1)
+        elif not value.startswith("/"):  # A run writes absolute paths, whatever is in them.
+            raise SurefootError(message)
 
 
 def _shipped(source: str) -> Path | None:
@@ -125,4 +165,5 @@ def _read_python(path: Path) -> Settings:
         config = get_config()
     if not hasattr(config, "items"):
         raise SurefootError(f"get_config() in {path} must return a ConfigDict; got {config!r}.")
+    limits.require_small(config, str(path))
     return nested.flatten(config)

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from surefoot import algorithms
+from surefoot.config import limits
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.nested import Settings
 from surefoot.diagnose import checks
@@ -13,6 +14,8 @@ from surefoot.train import environments
 
 
 def check_config(settings: Settings, num_envs: int, **options: Any) -> Report:
+    limits.require_within("num_envs", num_envs, "--num-envs")
+    limits.require_within("episode_length", options.get("steps", 0), "--steps")
     config = algorithms.named(settings.get("algorithm", "ppo")).resolve(settings, trains=False)
     recipe = environments.recipe(config, num_envs)
     for section in (recipe["physics"], recipe["overrides"]):
