@@ -1,16 +1,27 @@
 import codecs
 import json
+import math
 
 import jax.monitoring
 import pytest
 from commands import ROOT, SLIDER, error_of
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from toys import Slider
 
 import surefoot
 from surefoot import algorithms
 from surefoot.cli import main
+from surefoot.config.resolution import settle_from_env
 from surefoot.config.sources import Text, read_source, split_overrides
+from surefoot.core.nested import flatten
+from surefoot.runs import run_folder
+from surefoot.train.schedule import Schedule
+from surefoot.upstream import playground
+
+ADAPTIVE = "--config.learning_rate_schedule=ADAPTIVE_KL"
+HUGE_BATCH = f"--config.batch_size={2**24} --config.num_minibatches={2**24}"
+MANY_ENVS = "--config.num_envs=1e6 --config.batch_size=1e6"
 
 
 def resolved(source, *flags, algorithm="ppo"):
@@ -29,6 +40,19 @@ def test_an_envs_name_brings_playgrounds_tuned_settings():
     sac = resolved("CheetahRun", algorithm="sac")
     assert (sac.num_timesteps, sac.max_replay_size) == (10_000_000, 4 * 2**20)
     assert sac.network_factory.q_network_layer_norm
+
+
+def test_a_tuned_budget_is_what_playground_really_spends():
+    def last_step(name):
+        config = resolved(name)
+        return Schedule(algorithms.named("ppo").budget(config), config.num_evals).last_step
+
+    assert (last_step("HumanoidRun"), last_step("WalkerRun")) == (88_473_600, 176_947_200)
+    for name in playground.suites():
+        tuned = playground.tuned("ppo", name)
+        assert tuned["num_timesteps"] <= resolved(name).num_timesteps
+        assert last_step(name) == pytest.approx(resolved(name).num_timesteps, rel=0.01), name
+    assert resolved("HumanoidRun", "--config.num_timesteps=1e6").num_timesteps == 10**6
 
 
 def test_every_env_and_every_shipped_config_resolves():
@@ -93,8 +117,17 @@ def test_overrides_take_their_keys_types():
             f"--config {SLIDER} --config.network_factory.value_network_kernel_init_kwargs.gain=2",
             "does not take {'gain': 2}",
         ),
+        (f"--config {SLIDER} --config.network_factory.init_noise_std=0", "must be above zero"),
+        (f"--config {SLIDER} {ADAPTIVE} --config.desired_kl=0", "desired_kl must be above zero"),
+        (f"--config {SLIDER} --config.batch_size=1e9 --config.num_envs=768", "at most 16,777,216"),
+        (f"--config {SLIDER} {HUGE_BATCH} --config.num_envs=768", "is num_envs=512 or"),
+        (f"--config {SLIDER} --config.episode_length=10000000000", "at most 16,777,216"),
+        (f"--config {SLIDER} --config.seed={10**400}", "too large"),
+        ("--config BoxDrop --config.env_overrides.a=1 --config.env_overrides.a.b=1", "a section"),
+        (f"--config BoxDrop --config.env_overrides{'.a' * 2000}=1", "nested more than 64"),
         ("", "Give --config"),
     ],
+    ids=lambda text: text.replace(str(ROOT), "")[:120],
 )
 def test_a_mistake_gets_one_line_before_anything_compiles(flags, expected, tmp_path, capsys):
     compiles = []
@@ -109,6 +142,21 @@ def test_a_mistake_gets_one_line_before_anything_compiles(flags, expected, tmp_p
         jax.monitoring.unregister_event_duration_listener(listener)
     assert expected in line
     assert not compiles and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (HUGE_BATCH, "limit is the device's memory"),
+        (f"--config.faults.history=1e7 {MANY_ENVS}", "Lower num_envs or faults.history"),
+        ("--config.network_factory.value_hidden_layer_sizes=1e7,1e7", "Lower the layer sizes"),
+        ("--config.env=BoxDrop --config.env_overrides.episode_length=1e10", "env's episode_length"),
+        ("--config.init_from=nowhere", "There is no run"),
+    ],
+)
+def test_what_is_refused_once_the_env_is_built_leaves_no_folder(flags, expected, tmp_path, capsys):
+    command = ["ppo", "--config", SLIDER, *flags.split(), "--out", tmp_path / "new/run"]
+    assert expected in error_of(command, capsys) and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -142,6 +190,76 @@ def test_a_number_means_the_same_typed_or_given_and_is_taken_only_within_its_ran
         else:
             with pytest.raises(surefoot.SurefootError, match="discounting must be"):
                 key.checked("discounting", value)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac"])
+def test_every_number_has_a_range(algorithm):
+    def takes(name, value):
+        try:
+            keys[name].checked(name, value)
+        except surefoot.SurefootError as error:
+            assert name in str(error)
+            return False
+        return True
+
+    keys = algorithms.named(algorithm).schema.keys
+    numbers = [name for name in keys if takes(name, 1.0) or takes(name, 0.5)]
+    numbers = [name for name in numbers if not isinstance(keys[name].default, bool | dict)]
+    assert {name for name in numbers if takes(name, -1)} <= {"entropy_cost", "target_return"}
+    assert len(numbers) > 30 and not any(takes(name, math.nan) for name in numbers)
+    for name, value in (("reward_scaling", 0), ("tau", 0), ("tau", 2), ("schedule_decay", 9.97)):
+        assert name not in keys or not takes(name, value)
+
+
+def test_settings_that_are_probably_not_meant_get_a_warning():
+    with pytest.warns(surefoot.SurefootWarning, match="penalizes exploration"):
+        resolved("cartpole_ppo", "--config.entropy_cost=-0.01")
+    config = resolved("cartpole_ppo", "--config.env_overrides.episode_length=50")
+    with pytest.warns(surefoot.SurefootWarning, match="Set episode_length=50 too"):
+        settle_from_env(config, Slider())
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("--config.placeholder_meshes Go1Getup", {"placeholder_meshes": True}),
+        ("--config.seed 3 --config.stagger false Go1Getup", {"seed": "3", "stagger": "false"}),
+        ("--config.env_overrides.noisy Go1Getup --json", {"env_overrides.noisy": True}),
+        ("Go1Getup --config.env_overrides.mode fast", {"env_overrides.mode": "fast"}),
+    ],
+)
+def test_a_switch_leaves_the_next_word_to_the_command(command, expected, monkeypatch):
+    seen = []
+    monkeypatch.setattr("surefoot.cli.actions.check", seen.append)
+    assert main(["check", *command.split()]) == 0
+    assert (seen[0].env, seen[0].overrides) == ("Go1Getup", expected)
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac"])
+def test_no_resets_between_evaluations_is_accepted(algorithm):
+    config = resolved("BoxDrop", "--config.num_resets_per_eval=0.0", algorithm=algorithm)
+    assert config.get("num_resets_per_eval", 0) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*single backslash")
+@given(st.text() | st.floats() | st.lists(st.floats() | st.sampled_from(["NaN", '\\"Infinity'])))
+@example("a\n\tb")
+@example([math.inf, -math.inf, math.nan, "caf\udce9"])
+def test_a_runs_config_is_strict_json_and_reads_back_the_same(tmp_path_factory, value):
+    folder = tmp_path_factory.getbasetemp()
+    given = {"env": SLIDER, "env_overrides.defect": value, "faults.bounds.obs": math.inf}
+    config = algorithms.named("ppo").resolve(given)
+    run_folder.write_config(folder, config.to_dict(), {"defect": value})
+    for name in ("config.json", "env_config.json"):
+        json.loads((folder / name).read_text(), parse_constant=pytest.fail)
+    again = resolved(folder / "config.json")
+    assert repr(sorted(flatten(again).items())) == repr(sorted(flatten(config).items()))
+
+
+def test_a_backslash_in_an_override_that_looks_like_a_path_gets_a_warning(tmp_path):
+    (tmp_path / "a.json").write_text(r'{"env": "BoxDrop", "env_overrides": {"x": "a\robot.xml"}}')
+    with pytest.warns(surefoot.SurefootWarning, match="single backslash"):
+        resolved(tmp_path / "a.json")
 
 
 def test_an_idle_key_that_released_configs_may_set_only_warns():
@@ -179,7 +297,12 @@ def test_json_as_windows_saves_it(encode, tmp_path):
         ('{"env": "BoxDrop", "seed": 1, "seed": 2}', "'seed' twice"),
         ('{"env": "BoxDrop", "format_version": 99}', "Upgrade Surefoot"),
         ('{"env": "BoxDrop", "algorithm": "apg"}', "surefoot apg"),
+        (json.dumps({"env_overrides": dict.fromkeys(range(100_000))}), "more than 50,000 keys"),
+        ('{"a":' * 2000 + "1" + "}" * 2000, "nested more than 64"),
+        ('{"keep":' + "[" * 200 + "]" * 200 + "}", "nested more than 64"),
+        ('{"seed": ' + "9" * 5000 + "}", "thousands of digits"),
     ],
+    ids=lambda text: text[:50],
 )
 def test_broken_json_is_explained(text, expected, tmp_path):
     (tmp_path / "config.json").write_text(text)

@@ -4,7 +4,10 @@ import errno
 import json
 import os
 import shutil
+import sys
+import types
 
+import numpy as np
 import pytest
 from commands import RETURN, arguments, error_of, log_of, resume, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -13,6 +16,8 @@ from toys import assert_same
 import surefoot
 from surefoot.cli import main
 from surefoot.runs import checkpoints, run_folder
+from surefoot.runs.writer import RunWriter
+from surefoot.upstream import orbax
 
 
 @pytest.fixture(scope="module")
@@ -143,6 +148,146 @@ def test_a_full_disk_is_named_however_long_the_stores_message(run, monkeypatch, 
 
     monkeypatch.setattr("surefoot.upstream.orbax.save_arrays", full)
     assert "No space left" in error_of(resume(run, "num_timesteps=2560"), capsys)
+
+
+def test_a_failure_to_save_is_not_blamed_on_a_disk_that_has_room(run, monkeypatch, capsys):
+    def broken(*_):
+        raise ValueError("Unsupported dtype")
+
+    monkeypatch.setattr(orbax, "save_arrays", broken)
+    line = error_of(resume(run, "num_timesteps=1281"), capsys).replace(str(run), "")
+    assert "Unsupported dtype" in line and "disk" not in line
+    assert "Unsupported" in error_of(arguments(run / "new/run", num_evals=1), capsys)
+    assert not (run / "new").exists()
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_checkpoint_that_does_not_read_back_replaces_none(fails, tmp_path, monkeypatch, capsys):
+    def load(folder):
+        if ".partial-000000000640" not in str(folder):
+            return plain(folder)
+        if fails:
+            raise ValueError("NOT_FOUND")
+        return {name: np.zeros_like(array) for name, array in plain(folder).items()}
+
+    plain = orbax.load_arrays
+    monkeypatch.setattr(orbax, "load_arrays", load)
+    assert "read back" in error_of(arguments(tmp_path, keep_checkpoints=1), capsys)
+    assert os.listdir(tmp_path / "checkpoints") == ["000000000000"]
+    assert checkpoints.find(tmp_path).rollout_state()
+
+
+@pytest.mark.parametrize(
+    "name", ["net[64,64]", "a*", "**", "why?", "a\\b", "gs:", "x.__lock", os.fsdecode(b"caf\xe9")]
+)
+def test_a_folders_name_is_only_a_name(name, finished, tmp_path):
+    source = checkpoints.find(finished)
+    arrays, state = source.arrays(), source.rollout_state()
+    checkpoints.save(tmp_path / name / "run", source.header, arrays, state)
+    saved = checkpoints.find(tmp_path / name / "run")
+    assert_same((saved.arrays(), saved.rollout_state().by_process), (arrays, state.by_process))
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_run_in_a_folder_that_a_glob_would_read_resumes(run):
+    moved = run.rename(run.with_name("net[64,64]"))
+    assert main(resume(moved, "num_timesteps=2560")) == 0
+    assert surefoot.load_policy(moved).step == 2560
+
+
+def test_a_checkpoint_that_orbax_left_unmerged_in_such_a_folder_opens(tmp_path):
+    folder, array = tmp_path / "net[64,64]" / "arrays", np.arange(5000.0)
+    with orbax._checkpointer() as checkpointer:
+        checkpointer.save(folder, args=orbax.ocp.args.PyTreeSave({"0": array}))
+    assert_same(orbax.load_arrays(folder), {"0": array})
+
+
+def test_checkpoints_may_be_moved_out_while_the_run_goes_on(tmp_path, monkeypatch):
+    def save(self, header, *rest):
+        if header.step == 1280:
+            for folder in checkpoints.folders_in(tmp_path / "run"):
+                folder.rename(tmp_path / folder.name)
+        plain(self, header, *rest)
+
+    plain = RunWriter.save
+    monkeypatch.setattr(RunWriter, "save", save)
+    assert train(tmp_path / "run", keep_checkpoints=1)[-1]["step"] == 1280
+    assert surefoot.load_policy(tmp_path / "000000000640").step == 640
+
+
+def paths_in(value, path=()):
+    yield path
+    for key, inner in value.items() if isinstance(value, dict) else ():
+        yield from paths_in(inner, (*path, key))
+
+
+@pytest.mark.parametrize("name", ["checkpoint.json", "state/state.json"])
+def test_a_wrong_value_anywhere_in_a_header_is_harmless_or_refused(name, run):
+    file = checkpoints.folders_in(run)[-1] / name
+    text, random, refused = file.read_text(), np.random.default_rng(0), 0
+    skipped = {("files",), ("metrics",), ("totals",), ("versions",), ("config", "faults")}
+    for path in paths_in(json.loads(text)):
+        if any(path[:n] in skipped for n in range(1, len(path))):
+            continue
+        parent = root = {"": json.loads(text)}
+        *outer, last = ("", *path)
+        for key in outer:
+            parent = parent[key]
+        parent[last] = [None, "?", -1, [[10**12], "float32"], {"?": "?"}][random.integers(5)]
+        file.write_text(json.dumps(root[""]))
+        try:
+            checkpoint = surefoot.load_policy(run).checkpoint
+            assert checkpoint.rollout_state().arrays_of(0)["keys"].shape == (1, 2)
+        except surefoot.SurefootError:
+            refused += 1
+    assert refused > 10
+
+
+@pytest.mark.parametrize("text", ['{"env": "Box', "5", "{}", "[" * 2000])
+def test_a_damaged_config_is_refused_and_the_checkpoints_copy_takes_its_place(text, run, capsys):
+    (run / "config.json").write_text(text)
+    assert "remove that file" in error_of(resume(run), capsys)
+    assert surefoot.load_policy(run).step == 1280
+    (run / "config.json").unlink()
+    assert main(resume(run)) == 0 and "complete at step 1,280" in capsys.readouterr().out
+
+
+def test_lines_that_are_no_points_are_skipped_and_stay(run):
+    notes = '{"note": "new seed"}\n[1]\n{"step": null}\n{"step": "x"}\n'
+    for name in ("metrics.jsonl", "episodes.jsonl"):
+        (run / name).write_text(notes + (run / name).read_text())
+    assert [line["step"] for line in run_folder.read_metrics(run)] == [0, 640, 1280]
+    shutil.rmtree(checkpoints.folders_in(run)[-1])
+    assert main(resume(run, "num_timesteps=640")) == 0
+    assert (run / "metrics.jsonl").read_text().startswith(notes)
+    assert [line["step"] for line in run_folder.read_metrics(run)] == [0, 640]
+
+
+def test_a_plot_needs_the_name_of_a_picture(run, capsys):
+    assert "no picture format" in error_of(["plot", run, "--out", run / "lr0.001"], capsys)
+    for command in ("plot", "export"):
+        assert "is a folder" in error_of([command, run, "--out", run], capsys)
+    assert main(["plot", str(run), "--out", str(run / "new/lr0.001.SVG")]) == 0
+    assert b"<svg" in (run / "new/lr0.001.SVG").read_bytes()
+
+
+def test_weights_and_biases_gets_each_step_at_once_and_hears_of_a_failure(
+    tmp_path, monkeypatch, capsys
+):
+    points, codes = {}, []
+
+    def log(values, step, commit=False):
+        assert commit and step > max(points, default=-1)  # It drops a step that comes twice.
+        assert not (tmp_path / f"checkpoints/{step + 640:012d}").exists()
+        points[step] = values
+
+    started = types.SimpleNamespace(log=log, finish=lambda exit_code: codes.append(exit_code))
+    monkeypatch.setitem(sys.modules, "wandb", types.SimpleNamespace(init=lambda **_: started))
+    last = train(tmp_path, log__wandb_project="test")[-1]
+    assert list(points) == [0, *(line["step"] for line in log_of(tmp_path, "episodes.jsonl"))]
+    assert points[1280][RETURN] == last[RETURN] and "episode/count" in points[1280]
+    error_of(resume(tmp_path, "num_timesteps=2560", "keep=x"), capsys)
+    assert codes == [0, 1]
 
 
 @pytest.mark.slow

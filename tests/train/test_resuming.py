@@ -4,13 +4,16 @@ import itertools
 import shutil
 import signal
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import LEVELS, PLANTED, arguments, error_of, log_of, resume, train, without_times
-from toys import assert_same
+from toys import Slider, assert_same
 
 from surefoot.cli import main
+from surefoot.config.layering import layered
 from surefoot.runs import checkpoints
+from surefoot.train.launch import _layered
 from surefoot.train.reporter import Reporter
 
 
@@ -105,6 +108,46 @@ def test_a_change_to_the_env_replaces_cached_starts(tmp_path, capsys):
     flags = ["target_return=None", "env_overrides.defect=constant"]
     assert main(resume(tmp_path, *flags)) == 0
     assert "starting the envs afresh: env_overrides changed" in capsys.readouterr().err
+
+
+def test_a_new_episode_length_reaches_training_unless_that_has_its_own(run, tmp_path):
+    assert main(resume(run, "num_timesteps=2560", "episode_length=4")) == 0
+    assert log_of(run)[-1]["eval/avg_episode_length"] == 4
+    assert log_of(run, "episodes.jsonl")[-1]["episode/length"] == 4
+
+    stored = {"episode_length": 10, "train_episode_length": 5}
+    assert layered(stored, {"episode_length": 4})["train_episode_length"] == 5
+    # A run's config holds both lengths too, when it is the config of a new run.
+    assert _layered({}, str(run), {"episode_length": 7})["train_episode_length"] is None
+
+
+def test_a_setting_that_a_resume_cannot_apply_is_not_ignored(run, unbroken, capsys):
+    command = resume(run, "num_timesteps=2560", f"init_from={unbroken}")
+    assert "init_from is for a new run" in error_of(command, capsys)
+    assert main(resume(run, "learning_rate=0.1")) == 0
+    assert "learning_rate will stay as before" in capsys.readouterr().out
+
+
+class Awkward(Slider):
+    def reset(self, rng):
+        info = {"small": jnp.zeros(3, jnp.bfloat16), "a/b": jnp.zeros(()), "a": {"b": jnp.zeros(2)}}
+        return super().reset(rng).replace(info=info)
+
+    def step(self, state, action):
+        own = {"small": state.info["small"] + 1, "a/b": state.info["a/b"] + action[0]}
+        own["a"] = {"b": state.info["a"]["b"] - 1}
+        return super().step(state, action).replace(info=state.info | own)
+
+
+def test_bfloat16_and_names_that_read_alike_are_restored(tmp_path, capsys):
+    options = {"env": f"{__file__}:Awkward", "seed": 2**64 - 1}
+    train(tmp_path / "unbroken", **options)
+    stop_after(2, arguments(tmp_path / "resumed", **options))
+    assert main(resume(tmp_path / "resumed")) == 0 and not capsys.readouterr().err
+    state = whole_state(tmp_path / "resumed")
+    assert_same(state, whole_state(tmp_path / "unbroken"))
+    assert state[2]["envs/info/small"].dtype == jnp.bfloat16
+    assert sum(name.startswith("envs/info/a/b") for name in state[2]) == 2
 
 
 def test_processes_that_find_different_checkpoints_are_stopped(run, monkeypatch, capsys):

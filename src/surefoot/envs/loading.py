@@ -9,6 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from ml_collections import ConfigDict
 from mujoco_playground import registry
 
@@ -23,8 +25,9 @@ from surefoot.core.errors import (
 )
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import explained
+from surefoot.core.recipe import Snapshot
 from surefoot.envs import assets as robot_assets
-from surefoot.envs import objects, user_files
+from surefoot.envs import objects, snapshots, source_files, user_files
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
 from surefoot.upstream import brax_envs, envs, placement, playground, warp
 
@@ -65,6 +68,7 @@ def load(
         require_count("num_envs", num_envs)
     placement.repair()
 
+    cls: Callable[..., Env] | None = None
     if user_files.is_file_name(name):
         cls = user_files.find_class(name)
         with explained(f"Could not build {name}", name.rpartition(":")[0]):
@@ -72,7 +76,8 @@ def load(
     elif (entry := look_up(name)).suite == "brax":
         if impl == "warp":
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
-        env = _construct(brax_envs.class_named(name), "jax", {"backend": "mjx"} | overrides)
+        cls = brax_envs.class_named(name)
+        env = _construct(cls, "jax", {"backend": "mjx"} | overrides)
     elif entry.suite == "surefoot":
         reference = REFERENCE_ENVS[name]
         env = reference(_configured(reference.default_config(), impl, overrides))
@@ -108,9 +113,22 @@ def load(
         "assets": assets and os.path.abspath(os.path.expanduser(assets)),
         "num_envs": num_envs,
         "overrides": overrides,
+        "snapshot": _snapshot(env, name, cls, overrides),
     }
     objects.note_as_loaded(env)
     return env
+
+
+def _snapshot(env: Env, name: str, cls: Callable[..., Env] | None, overrides: Settings) -> Snapshot:
+    named = _parameters(cls)[0] if cls else {}
+    arguments = {key: overrides.get(key, p.default) for key, p in named.items()}
+    arguments.pop("config_overrides", None)
+    return Snapshot(
+        env=user_files.absolute_name(name),
+        overrides=overrides,
+        settings=snapshots.plain(arguments | nested.flatten(envs.config_of(env))),
+        sources=source_files.of_env(env) | source_files.of_code([cls]),
+    )
 
 
 def _from_playground(name: str, impl: str | None, overrides: Settings) -> Env:
@@ -145,14 +163,25 @@ def _flat_overrides(config: ConfigDict, overrides: Settings) -> Settings:
         fractional = type(known[key]) is int and isinstance(value, float) and value % 1 != 0
         if fractional and key not in ("naconmax", "njmax", "episode_length", "action_repeat"):
             continue
-        flat[key] = nested.fitted(f"The env's {key}", value, known[key])
+        flat[key] = _like(known[key], nested.fitted(f"The env's {key}", value, known[key]))
     return flat
+
+
+def _like(default: object, value: object) -> object:
+    """JSON and the command line have only lists for tuples and arrays."""
+    if not isinstance(value, list):
+        return value
+    if isinstance(default, jax.Array):
+        return jnp.asarray(value)
+    if isinstance(default, np.ndarray):
+        return np.asarray(value)
+    return tuple(value) if type(default) is tuple else value
 
 
 def _construct(cls: Callable[..., Env], impl: str | None, overrides: Settings) -> Env:
     signature = inspect.signature(cls)
     named, takes_any = _parameters(cls)
-    arguments = {key: value for key, value in overrides.items() if key in named}
+    arguments = {k: _like(named[k].default, x) for k, x in overrides.items() if k in named}
     rest = {key: value for key, value in overrides.items() if key not in named}
     if "impl" in named:
         arguments["impl"] = impl or default_impl()

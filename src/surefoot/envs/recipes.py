@@ -1,8 +1,12 @@
 """Builds an env from a recipe: the plain data in a run's config or in a fault record."""
 
+import contextlib
+
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
-from surefoot.core.recipe import Additions, Recipe
+from surefoot.core.nested import Settings
+from surefoot.core.recipe import Additions, Recipe, Snapshot
+from surefoot.envs import snapshots
 from surefoot.envs.loading import load
 from surefoot.upstream import envs
 from surefoot.wrappers import InjectFaults, TunePhysics
@@ -10,17 +14,44 @@ from surefoot.wrappers import InjectFaults, TunePhysics
 
 def build(recipe: Recipe) -> Env:
     """Returns the single env, with its physics settings and injected faults."""
-    if recipe["env"] is None:
+    if (name := recipe["env"]) is None:
         raise SurefootError("its class is defined in a script or a notebook")
-    env = load(
-        recipe["env"],
-        recipe.get("impl"),
-        recipe.get("placeholder_meshes", False),
-        assets=recipe.get("assets"),
-        num_envs=recipe.get("num_envs"),
-        **recipe.get("overrides", {}),
-    )
+    env = _load(name, recipe, recipe.get("overrides", {}))
+    if (before := recipe.get("snapshot")) and snapshots.describes(before, name):
+        env = _as_recorded(env, name, recipe, before)
     return with_additions(env, recipe)
+
+
+def _load(name: str, recipe: Recipe, overrides: Settings) -> Env:
+    options = (recipe.get("impl"), recipe.get("placeholder_meshes", False))
+    return load(
+        name, *options, assets=recipe.get("assets"), num_envs=recipe.get("num_envs"), **overrides
+    )
+
+
+def _as_recorded(env: Env, name: str, recipe: Recipe, before: Snapshot) -> Env:
+    """Builds the env again with the defaults that it had, if they have changed, and says so."""
+    overrides = recipe.get("overrides", {})
+    now = snapshots.take(env)
+    found = snapshots.differences(before, now, overrides)
+    if found and snapshots.plain(overrides) != snapshots.plain(before["overrides"]):
+        # Some may only follow from the other overrides, such as a gain that is twice a mass.
+        with contextlib.suppress(SurefootError):
+            alike = snapshots.take(_load(name, recipe, before["overrides"]))
+            found = snapshots.differences(before, alike, overrides)
+
+    restored: Settings = {}
+    for keys in [list(found), *([key] for key in found if len(found) > 1)]:
+        if restored.keys() >= set(keys):
+            continue
+        values = restored | {key: found[key][0] for key in keys}
+        with contextlib.suppress(ValueError, TypeError):  # Its constructor does not take them.
+            rebuilt = _load(name, recipe, overrides | values)
+            left = snapshots.differences(before, snapshots.take(rebuilt), overrides)
+            if not left.keys() & values.keys():
+                env, restored = rebuilt, values
+    snapshots.warn(before, now, found, restored)
+    return env
 
 
 def with_additions(env: Env, additions: Additions) -> Env:

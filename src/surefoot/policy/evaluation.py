@@ -11,18 +11,19 @@ from ml_collections import ConfigDict
 from surefoot import algorithms
 from surefoot.algorithms import networks
 from surefoot.config import layering
-from surefoot.core import nested
-from surefoot.core.env import Env, RandomizationFn, State
+from surefoot.config.resolution import settle_from_env
+from surefoot.core.env import Env, Observation, RandomizationFn, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.policy import settings as evaluation_settings
 from surefoot.policy import video as videos
 from surefoot.policy.loading import Policy
 from surefoot.runs import checkpoints
-from surefoot.train import environments, resuming, runtime
-from surefoot.train.evaluator import Evaluator
+from surefoot.train import environments, memory, recorded_envs, runtime
+from surefoot.train.evaluator import SOURCE_METRICS, Actor, Evaluator
 from surefoot.upstream import envs
 
 
@@ -44,7 +45,7 @@ class Evaluation(TypedDict):
     faults: int
     faults_by_source: dict[str, int]
     overflows: int
-    metrics: dict[str, float]  # The mean over episodes of each metric's total.
+    metrics: dict[str, float]  # Means over episodes, as in training's log.
     video: NotRequired[str]
 
 
@@ -58,7 +59,7 @@ def evaluate(
     video: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Evaluation:
-    """Scores a run's policy with deterministic actions, as `surefoot eval` does.
+    """Scores a run's policy, as `surefoot eval` does.
 
     Args:
         run: a run's folder, or one checkpoint's.
@@ -67,7 +68,8 @@ def evaluate(
         episodes: how many. By default, as in training.
         randomization_fn: in place of the env's own, or the one that `fit` was given.
         video: an .mp4 file to write one episode to.
-        **settings: config keys to change, such as `impl` or `episode_length`.
+        **settings: config keys to change, such as `impl` or `episode_length`. Actions have no
+            noise unless you give `deterministic_eval=False`.
     """
     named: Settings = {} if episodes is None else {"num_eval_envs": episodes}
     if isinstance(env, str):
@@ -84,23 +86,31 @@ def evaluate_checkpoint(
     own: Objects = NO_OBJECTS,
 ) -> Evaluation:
     """Runs `num_eval_envs` episodes, under the run's config with these dotted overrides."""
-    settings = _settings(nested.flatten(checkpoint.header.config), overrides, own)
-    with runtime.configured(settings):
+    settings = evaluation_settings.layered(checkpoint, overrides, own)
+    with runtime.configured(settings), memory.exhaustion_explained("the number of episodes"):
         policy = Policy(checkpoint)
         algorithm = algorithms.named(policy.config.algorithm)
-        config = algorithm.resolve(settings, own, trains=False)
-        resuming.require_same_networks(algorithm, config, checkpoint)
-        env = environments.single_for_evaluation(config, own)
+        config = evaluation_settings.resolved(algorithm, checkpoint, settings, overrides, own)
+        policy.config = config  # Its guard follows `faults.bounds.obs`.
+        recorded = recorded_envs.recorded_in(checkpoint)
+        env = recorded_envs.single_for_evaluation(config, own, recorded)
+        settle_from_env(config, env)
         _require_fit(policy, env, config)
         if video_path:
             videos.require_possible(envs.mj_model_of(env), video_path)
         wrapped = environments.for_evaluation(env, config, own)
+        memory.require_room_for_envs(wrapped, config.num_eval_envs, "the number of episodes")
+
+        def actor(_params: PyTree, obs: Observation, key: jax.Array) -> jax.Array:
+            return policy(obs) if config.deterministic_eval else policy.sample(obs, key)
+
         sizes = (config.num_eval_envs, config.episode_length, config.action_repeat)
-        evaluator = Evaluator(wrapped, lambda _params, obs, _key: policy(obs), *sizes)
-        key = jax.random.split(jax.random.PRNGKey(config.seed))[1]
-        report = _report(checkpoint, config, env, *evaluator.episodes((), key))
+        key = jax.random.PRNGKey(config.seed % 2**32)
+        episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
+        report = _report(checkpoint, config, env, *episodes)
         if video_path:
-            videos.write(envs.mj_model_of(env), *_one_episode(wrapped, config, policy), video_path)
+            poses, dt = _one_episode(wrapped, config, actor, key)
+            videos.write(envs.mj_model_of(env), poses, dt, video_path)
             report["video"] = str(video_path)
     return report
 
@@ -116,17 +126,6 @@ def describe(report: Evaluation) -> str:
         *(["video   {video}"] if "video" in report else []),
     ]
     return "\n".join(lines).format(**report)
-
-
-def _settings(trained: Settings, overrides: Settings, own: Objects) -> Settings:
-    """Float64 and Warp give way to each other, and the run's `eval_env` to an env that is given."""
-    if overrides.get("precision") == "float64":
-        trained["impl"] = "jax"
-    if overrides.get("impl") == "warp" and trained["precision"] == "float64":
-        trained["precision"] = "float32"
-    if "env" in overrides or own.env is not None:
-        trained["eval_env"] = None
-    return layering.layered(trained, overrides, own)
 
 
 def _require_fit(policy: Policy, env: Env, config: ConfigDict) -> None:
@@ -146,7 +145,7 @@ def _report(
     lengths: np.ndarray,
 ) -> Evaluation:
     returns = totals["reward"].astype(np.float64)
-    sources = {k: int(v.sum()) for k, v in totals.items() if k.startswith("fault/") and v.any()}
+    sources = {k: int(v.sum()) for k, v in totals.items() if k in SOURCE_METRICS and v.any()}
     return Evaluation(
         checkpoint=str(checkpoint.path),
         step=checkpoint.step,
@@ -163,22 +162,25 @@ def _report(
         faults=int(totals["fault"].sum()),
         faults_by_source={name.removeprefix("fault/"): n for name, n in sources.items()},
         overflows=int(np.sum(totals.get("overflow", 0))),
-        metrics={k: float(v.mean()) for k, v in totals.items() if k.partition("/")[0] != "fault"},
+        metrics={
+            k: float(v.mean()) for k, v in totals.items() if k not in ("fault", *SOURCE_METRICS)
+        },
     )
 
 
 def _one_episode(
-    wrapped: Env, config: ConfigDict, policy: Policy
+    wrapped: Env, config: ConfigDict, actor: Actor, key: jax.Array
 ) -> tuple[dict[str, np.ndarray], float]:
     """Returns the poses of an episode, and the seconds between them."""
 
-    def step(state: State, _: None) -> tuple[State, PyTree]:
+    def step(state: State, noise: jax.Array) -> tuple[State, PyTree]:
         pose = {name: getattr(physics_of(state), name)[0] for name in videos.POSE_FIELDS}
-        state = wrapped.step(state, policy(state.obs))
+        state = wrapped.step(state, actor((), state.obs, noise))
         return state, (pose, state.done[0])
 
     length = -(-config.episode_length // config.action_repeat)
-    rollout = jax.jit(lambda keys: jax.lax.scan(step, wrapped.reset(keys), length=length)[1])
-    poses, done = jax.device_get(rollout(jax.random.split(jax.random.PRNGKey(config.seed), 1)))
+    noises = jax.random.split(jax.random.fold_in(key, 1), length)
+    rollout = jax.jit(lambda keys: jax.lax.scan(step, wrapped.reset(keys), noises)[1])
+    poses, done = jax.device_get(rollout(jax.random.split(key, 1)))
     poses = {name: values[: np.argmax(done) + 1] for name, values in poses.items()}
     return poses, float(getattr(wrapped, "dt", 0.02)) * config.action_repeat

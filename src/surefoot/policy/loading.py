@@ -12,9 +12,10 @@ from surefoot import algorithms
 from surefoot.algorithms import networks
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
+from surefoot.envs import objects
 from surefoot.faults.detection import representable
 from surefoot.runs import checkpoints
-from surefoot.train import environments
+from surefoot.train import environments, recorded_envs
 from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
@@ -60,6 +61,13 @@ class Policy:
 
         A dict observation needs only the policy's own entry, which may also be passed bare.
         """
+        return self._act(self._own_entry(obs))
+
+    def sample(self, obs: Observations, key: jax.Array) -> jax.Array:
+        """Returns an action with training's exploration noise, and the same guard."""
+        return self._act(self._own_entry(obs), key)[0]
+
+    def _own_entry(self, obs: Observations) -> jax.Array:
         if isinstance(obs, Mapping):
             if self.obs_key is None or self.obs_key not in obs:
                 wanted = f"the entry {self.obs_key!r}" if self.obs_key else "a flat array"
@@ -70,14 +78,17 @@ class Policy:
             raise SurefootError(
                 f"This policy reads {self.obs_size} values in the last axis; got shape {obs.shape}."
             )
-        return self._act(obs)
+        return obs
 
     def make_env(self, env: Env | None = None) -> Env:
         """Returns one unbatched env with the run's precision, guard and action repeat.
 
         `env` is the one that `fit` was given, where the run cannot rebuild it.
         """
-        env = environments.single(environments.recipe(self.config, 1) | {"inject": {}}, env)
+        recipe = environments.recipe(self.config, 1) | {"inject": {}}
+        if env is not None:
+            recipe["env"] = objects.env_label(env)
+        env = recorded_envs.single(recipe, env, recorded_envs.recorded_in(self.checkpoint))
         options = environments.guard_options(self.config)
         env = ReportOverflow(Precision(env, self.config.precision))
         env = Sanitize(TerminateOnFault(env, **options), options["bounds"])
@@ -87,10 +98,10 @@ class Policy:
     def obs_bound(self) -> float:
         return representable(self.config.faults.bounds.obs, np.float32(0))
 
-    def _guarded(self, obs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _guarded(self, obs: jax.Array, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
         bad = ~(jnp.abs(obs) <= self.obs_bound).all(axis=-1, keepdims=True)
         with jax.default_matmul_precision(self._precision):
-            action = networks.act(self._networks, self.params, jnp.where(bad, 0, obs), key=None)
+            action = networks.act(self._networks, self.params, jnp.where(bad, 0, obs), key)
         bad |= ~jnp.isfinite(action).all(axis=-1, keepdims=True)
         return jnp.where(bad, 0, action), bad[..., 0]
 

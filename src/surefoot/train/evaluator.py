@@ -10,9 +10,11 @@ from brax.training import acting
 
 from surefoot.core.env import Env, Observation
 from surefoot.core.trees import PyTree
-from surefoot.runs.log_keys import Line
+from surefoot.runs.log_keys import FAULT_SOURCES, Line
 
 Actor = Callable[[PyTree, Observation, jax.Array], jax.Array]  # From parameters, obs and a key.
+# The metrics that count faults by source. An env's own may begin with "fault" too.
+SOURCE_METRICS = tuple(f"fault/{key.rpartition('/')[2]}" for key in FAULT_SOURCES)
 
 
 class Evaluator:
@@ -42,9 +44,17 @@ class Evaluator:
         self._walltime = 0.0
 
     def episodes(self, params: PyTree, key: jax.Array) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """Returns each episode's totals by metric, "reward" among them, and its length."""
+        """Returns each episode's totals by metric, "reward" among them, and its length.
+
+        As in Brax, a metric named `*per_step` is divided by that length.
+        """
         results = jax.device_get(self._evaluate(params, key))
-        return results.episode_metrics, results.episode_steps
+        lengths, totals = results.episode_steps, {}
+        for name, value in results.episode_metrics.items():
+            total = np.mean(jax.tree.leaves(value), axis=0)  # A metric may be a dict.
+            per_step = name.endswith("per_step")
+            totals[name] = total / np.maximum(lengths, 1).astype(float) if per_step else total
+        return totals, lengths
 
     def summary(self, params: PyTree, key: jax.Array) -> Line:
         """Means and spreads, under the names that Brax gives them."""
@@ -52,13 +62,11 @@ class Evaluator:
         totals, lengths = self.episodes(params, key)
         seconds = time.monotonic() - began
         self._walltime += seconds
-        for name in totals:
-            if name.endswith("per_step"):
-                totals[name] = totals[name] / np.maximum(lengths, 1).astype(float)
         # A source of faults is left out while there are none from it.
-        totals = {k: v for k, v in totals.items() if v.any() or not k.startswith("fault/")}
+        totals = {k: v for k, v in totals.items() if v.any() or k not in SOURCE_METRICS}
         line = {f"eval/episode_{name}": values.mean() for name, values in totals.items()}
-        line |= {f"eval/episode_{name}_std": values.std() for name, values in totals.items()}
+        for name, values in totals.items():  # The env may have a metric of this very name.
+            line.setdefault(f"eval/episode_{name}_std", values.std())
         line |= {
             "eval/avg_episode_length": lengths.mean(),
             "eval/std_episode_length": lengths.std(),

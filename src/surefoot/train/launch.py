@@ -10,11 +10,13 @@ from typing import Any
 
 from surefoot import algorithms
 from surefoot.config import layering, sources
+from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
-from surefoot.runs import run_folder
+from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.runs import checkpoints, run_folder
 from surefoot.train import runtime, training
 
 
@@ -44,13 +46,11 @@ def fit(
         **settings: config keys. A section is a dict, as in `faults={"records": 0}`.
     """
     chosen, folder = algorithms.named(algorithm), Path(out).expanduser()
-    named: Settings = {}
-    if isinstance(env, str | os.PathLike):
-        named, env_object = sources.read_source(os.fspath(env)), None
-    else:
-        env_object = env
+    source, env_object = (
+        (os.fspath(env), None) if isinstance(env, str | os.PathLike) else (None, env)
+    )
     given, own = layering.from_python(env_object, eval_env, randomization_fn, settings)
-    merged = layering.layered(_stored(folder) if resume else {}, named | given, own)
+    merged = _layered(_stored(folder) if resume else {}, source, given, own)
     with rare_full_collections(), runtime.configured(merged, refuse_late_flags=True):
         runtime.join(runtime.Cluster())
         stopped_by = training.train(chosen, chosen.resolve(merged, own), folder, resume, own)
@@ -79,8 +79,7 @@ def launch(
         missing = f"{out} holds no run to resume. " if resume else ""
         raise SurefootError(f"{missing}Give --config a config file or an env's name.")
     chosen = algorithms.named(algorithm)
-    given = sources.read_source(source) if source is not None else {}
-    settings = layering.layered(stored, given | (chosen.schema.trial if trial else {}) | overrides)
+    settings = _layered(stored, source, (chosen.schema.trial if trial else {}) | overrides)
 
     with runtime.configured(settings):
         runtime.join(cluster or runtime.Cluster())
@@ -90,9 +89,31 @@ def launch(
     return folder
 
 
+def _layered(
+    stored: Settings, source: str | None, given: Settings, own: Objects = NO_OBJECTS
+) -> Settings:
+    if source is None:
+        return layering.layered(stored, given, own)
+    if sources.is_a_runs(source):
+        return layering.layered(stored | sources.read_source(source), given, own)
+    return layering.layered(stored, sources.read_source(source) | given, own)
+
+
 def _stored(folder: Path) -> Settings:
-    path = folder / run_folder.CONFIG
-    return sources.read_json(path) if path.exists() else {}
+    path, has_checkpoints = folder / run_folder.CONFIG, bool(checkpoints.folders_in(folder))
+    if not path.exists():
+        return nested.flatten(checkpoints.find(folder).header.config) if has_checkpoints else {}
+    run_folder.require_readable(folder)
+    try:
+        stored = sources.read_json(path)
+        if has_checkpoints and not stored.get("env"):
+            raise SurefootError(f"{path} is damaged: it names no env.")
+    except SurefootError as error:
+        if has_checkpoints:
+            advice = "Or remove that file, to go on with the latest checkpoint's config."
+            raise SurefootError(f"{error} {advice}") from error
+        raise
+    return stored
 
 
 def _new_folder(env: str, algorithm: str) -> Path:

@@ -1,5 +1,6 @@
 """Puts what a checkpoint holds into a trainer's initial state."""
 
+import json
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -46,13 +47,14 @@ def starting_params(
     require_same_networks(algorithm, config, source, left_out)
     if last:
         _require_same_env(last, config.env)
+        _refuse_another_start(changes(algorithm, config, last))
     return source.fill(without(blank, left_out))
 
 
 def require_same_networks(
     algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint, but_for: Collection[str] = ()
 ) -> None:
-    for name, (before, now) in without(_changes(algorithm, config, checkpoint), but_for).items():
+    for name, (before, now) in without(changes(algorithm, config, checkpoint), but_for).items():
         if name == "algorithm" or algorithm.schema.keys[name].shapes_policy:
             raise SurefootError(
                 f"{checkpoint.path} was trained with {name}={before}, and this config has {now}. "
@@ -71,12 +73,12 @@ def resumed(
     algorithm: Algorithm, job: Job, state: TrainState, last: Checkpoint, params: Params
 ) -> TrainState:
     """Restores all that still fits, and says in one line what does not."""
-    changes = _changes(algorithm, job.config, last)
+    changed = changes(algorithm, job.config, last)
     afresh: dict[str, str] = {}  # The reason, by what starts afresh.
 
     new = devices.first_replica(state.learner)
     if (learner := devices.filled(new, last.learner())) is not None:
-        learner = algorithm.with_changes(job.config, learner, changes)
+        learner = algorithm.with_changes(job.config, learner, changed)
     else:
         learner = algorithm.with_params(job, new, params, last.step)
         afresh["optimizer"] = "its settings changed" if last.learner() else _FORMAT_1
@@ -84,7 +86,7 @@ def resumed(
 
     arrays, obstacle = _own_arrays(job.config, last)
     # The keys go with the envs, so that a new seed takes effect.
-    parts = [("envs", ["envs", "keys"], obstacle or _changed_envs(algorithm, job.config, changes))]
+    parts = [("envs", ["envs", "keys"], obstacle or _changed_envs(algorithm, job.config, changed))]
     if state.replay is not None:
         parts.append(("replay buffer", ["replay"], obstacle))
     for part, fields, reason in parts:
@@ -95,6 +97,9 @@ def resumed(
         else:
             afresh[part] = reason or f"the shapes of the {part} changed"
 
+    if "min_replay_size" in changed and "replay buffer" not in afresh:
+        message = "min_replay_size does nothing here: the replay buffer is restored as it was."
+        warnings.warn(message, SurefootWarning, stacklevel=1)
     if afresh and jax.process_index() == 0:
         kept = "networks" if "optimizer" in afresh else "networks and the optimizer"
         warnings.warn(
@@ -106,12 +111,28 @@ def resumed(
     return state
 
 
-def _changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:
+def changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:
     stored, schema = checkpoint.header.config, algorithm.schema
     if stored["algorithm"] != schema.algorithm:
         return {"algorithm": (stored["algorithm"], schema.algorithm)}
     before, now = schema.filled(algorithm.stored(stored)), schema.filled(config)
-    return {name: (before[name], value) for name, value in now.items() if before[name] != value}
+    return {name: (before[name], x) for name, x in now.items() if _differ(before[name], x)}
+
+
+def _differ(before: object, now: object) -> bool:
+    """In JSON a tuple is a list, and NaN is like itself."""
+    return before != now and json.dumps(before, sort_keys=True) != json.dumps(now, sort_keys=True)
+
+
+def _refuse_another_start(changed: Changes) -> None:
+    before, now = changed.get("init_from", (None, None))
+    has_moved = before is not None and Path(str(before)).name == Path(str(now)).name
+    is_new = now is not None and not has_moved
+    if is_new or "restore_value_fn" in changed:
+        raise SurefootError(
+            f"{'init_from' if is_new else 'restore_value_fn'} is for a new run, and this one goes "
+            "on from its own checkpoint. Remove it, or choose another --out."
+        )
 
 
 def _require_same_env(last: Checkpoint, env: str) -> None:
@@ -135,10 +156,10 @@ def _own_arrays(config: ConfigDict, last: Checkpoint) -> tuple[dict[str, np.ndar
     return saved.arrays_of(jax.process_index()), None
 
 
-def _changed_envs(algorithm: Algorithm, config: ConfigDict, changes: Changes) -> str | None:
+def _changed_envs(algorithm: Algorithm, config: ConfigDict, changed: Changes) -> str | None:
     # Fresh starts take up a change to the env within a few episodes. These never would.
     is_made_once = config.starts == "cached" or config.randomization == "once"
-    for name, (before, now) in changes.items():
+    for name, (before, now) in changed.items():
         is_hidden = is_made_once and name.startswith(_ENV_SETTINGS)
         if algorithm.schema.keys[name].restarts_envs or is_hidden:
             return f"{name} changed from {before} to {now}"

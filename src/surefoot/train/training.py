@@ -19,7 +19,7 @@ from surefoot.faults.recorder import FaultRecorder
 from surefoot.runs import checkpoints, run_folder
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.writer import RunWriter
-from surefoot.train import devices, environments, resuming
+from surefoot.train import devices, environments, memory, recorded_envs, resuming
 from surefoot.train.evaluator import Evaluator
 from surefoot.train.fault_counter import FaultCounter
 from surefoot.train.loop import Loop
@@ -38,8 +38,10 @@ class _Envs(NamedTuple):
     training: Env
     evaluation: Env
     obs_shapes: Shapes
+    recorded: recorded_envs.Recorded
 
 
+@memory.exhaustion_explained("num_envs, num_eval_envs or the batch's sizes")
 def train(
     algorithm: Algorithm,
     config: ConfigDict,
@@ -52,9 +54,16 @@ def train(
     if is_writer and not resume:
         run_folder.require_free(folder)
     counter = FaultCounter(config.num_envs // jax.process_count(), config.faults.max_share)
-    env, eval_env, obs_shapes = _wrapped_envs(algorithm, config, own, folder, counter)
+    before = {}
+    if resume and checkpoints.folders_in(folder):
+        before = recorded_envs.for_resuming(checkpoints.find(folder), config)
+    env, eval_env, obs_shapes, recorded = _wrapped_envs(
+        algorithm, config, own, folder, counter, before
+    )
     nets = algorithm.make_networks(config, obs_shapes, env.action_size)
     blank = algorithm.blank_params(config, nets, obs_shapes)
+    (obs_size,) = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
+    memory.require_room_for_learning(config, algorithm.budget(config), blank, obs_size)
 
     with contextlib.ExitStack() as stack:
         if is_writer:
@@ -80,7 +89,7 @@ def train(
             reporter = Reporter(
                 algorithm,
                 config,
-                _header(job),
+                _header(job, recorded),
                 _evaluator(job, eval_env),
                 writer,
                 stack.enter_context(contextlib.closing(Progress(schedule))),
@@ -95,13 +104,18 @@ def train(
 
 
 def _wrapped_envs(
-    algorithm: Algorithm, config: ConfigDict, own: Objects, folder: Path, counter: FaultCounter
+    algorithm: Algorithm,
+    config: ConfigDict,
+    own: Objects,
+    folder: Path,
+    counter: FaultCounter,
+    before: recorded_envs.Recorded,
 ) -> _Envs:
     """Also settles the config keys that the env decides."""
     recipe = environments.recipe(config, sizes.envs_per_device(config))
-    env = eval_env = environments.single(recipe, own.env)
+    env = eval_env = recorded_envs.single(recipe, own.env, before)
     if config.eval_env or envs.uses_warp(env):  # Warp's contact buffer is sized by the batch.
-        eval_env = environments.single_for_evaluation(config, own)
+        eval_env = recorded_envs.single_for_evaluation(config, own, before)
     settle_from_env(config, env)
 
     recorder = None
@@ -121,7 +135,11 @@ def _wrapped_envs(
     algorithm.check_env(config, env, obs_shapes)
     if config.eval_env:
         _require_alike(config, env, obs_shapes, eval_env)
-    return _Envs(EpisodeStatistics(training), evaluation, obs_shapes)
+    count, history = sizes.envs_per_device(config), config.faults.history
+    memory.require_room_for_envs(training, count, "num_envs or faults.history", history)
+    memory.require_room_for_envs(evaluation, config.num_eval_envs, "num_eval_envs", history)
+    recorded = recorded_envs.record(config, own, env, eval_env)
+    return _Envs(EpisodeStatistics(training), evaluation, obs_shapes, recorded)
 
 
 def _require_alike(config: ConfigDict, env: Env, obs_shapes: Shapes, eval_env: Env) -> None:
@@ -156,13 +174,14 @@ def _evaluator(job: Job, eval_env: Env) -> Evaluator:
     return Evaluator(eval_env, actor, config.num_eval_envs, *lengths)
 
 
-def _header(job: Job) -> checkpoints.Header:
+def _header(job: Job, recorded: recorded_envs.Recorded) -> checkpoints.Header:
     return checkpoints.Header(
         step=0,
         config=job.config.to_dict(),
         obs_shapes=job.obs_shapes,
         action_size=int(job.env.action_size),
         matmul_precision=jax_config.current("default_matmul_precision"),
+        snapshots=recorded,
     )
 
 
@@ -175,7 +194,9 @@ def _already_done(
         limit = "target_return"
     else:
         return None
-    return f"The run is complete at step {schedule.first_step:,}. Raise {limit} to go on."
+    changed = [x for x in resuming.changes(algorithm, config, last) if x != limit] if last else []
+    unsaved = f" Until then, {', '.join(changed)} will stay as before." if changed else ""
+    return f"The run is complete at step {schedule.first_step:,}. Raise {limit} to go on.{unsaved}"
 
 
 def _introduction(config: ConfigDict, folder: Path, schedule: Schedule) -> str:
