@@ -128,6 +128,14 @@ def test_a_setting_that_a_resume_cannot_apply_is_not_ignored(run, unbroken, caps
     assert "learning_rate will stay as before" in capsys.readouterr().out
 
 
+def test_a_run_goes_on_with_a_number_that_a_new_one_may_not_have(run, capsys):
+    for path in (run / "config.json", checkpoints.find(run).path / "checkpoint.json"):
+        path.write_text(path.read_text().replace('"within": 100', f'"within": {2**31}'))
+    assert main(resume(run)) == 0
+    assert "at most" in error_of(resume(run, f"faults.inject.within={2**32}"), capsys)
+    assert "at most" in error_of(["toy", "--config", run, "--out", run / "new"], capsys)
+
+
 class Awkward(Slider):
     def reset(self, rng):
         info = {"small": jnp.zeros(3, jnp.bfloat16), "a/b": jnp.zeros(()), "a": {"b": jnp.zeros(2)}}

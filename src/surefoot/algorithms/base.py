@@ -68,11 +68,18 @@ class Algorithm(abc.ABC):
     budget_key: ClassVar[str]  # The key that makes a run longer.
 
     def resolve(
-        self, given: Settings, own: Objects = NO_OBJECTS, trains: bool = True
+        self,
+        given: Settings,
+        own: Objects = NO_OBJECTS,
+        trains: bool = True,
+        as_trained: Collection[str] = (),
     ) -> ConfigDict:
-        """Returns the checked config. Sizes need only fit the devices if it `trains`."""
+        """Returns the checked config. Sizes need only fit the devices if it `trains`.
+
+        The keys in `as_trained` have a resumed run's own values, which an earlier release accepted.
+        """
         require_choice("algorithm", given.get("algorithm", self.schema.algorithm), ALGORITHMS)
-        config = resolution.resolve(self.schema, given, own)
+        config = resolution.resolve(self.schema.without_ranges(as_trained), given, own)
         self.settle(config)
         resolution.refuse_idle_keys(self.schema, config)
         if trains:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from surefoot.config import limits
@@ -142,6 +142,10 @@ class Schema:
         return self.defaults | {
             k: tuple(v) if isinstance(v, list) else v for k, v in values.items()
         }
+
+    def without_ranges(self, names: Collection[str]) -> "Schema":
+        loose = {name: key.without_range() for name, key in self.keys.items() if name in names}
+        return dataclasses.replace(self, keys={**self.keys, **loose})
 
     def require_types(self, values: Settings) -> None:
         """Of a run's `filled` config, whose numbers need not be within today's ranges."""

@@ -55,7 +55,5 @@ def _is_applied(name: str) -> bool:
 
 def _for_evaluation(schema: Schema) -> Schema:
     """It needs no gradients, and takes whatever numbers the run was trained with."""
-    loose = {
-        name: key.without_range() for name, key in schema.keys.items() if not _is_applied(name)
-    }
-    return dataclasses.replace(schema, keys={**schema.keys, **loose}, needs=Needs())
+    loose = schema.without_ranges([name for name in schema.keys if not _is_applied(name)])
+    return dataclasses.replace(loose, needs=Needs())

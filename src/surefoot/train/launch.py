@@ -53,7 +53,10 @@ def fit(
     merged = _layered(_stored(folder) if resume else {}, source, given, own)
     with rare_full_collections(), runtime.configured(merged, refuse_late_flags=True):
         runtime.join(runtime.Cluster())
-        stopped_by = training.train(chosen, chosen.resolve(merged, own), folder, resume, own)
+        config = chosen.resolve(
+            merged, own, as_trained=_unchanged(folder, merged) if resume else ()
+        )
+        stopped_by = training.train(chosen, config, folder, resume, own)
     if stopped_by:
         signal.raise_signal(stopped_by)
     return folder
@@ -83,7 +86,9 @@ def launch(
 
     with runtime.configured(settings):
         runtime.join(cluster or runtime.Cluster())
-        config = chosen.resolve(settings)
+        config = chosen.resolve(
+            settings, as_trained=_unchanged(out, settings) if resume and out else ()
+        )
         folder = out or _new_folder(config.env, algorithm)
         training.train(chosen, config, folder, resume)
     return folder
@@ -114,6 +119,14 @@ def _stored(folder: Path) -> Settings:
             raise SurefootError(f"{error} {advice}") from error
         raise
     return stored
+
+
+def _unchanged(folder: Path, settings: Settings) -> list[str]:
+    """The keys that have the values of the run's latest checkpoint."""
+    if not checkpoints.folders_in(folder):
+        return []
+    trained = nested.flatten(checkpoints.find(folder).header.config)
+    return [key for key, value in trained.items() if sources.parsed(settings.get(key)) == value]
 
 
 def _new_folder(env: str, algorithm: str) -> Path:
