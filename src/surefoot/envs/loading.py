@@ -94,8 +94,8 @@ def load(
         if tuned_envs := playground.tuned("ppo", name).get("num_envs"):
             per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
             _size_contacts(env, per_env, num_envs, overrides)
-        if name in playground.KEPT_INFO:
-            vars(env)["keep"] = playground.KEPT_INFO[name]
+        if kept := envs.kept_by(env):
+            vars(env)["keep"] = tuple(kept)
 
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise SurefootError(f"{name} is not an env: it needs reset and step methods.")

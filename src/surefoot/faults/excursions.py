@@ -16,7 +16,7 @@ _CALM_STEPS = 4  # That close an excursion.
 _LONGEST_GAP = 8  # In steps between climbs, on average: growth of 3% a step.
 _ORDINARY = 1.0  # A flag that flips, or a first reward, may be rare but is no blow-up.
 _WILD = 100.0
-_SAMPLE = 256  # The envs that stand for the batch.
+_SAMPLE = 64  # The envs that stand for the batch: sorting is most of the cost.
 
 
 class Rows(NamedTuple):

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from surefoot.diagnose import gradients
-from surefoot.envs import objects, recipes
+from surefoot.envs import objects
 from surefoot.policy.loading import load_policy
 from surefoot.runs import run_folder
 from surefoot.runs.log_keys import DROPPED
-from surefoot.train import environments
+from surefoot.train import environments, recorded_envs
 
 
 def explain(run: Path, env_name: str | None = None) -> str | None:
@@ -20,7 +20,8 @@ def explain(run: Path, env_name: str | None = None) -> str | None:
     name = env_name or policy.config.env
     if objects.is_label(name):
         return f"{summary} To find why, name the env with --env, or call surefoot.check(env)."
-    env = recipes.build(environments.recipe(policy.config, 1) | {"env": name})
+    recipe = environments.recipe(policy.config, 1) | {"env": name}
+    env = recorded_envs.single(recipe, None, recorded_envs.recorded_in(policy.checkpoint))
     found = gradients.probe(
         env, lambda _, obs: policy(obs), num_envs=32, steps=policy.config.train_episode_length
     )

@@ -11,7 +11,7 @@ from surefoot.core.env import Env, Shapes
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
-from surefoot.envs import objects, recipes
+from surefoot.envs import recipes
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import matmul_precision
 from surefoot.wrappers import Bounds, wrap
@@ -37,15 +37,6 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
 def single(recipe: Recipe, env: Env | None) -> Env:
     """The env that was handed over, or else the one that is named, with the recipe's additions."""
     return recipes.build(recipe) if env is None else recipes.with_additions(env, recipe)
-
-
-def single_for_evaluation(config: ConfigDict, own: Objects) -> Env:
-    for_batch = recipe(config, config.num_eval_envs)
-    if config.eval_env is None:
-        return single(for_batch, own.env)
-    if own.eval_env is None:
-        objects.refuse(config.eval_env, "eval_env")
-    return single(for_batch | {"env": config.eval_env}, own.eval_env)
 
 
 def observation_shapes(env: Env, precision: str = "default") -> Shapes:

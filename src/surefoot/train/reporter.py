@@ -65,7 +65,7 @@ class Reporter:
         scores: Line = {}
         if snapshot:
             params = self.algorithm.params(learner)
-            _require_finite(params, step)
+            _require_finite(params, step, self.config)
             scores = self._scores(params, step) if snapshot.evaluate else {}
         totals = self.statistics.totals(counts, self.clock.seconds)
         line = self.statistics.line(step, totals) | scores
@@ -94,9 +94,10 @@ class Reporter:
         return self.evaluator.summary(own, jax.random.PRNGKey(int(key)))
 
 
-def _require_finite(params: networks.Params, step: int) -> None:
+def _require_finite(params: networks.Params, step: int, config: ConfigDict) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(params)):
+        keys = [x for x in ("learning_rate", "reward_scaling", "max_cotangent_norm") if x in config]
         raise SurefootError(
             f"The parameters are not finite at step {step:,}, though every input was. Lower "
-            "learning_rate or reward_scaling. The last checkpoint is from before."
+            f"{' or '.join(keys)}. The last checkpoint is from before."
         )

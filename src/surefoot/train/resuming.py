@@ -14,13 +14,17 @@ from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.state import without
+from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.envs import objects
+from surefoot.faults import growth, runaways
 from surefoot.runs import checkpoints
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import devices
+from surefoot.wrappers.autoreset.kept import FIRST_VALUES
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
+_ADDED = (growth.GROWTH, growth.USUAL_SPEED, runaways.MEMORY, FIRST_VALUES)
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
 
@@ -92,7 +96,7 @@ def resumed(
     for part, fields, reason in parts:
         template = {field: getattr(state, field) for field in fields}
         own = {name: x for name, x in arrays.items() if name.partition("/")[0] in fields}
-        if not reason and (restored := devices.filled(template, own)):
+        if not reason and (restored := devices.filled(template, _added_entries(template) | own)):
             state = state._replace(**restored)
         else:
             afresh[part] = reason or f"the shapes of the {part} changed"
@@ -109,6 +113,15 @@ def resumed(
             stacklevel=1,
         )
     return state
+
+
+def _added_entries(template: PyTree) -> dict[str, np.ndarray]:
+    """Fresh values of the `info` entries that older checkpoints lack."""
+    return {
+        name: np.asarray(storable(leaf))
+        for name, leaf in named_leaves(template).items()
+        if any(key.name in name.split("/") for key in _ADDED)
+    }
 
 
 def changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:

@@ -28,8 +28,6 @@ _SUITES = {
     "locomotion": (locomotion, locomotion_params),
     "manipulation": (manipulation, manipulation_params),
 }
-# Curricula that count on Playground's wrapper never resetting `info`.
-KEPT_INFO = {"PandaRobotiqPushCube": ("curriculum_id",)}
 MENAGERIE_URL = "https://github.com/google-deepmind/mujoco_menagerie.git"
 DOWNLOAD_ERRORS = (OSError, subprocess.CalledProcessError)
 
