@@ -1,9 +1,11 @@
 """Brax's own trainers, with nothing but `wrap`."""
 
 import functools
+import warnings
 
 import jax
 import numpy as np
+import pytest
 from brax.training.agents.apg import train as apg
 from brax.training.agents.apg.networks import make_apg_networks
 from brax.training.agents.ppo import networks as ppo_networks
@@ -11,7 +13,7 @@ from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import networks as sac_networks
 from brax.training.agents.sac import train as sac
 from commands import ROOT, Fresh
-from toys import Slider, assert_finite
+from toys import Counter, Drifter, Slider, assert_finite
 
 import surefoot
 
@@ -66,6 +68,48 @@ def test_fault_rates_show_in_braxs_metrics_and_evaluation_is_not_staggered():
     assert 0.1 < rate < 0.3
     np.testing.assert_allclose(metrics["eval/avg_episode_length"], 10 - 9 * rate, rtol=1e-5)
     assert 0.1 < np.mean([x["episode/fault"] for x in reports[5:] if "episode/fault" in x]) < 0.3
+
+
+def test_plain_ppo_learns_through_blow_ups_that_would_ruin_its_normalizer():
+    def train(**options):
+        reports = []
+        _, (normalizer, *_), metrics = ppo.train(
+            Drifter(growth=1.5, share=0.03),
+            **PPO | {"num_timesteps": 40_000},
+            episode_length=20,
+            eval_env=Drifter(),
+            wrap_env_fn=functools.partial(surefoot.wrap, **options),
+            log_training_metrics=True,
+            training_metrics_steps=2000,
+            progress_fn=lambda _, metrics: reports.append(metrics),
+        )
+        left_out = [x["episode/left_out"] for x in reports if "episode/left_out" in x]
+        return metrics["eval/episode_reward"], normalizer.std[0], left_out
+
+    score, spread, left_out = train()
+    assert score > 17 and spread < 0.6 and 0 < np.mean(left_out) < 1
+    _, spread, left_out = train(runaways=False)
+    assert spread > 10 and not left_out
+
+
+def test_settings_that_would_undo_the_wrapper_get_a_warning(monkeypatch):
+    monkeypatch.setattr(ppo.running_statistics, "init_state", lambda *_, **__: 1 / 0)
+
+    def start(**arguments):
+        with pytest.raises(ZeroDivisionError):  # Just after the first reset.
+            ppo.train(**arguments)
+
+    tuned = {"episode_length": 8, "action_repeat": 2, "num_timesteps": 9, "num_resets_per_eval": 10}
+    arguments = surefoot.staggered(Counter(), **tuned, keep="level")
+    assert tuned.items() <= arguments.items() and arguments["environment"].action_repeat == 2
+    with pytest.warns(surefoot.SurefootWarning, match="kept 'level'. Pass num_resets_per_eval=0"):
+        start(**arguments)
+    with pytest.warns(surefoot.SurefootWarning, match="Brax ignores randomization_fn"):
+        start(**surefoot.staggered(Counter(), **tuned), randomization_fn=print)
+    with warnings.catch_warnings(action="error", category=surefoot.SurefootWarning):
+        start(**surefoot.staggered(Counter(), **tuned))
+    with pytest.raises(TypeError, match="num_timestep"):
+        surefoot.staggered(Counter(), num_timestep=9)
 
 
 def test_apg():

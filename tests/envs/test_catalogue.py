@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from toys import keys, physics_skipped, rollout, types_of
+from toys import Counter, keys, physics_skipped, rollout, types_of
 
 import surefoot
 from surefoot import SurefootError
@@ -135,6 +135,25 @@ def test_the_manipulation_envs_that_call_clip_by_old_names_are_repaired():
     surefoot.Sanitize(env)
     quat = jnp.array([1.0, 0, 0, 0])
     assert env._orientation_error(quat, jnp.roll(quat, 1)) == pytest.approx(np.pi)
+
+
+def test_playgrounds_own_curriculum_is_kept_however_the_env_was_made():
+    from mujoco_playground._src.manipulation.franka_emika_panda_robotiq import push_cube
+
+    class Mine(Counter, push_cube.PandaRobotiqPushCube):  # Its physics needs the real assets.
+        def __init__(self):
+            self._mjx_model = None
+
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(info=state.info | {"curriculum_id": 0})
+
+        def step(self, state, action):
+            state.info["curriculum_id"] += 1
+            return super().step(state, action)
+
+    _, states = rollout(surefoot.wrap(Mine(), 2), jnp.zeros((5, 1, 1)))
+    assert states.info["curriculum_id"].ravel().tolist() == [1, 2, 3, 4, 5]
 
 
 def test_the_linkage_is_a_stable_closed_loop_at_one_iteration():

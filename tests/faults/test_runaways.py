@@ -114,6 +114,11 @@ def test_the_learner_never_sees_the_lead_up(factor, start, sign):
 @pytest.mark.parametrize("how", ["unroll", "step"])
 def test_the_step_into_a_blow_up_pays_for_it(how):
     script = script_with([30, 80, np.nan], start=12)
+    script[11, VICTIM, 1] = -0.5  # Ending the episode would spare the policy such rewards.
+    rows = collect(script, how)[1]
+    assert_same(rows.discount == 0, rows.extras["state_extras"]["truncation"] == 1)
+
+    script[11, VICTIM, 1] = 0.5
     (state, rows), (_, plain) = collect(script, how), collect(script, how, on=False)
     is_terminal = (rows.discount == 0) & (rows.extras["state_extras"]["truncation"] == 0)
     ((row, env),) = np.argwhere(is_terminal)

@@ -6,11 +6,12 @@ import signal
 import jax
 import jax.numpy as jnp
 import pytest
-from commands import RETURN, SLIDER, error_of, log_of, resume, settings
-from toys import Counter, RichCounter, Slider, assert_same
+from commands import RETURN, SHORT, SLIDER, TINY, error_of, log_of, resume, settings
+from toys import Counter, Drifter, RichCounter, Slider, assert_same
 
 import surefoot
 from surefoot.cli import main
+from surefoot.core.nested import unflatten
 from surefoot.runs import checkpoints
 from surefoot.train.reporter import Reporter
 
@@ -127,3 +128,24 @@ def test_mistakes_are_named_and_leave_no_folder(env, options, message, tmp_path)
     with pytest.raises(surefoot.SurefootError, match=message):
         surefoot.fit(env, out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["ppo", pytest.param("sac", marks=pytest.mark.slow)])
+def test_runaways_are_counted_in_the_log_and_kept_from_the_normalizer(name, tmp_path):
+    class Privileged(Drifter):
+        def reset(self, rng):
+            return (state := super().reset(rng)).replace(obs={"state": state.obs, "x": state.data})
+
+        def step(self, state, action):
+            state = super().step(state, action)
+            return state.replace(obs={"state": state.obs, "x": state.data})
+
+    settings = SHORT | TINY[name] | {"episode_length": 10, "faults.records": 0}
+    run = surefoot.fit(
+        Privileged(growth=1.5, share=0.05), name, out=tmp_path, **unflatten(settings)
+    )
+    last, arrays = log_of(run)[-1], checkpoints.find(run).arrays()
+    assert last["training/faults"] == 0  # They all reach the time limit first.
+    assert 0.01 < last["training/runaways"] / (last["step"] / 10) < 0.06
+    assert last["training/left_out"] > 2 * last["training/runaways"]
+    assert max(x.max() for key, x in arrays.items() if key.startswith("normalizer/std")) < 0.8

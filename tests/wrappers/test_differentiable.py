@@ -77,6 +77,22 @@ def test_a_cotangent_bound_tames_a_gain_of_three():
     assert env.dropped_gradients == 0
 
 
+def test_a_chaotic_gradient_stays_small_enough_to_square_and_is_reported():
+    class Chaos(Linear):
+        def step(self, state, action):
+            x = jnp.sin(6 * state.data + action)
+            return state.replace(data=x, obs=x, reward=x[0])
+
+    actions, dropped = jax.random.uniform(keys(1)[0], (128, 256, 2), minval=-1), []
+    assert not np.isfinite(gradient(surefoot.wrap(Chaos(None)), actions)).all()
+    env = surefoot.wrap(Chaos(None), differentiable=True, on_dropped=dropped.append)
+    guarded = gradient(env, actions)
+    assert np.isfinite(np.abs(guarded).sum() ** 2) and sum(dropped) > 256
+    np.testing.assert_allclose(
+        guarded[-4:], gradient(surefoot.wrap(Chaos(None)), actions)[-4:], 1e-3, 1e-3
+    )
+
+
 def test_no_gradient_crosses_a_reset():
     env = surefoot.wrap(Linear(jnp.sum), 2, differentiable=True, keep=("total",))
     assert gradient(env, jnp.ones((4, 1, 2)))[:, 0, 0].tolist() == [2, 1, 2, 1]

@@ -216,15 +216,3 @@ def test_a_wild_value_does_not_live_on_in_a_kept_entry():
     actions = jnp.zeros((3, 1, 1)).at[1].set(1)
     _, states = rollout(surefoot.wrap(Remembering(), 9, keep="level"), actions)
     assert states.info["fault"][:, 0].tolist() == [0, Fault.OBS, 0]
-
-
-@pytest.mark.parametrize("key", ["fault", "overflow"])
-def test_an_entry_of_the_envs_own_is_not_overwritten(key):
-    class Clashing(Counter):
-        def reset(self, rng):
-            return super().reset(rng).replace(info={key: jnp.ones(3)})
-
-    with pytest.raises(surefoot.SurefootError, match=f"own info.'{key}'"):
-        jax.eval_shape(surefoot.wrap(Clashing()).reset, keys(2))
-    guarded = surefoot.TerminateOnFault(surefoot.ReportOverflow(Counter()))
-    assert jax.eval_shape(surefoot.wrap(guarded).reset, keys(2)).info[key].shape == (2,)

@@ -45,8 +45,9 @@ def test_overflow_is_flagged_and_one_message_gives_a_size_that_is_enough(small, 
 
 @pytest.mark.slow
 def test_overflow_can_end_the_episode():
-    overflow, _, fault, done, _ = run(Pile(naconmax=5, njmax=64), end_on_overflow=True)
+    overflow, metric, fault, done, _ = run(Pile(naconmax=5, njmax=64), end_on_overflow=True)
     assert overflow.any()
+    np.testing.assert_array_equal(metric, overflow != 0)
     np.testing.assert_array_equal(fault, (overflow != 0) * int(surefoot.Fault.OVERFLOW))
     assert done[overflow != 0].all()
 

@@ -1,12 +1,13 @@
 """Takes the lead-up to a blow-up out of Brax's transitions, before anything learns from them."""
 
+from __future__ import annotations
+
 import warnings
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from brax.training.types import Transition
 
 from surefoot.core.env import Observation, State
 from surefoot.core.errors import SurefootError, SurefootWarning
@@ -16,6 +17,9 @@ from surefoot.faults import excursions
 from surefoot.faults.excursions import Rows, Verdict
 from surefoot.faults.growth import normalized_parts
 from surefoot.upstream import acting
+
+if TYPE_CHECKING:
+    from brax.training.types import Transition
 
 T = TypeVar("T")
 
@@ -34,6 +38,8 @@ class Memory(NamedTuple):
     history: excursions.History
     entry_obs: list[jax.Array]  # From which the latest excursion began, and by which action.
     entry_action: jax.Array
+    entry_reward: jax.Array  # Of the step before that.
+    last_reward: jax.Array
     left_out_of_episode: jax.Array
     counts: Counts  # Since they were last drained.
 
@@ -45,6 +51,8 @@ def blank(state: State, action_size: int) -> Memory:
         history=excursions.blank(envs, features + 1),
         entry_obs=jax.tree.map(jnp.copy, jax.lax.stop_gradient(normalized_parts(state.obs))),
         entry_action=jnp.zeros((envs, action_size), jnp.float32),
+        entry_reward=jnp.zeros(envs, jnp.float32),
+        last_reward=jnp.zeros(envs, jnp.float32),
         left_out_of_episode=jnp.zeros(envs, jnp.int32),
         counts=Counts(jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)),
     )
@@ -60,7 +68,8 @@ def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Tr
 
     A row that is left out becomes a truncation with no reward, and takes the observation and the
     action of a healthy row. The step into the runaway keeps its own, and becomes the termination
-    if there was one, so that a policy which causes blow-ups still pays for them.
+    if there was one, so that a policy which causes blow-ups still pays for them. After a
+    negative reward it does not: there, ending the episode would be a gain.
 
     Args:
         state: what the last step of a `wrap` env returned. Go on from the one that is returned.
@@ -80,15 +89,17 @@ def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Tr
     values = jnp.pad(_features(plain.observation, plain.reward)[0], ((0, 0), (0, 1)))
     history, verdict = excursions.judge(memory.history, _rows(plain), values)
     left_out_so_far, left_out_of_episode = _tally(memory, verdict, plain.discount == 0)
-    memory = _with_latest_entry(memory, plain, verdict)._replace(
+    rewards = jnp.concatenate([memory.last_reward[None], plain.reward], dtype=jnp.float32)
+    memory = _with_latest_entry(memory, plain, verdict, rewards[:-1])._replace(
         history=history,
+        last_reward=rewards[-1],
         left_out_of_episode=left_out_of_episode,
         counts=Counts(
             memory.counts.left_out + verdict.left_out.sum(axis=0, dtype=jnp.int32),
             memory.counts.runaways + verdict.ends_runaway.sum(axis=0, dtype=jnp.int32),
         ),
     )
-    filtered = _filtered(transitions, verdict, memory)
+    filtered = _filtered(transitions, verdict, memory, rewards[:-1])
     if totals := reported.get("episode_metrics"):  # Brax logs these, as episode/NAME.
         own = {"left_out": left_out_so_far, "runaway": verdict.ends_runaway}
         own = jax.tree.map(lambda x: x.astype(jnp.float32), own)
@@ -142,7 +153,9 @@ def _tally(memory: Memory, verdict: Verdict, done: jax.Array) -> tuple[jax.Array
     return total - jnp.concatenate([0 * ended[:1], ended[:-1]]), total[-1] - ended[-1]
 
 
-def _with_latest_entry(memory: Memory, transitions: Transition, verdict: Verdict) -> Memory:
+def _with_latest_entry(
+    memory: Memory, transitions: Transition, verdict: Verdict, earlier_reward: jax.Array
+) -> Memory:
     steps, envs = verdict.opens.shape
     when = jnp.where(verdict.opens, jnp.arange(steps)[:, None], -1).max(axis=0)
 
@@ -152,8 +165,11 @@ def _with_latest_entry(memory: Memory, transitions: Transition, verdict: Verdict
     obs = jax.tree.map(latest, normalized_parts(transitions.observation), memory.entry_obs)
     if not _is_off_policy(memory, transitions):
         return memory._replace(entry_obs=obs)
-    action = latest(transitions.action, memory.entry_action)
-    return memory._replace(entry_obs=obs, entry_action=action)
+    return memory._replace(
+        entry_obs=obs,
+        entry_action=latest(transitions.action, memory.entry_action),
+        entry_reward=latest(earlier_reward, memory.entry_reward),
+    )
 
 
 def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
@@ -163,7 +179,9 @@ def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
     return shape == (1, *memory.entry_action.shape) and not has_extras
 
 
-def _filtered(transitions: Transition, verdict: Verdict, memory: Memory) -> Transition:
+def _filtered(
+    transitions: Transition, verdict: Verdict, memory: Memory, earlier_reward: jax.Array
+) -> Transition:
     left_out, is_wild = verdict.left_out, verdict.left_out & ~verdict.opens
     # An action goes with its observation and its probability, or PPO's ratio would overflow.
     own = (transitions.observation, transitions.action, transitions.extras.get("policy_extras"))
@@ -173,9 +191,9 @@ def _filtered(transitions: Transition, verdict: Verdict, memory: Memory) -> Tran
     last_resort = (entry_obs, *jax.tree.map(jnp.zeros_like, own[1:]))
     obs, action, extras = _where(is_wild, _where(has_donor, stand_in, last_resort), own)
 
-    is_terminal = left_out & verdict.opens & verdict.terminates
+    is_terminal = left_out & verdict.opens & verdict.terminates & (earlier_reward >= 0)
     if _is_off_policy(memory, transitions):  # The step into it went by in an earlier call.
-        is_terminal = left_out & verdict.terminates
+        is_terminal = left_out & verdict.terminates & (memory.entry_reward >= 0)
         entry = (entry_obs, memory.entry_action[None].astype(action.dtype))
         obs, action = _where(is_terminal, entry, (obs, action))
 

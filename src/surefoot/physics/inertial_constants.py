@@ -44,14 +44,13 @@ class InertialConstants:
     def _constants(self, model: mjx.Model) -> dict[str, jax.Array]:
         m, tendons, actuators = self._layout, self._tendon_arms, self._actuator_arms
         linear, angular = self._jacobians(model)
-        inertia = (
+        of_bodies = (
             jnp.einsum("bik,b,bjk->ij", linear, model.body_mass, linear)
             + jnp.einsum("bik,bk,bjk->ij", angular, model.body_inertia, angular)
             + jnp.diag(model.dof_armature)
-            + (tendons.T * model.tendon_armature) @ tendons
             + (actuators.T * m.actuator_armature) @ actuators
         )
-        inverse = jnp.linalg.inv(inertia)
+        inverse = jnp.linalg.inv(of_bodies + (tendons.T * model.tendon_armature) @ tendons)
         weights = [jnp.einsum("bik,ij,bjk->b", x, inverse, x) / 3 for x in (linear, angular)]
         is_particle = m.body_simple == _SLIDES_ONLY
         of_particle = 1 / jnp.maximum(model.body_mass, mujoco.mjMINVAL)
@@ -65,7 +64,7 @@ class InertialConstants:
                 of_particle[m.dof_bodyid],
                 self._dof_mean @ jnp.diag(inverse),
             ),
-            "dof_M0": jnp.diag(inertia),
+            "dof_M0": jnp.diag(of_bodies),
             "tendon_invweight0": jnp.einsum("ti,ij,tj->t", tendons, inverse, tendons),
             "actuator_acc0": jnp.linalg.norm(actuators @ inverse, axis=-1),
         }

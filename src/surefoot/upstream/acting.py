@@ -4,20 +4,23 @@ PPO calls `acting.generate_unroll`, and SAC `acting.actor_step`. The hook lasts 
 because they call these after `wrap` has returned. It leaves every other env's transitions alone.
 """
 
+from __future__ import annotations
+
 import functools
 import inspect
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
-from brax.training import acting
-from brax.training.types import Transition
 
 from surefoot.core.env import Env, State
 from surefoot.core.state import without
 
-Collected = tuple[State, Transition]
+if TYPE_CHECKING:
+    from brax.training.types import Transition
+
+Collected = tuple[State, "Transition"]
 _Collect = Callable[..., Collected]
 _INSTALLING = threading.Lock()
 
@@ -38,6 +41,8 @@ class _InUnroll(NamedTuple):
 
 
 def install(rule: Filter) -> None:
+    from brax.training import acting  # It takes seconds, which importing Surefoot must not.
+
     with _INSTALLING:
         for name, run in (("generate_unroll", rule.run), ("actor_step", _on_one_step(rule))):
             collect = getattr(acting, name)
