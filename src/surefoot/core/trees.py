@@ -1,9 +1,11 @@
 """Pytrees: the names and the dtypes of their leaves."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 PyTree: TypeAlias = Any  # JAX has no static type for one.
@@ -15,8 +17,24 @@ def path_name(path: jax.tree_util.KeyPath, separator: str = "/") -> str:
 
 
 def named_leaves(tree: PyTree, separator: str = "/") -> dict[str, jax.Array]:
-    """Under the names that records, checkpoints and randomized models use."""
-    return {path_name(path, separator): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    """Under the names that records, checkpoints and randomized models use, in the tree's order.
+
+    Where paths read alike, as "a/b" and "a" then "b" do, all but the last get a `~` or several.
+    """
+    leaves = [(path_name(path, separator), leaf) for path, leaf in jax.tree.leaves_with_path(tree)]
+    plain = {name for name, _ in leaves}
+    named: dict[str, jax.Array] = {}
+    for own, leaf in reversed(leaves):
+        name = own
+        while name in named or (name != own and name in plain):
+            name += "~"
+        named[name] = leaf
+    return dict(reversed(named.items()))
+
+
+def map_named(fn: Callable[[str, jax.Array], ArrayLike], tree: T) -> T:
+    """Maps `fn(name, leaf)` over a tree, with the names of `named_leaves`."""
+    return jax.tree.structure(tree).unflatten(fn(*item) for item in named_leaves(tree).items())
 
 
 def is_float(leaf: ArrayLike) -> bool:
@@ -39,4 +57,6 @@ def storable(leaf: jax.Array) -> jax.Array:
 def from_storable(value: ArrayLike, like: jax.Array) -> jax.Array:
     if is_key(like):
         return jax.random.wrap_key_data(jnp.asarray(value), impl=jax.random.key_impl(like))
+    if isinstance(value, np.ndarray) and value.dtype.type is np.void:
+        value = value.view(like.dtype)  # NumPy's files keep only the bytes of a bfloat16.
     return jnp.asarray(value, like.dtype)

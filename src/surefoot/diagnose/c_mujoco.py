@@ -6,6 +6,7 @@ import gzip
 import os
 import sys
 import tempfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from surefoot.core.errors import SurefootError, one_line
 from surefoot.diagnose.stages import Substep
 from surefoot.faults.detection import Bounds
 from surefoot.faults.recorder import INPUT_FIELDS
-from surefoot.faults.records import FaultRecord, read_record
+from surefoot.faults.records import MAX_BYTES, FaultRecord, read_record
 from surefoot.upstream import envs
 
 OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
@@ -73,9 +74,13 @@ def saved_model(record: FaultRecord) -> mujoco.MjModel:
     path = record.path.with_name(record.header.model)
     try:
         with tempfile.TemporaryDirectory() as folder, _without_warnings():
-            Path(folder, "model.mjb").write_bytes(gzip.decompress(path.read_bytes()))
+            with gzip.open(path) as file:
+                contents = file.read(MAX_BYTES + 1)
+            if len(contents) > MAX_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MAX_BYTES:,} bytes")
+            Path(folder, "model.mjb").write_bytes(contents)
             return mujoco.MjModel.from_binary_path(f"{folder}/model.mjb")
-    except (EOFError, OSError, ValueError) as error:
+    except (EOFError, OSError, ValueError, zlib.error) as error:
         raise SurefootError(
             f"Cannot load {path} ({one_line(error)}). It must lie beside its record, and needs "
             f"MuJoCo {record.header.versions['mujoco']}."

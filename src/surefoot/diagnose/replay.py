@@ -13,12 +13,13 @@ from mujoco import mjx
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.state import physics_of, with_info, with_physics
-from surefoot.core.trees import PyTree, T, from_storable, named_leaves, path_name, storable
+from surefoot.core.trees import PyTree, T, from_storable, map_named, named_leaves, storable
 from surefoot.diagnose import c_mujoco, provenance, stages, variants
 from surefoot.faults.detection import flag, watched
 from surefoot.faults.recorder import INPUT_FIELDS, replay_inputs
 from surefoot.faults.records import FaultRecord
 from surefoot.physics.randomization import with_parameters
+from surefoot.physics.worlds import filled_from, per_world
 from surefoot.upstream import envs, stepping
 from surefoot.upstream.traits import Traits, traits_of
 from surefoot.wrappers import (
@@ -89,7 +90,7 @@ class Replay:
                 whole = self._rollout(step, starts.episode, self._episode_actions())
                 jax.effects_barrier()
                 self.substeps.clear()
-                same = self._rollout(step, starts.recorded, [self.record.arrays["action"]])
+                same = self._rollout(step, starts.recorded, [self.record.action])
                 jax.effects_barrier()
         return Outcome(same, whole)
 
@@ -106,7 +107,7 @@ class Replay:
                     plain.reset(*args) if at_reset else plain.step(*args), traits_of(plain)
                 )
 
-            args = (key,) if at_reset else (state, self.record.arrays["action"])
+            args = (key,) if at_reset else (state, self.record.action)
             names: list[tuple[Fault, str]] = []
 
             def values(*args: PyTree) -> list[jax.Array]:
@@ -160,7 +161,8 @@ class Replay:
         first = guarded.reset(key)
         if self.record.header.fault & Fault.RESET:
             return Starts(first, first)
-        inputs = jax.tree.map_with_path(self._recorded, replay_inputs(first, traits_of(guarded)))
+        inputs = replay_inputs(first, traits_of(guarded))
+        inputs = filled_from(map_named(self._recorded, per_world(inputs)), inputs)
         physics = inputs["physics"]
         if isinstance(data := physics_of(first), mjx.Data):
             # Envs may read fields that the last step computed, and a record does not hold those.
@@ -170,8 +172,8 @@ class Replay:
         state = first.replace(obs=inputs["obs"], metrics=inputs["metrics"])
         return Starts(with_info(with_physics(state, physics), **inputs["info"]), first)
 
-    def _recorded(self, path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        value = self.record.arrays.get(name := path_name(path))
+    def _recorded(self, name: str, leaf: jax.Array) -> jax.Array:
+        value = self.record.arrays.get(name)
         if value is None:
             return leaf
         if value.shape != storable(leaf).shape:

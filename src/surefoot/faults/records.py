@@ -1,7 +1,9 @@
 """The stored form of a fault: one `.npz` file of plain arrays, with a JSON header."""
 
 import dataclasses
+import io
 import json
+import math
 import os
 import tempfile
 import zipfile
@@ -10,14 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.core.errors import SurefootError, one_line
+from surefoot.core.errors import SurefootError, one_line, require_choice, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
 from surefoot.core.storage import from_json, require_format
+from surefoot.faults.detection import Bounds
 from surefoot.physics.buffers import Demand
+from surefoot.physics.precision import POLICIES
 
 FORMAT_VERSION = 1
 PATTERN = "fault-*.npz"
+MAX_BYTES = 2**30  # Of a record, and of its model, unpacked.
+MAX_REPEATS = 100_000  # Of the physics in a step, and of steps in an action.
+_ADDED_TO_NUMPY = 2  # A value of `dtype.isbuiltin`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +60,24 @@ class FaultRecord:
     header: RecordHeader
     arrays: dict[str, np.ndarray]
 
+    @property
+    def action(self) -> np.ndarray:
+        return self.arrays.get("action", np.zeros(0, np.float32))  # Empty arrays are not stored.
+
+    @property
+    def action_repeat(self) -> int:
+        return self.header.settings.get("action_repeat", 1)
+
+    @property
+    def age(self) -> int:
+        """How many actions the episode had taken before this one."""
+        return int(self.arrays.get("steps", 0)) // self.action_repeat
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """The earlier steps that are kept, oldest first, less the rows from before the episode."""
+        return {k: x[max(len(x) - self.age, 0) :] for k, x in self.group("history").items()}
+
     def group(self, name: str) -> dict[str, np.ndarray]:
         prefix = f"{name}/"
         return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
@@ -61,10 +86,10 @@ class FaultRecord:
 def write_record(folder: Path, header: RecordHeader, arrays: dict[str, np.ndarray]) -> Path:
     """Writes under the next free number. The file appears whole or not at all."""
     text = json.dumps(dataclasses.asdict(header), default=str)
-    contents: dict[str, Any] = {"header": np.array(text), **arrays}
+    contents: dict[str, Any] = {name: _widened(np.asarray(x)) for name, x in arrays.items()}
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".partial-", delete=False) as file:
         try:
-            np.savez_compressed(file, **contents)
+            np.savez_compressed(file, header=np.array(text), **contents)
             file.close()
             number = len(list(folder.glob(PATTERN)))
             while (path := folder / f"fault-{number:04d}.npz").exists():
@@ -79,13 +104,78 @@ def write_record(folder: Path, header: RecordHeader, arrays: dict[str, np.ndarra
 def read_record(path: str | os.PathLike[str]) -> FaultRecord:
     path = Path(path)
     try:
-        with np.load(path, allow_pickle=False) as file:
-            arrays = dict(file)
-        header = json.loads(str(arrays.pop("header")))
-    except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:
-        raise SurefootError(
-            f"{path} is not a whole fault record ({one_line(error)}). Try another one."
-        ) from error
-    require_format(path, header, FORMAT_VERSION)
-    demand = header.get("demand") and from_json(Demand, header["demand"], path)
-    return FaultRecord(path, from_json(RecordHeader, header | {"demand": demand}, path), arrays)
+        arrays = _read_arrays(path)
+        stored = json.loads(str(arrays.pop("header")))
+    except Exception as error:  # Damage makes zipfile, zlib and NumPy raise a dozen types.
+        raise _damaged(path, one_line(error)) from error
+    require_format(path, stored, FORMAT_VERSION)
+    try:
+        demand = stored.get("demand") and from_json(Demand, stored["demand"], path)
+        record = FaultRecord(
+            path, from_json(RecordHeader, stored | {"demand": demand}, path), arrays
+        )
+        _require_sense(record)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, one_line(error)) from error
+    return record
+
+
+def _damaged(path: Path, how: str) -> SurefootError:
+    how = how.removeprefix("SurefootError: ").removeprefix(f"{path} is damaged: ").rstrip(".")
+    return SurefootError(f"{path} is not a whole fault record ({how}). Try another one.")
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    """NumPy's files cannot name JAX's narrow types, such as bfloat16. Float32 holds them all."""
+    return array.astype(np.float32) if array.dtype.isbuiltin == _ADDED_TO_NUMPY else array
+
+
+def _read_arrays(path: Path) -> dict[str, np.ndarray]:
+    """`np.load` allocates whatever shape a file declares, and can stop short of a checksum."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if (size := sum(member.file_size for member in members)) > MAX_BYTES:
+            raise SurefootError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")
+        # No checksum covers the list of members, where a wrong length swallows the next ones.
+        if any(member.comment or b"PK\x01\x02" in member.extra for member in members):
+            raise SurefootError("its list of arrays is damaged")
+        return {
+            member.filename.removesuffix(".npy"): _array(member.filename, archive.read(member))
+            for member in members
+        }
+
+
+def _array(name: str, contents: bytes) -> np.ndarray:
+    file = io.BytesIO(contents)
+    np.lib.format.read_magic(file)
+    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+    size = len(contents) - file.tell()
+    if not dtype.hasobject and (not size or math.prod(shape) * dtype.itemsize != size):
+        raise SurefootError(f"{name} declares the shape {shape}, and holds {size} bytes")
+    return np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
+
+
+def _require_sense(record: FaultRecord) -> None:
+    """Refuses what would crash a replay, or keep it running for ever."""
+    header, arrays = record.header, record.arrays
+    for name in ("fault", "overflow", "env_index"):
+        require_count(name, getattr(header, name), minimum=0)
+    require_count("num_envs", header.num_envs)
+    require_count("steps", arrays.get("steps", np.zeros(())).astype(int).item(), minimum=0)
+    for name, count in (("substeps", header.substeps), ("action_repeat", record.action_repeat)):
+        require_count(name, count, minimum=int(name == "action_repeat"))
+        if count > MAX_REPEATS:
+            raise SurefootError(f"{name} is {count:,}, and the limit is {MAX_REPEATS:,}")
+    Bounds(**header.settings.get("bounds", {}))
+    require_choice("precision", header.settings.get("precision", "float32"), POLICIES)
+    if header.model is not None and Path(header.model).name != header.model:
+        raise SurefootError(f"its model must be a file beside it; got {header.model!r}")
+    needs = {"env", "unknown_wrappers"} - header.recipe.keys()
+    needs |= {"jax", "mujoco"} - header.versions.keys()
+    if needs := needs | ({"info/start_key"} - arrays.keys()):
+        raise SurefootError(f"it lacks {', '.join(sorted(needs))}")
+    history = record.group("history")
+    for name, past in history.items():
+        now = arrays[name if name == "action" else f"physics/{name}"]
+        if past.shape != (*max(x.shape[:1] for x in history.values()), *now.shape):
+            raise SurefootError(f"history/{name} has the shape {past.shape}")
