@@ -63,6 +63,25 @@ class Planted:
         return state.replace(data=data, obs=data.qpos, reward=reward)
 
 
+class Rig:
+    """Any small model, with one physics step for each action."""
+
+    def __init__(self, xml, impl="jax"):
+        self.impl = impl
+        self.mj_model = mujoco.MjModel.from_xml_string(f"<mujoco>{xml}</mujoco>")
+        self.mjx_model = mjx.put_model(self.mj_model, impl=impl)
+        self.action_size = self.mj_model.nu
+
+    def reset(self, rng):
+        qvel = jax.random.uniform(rng, (self.mj_model.nv,), minval=0.1, maxval=0.5)
+        data = mjx.make_data(self.mj_model, impl=self.impl).replace(qvel=qvel)
+        return playground.State(data, data.qpos, jnp.zeros(()), jnp.zeros(()), {}, {})
+
+    def step(self, state, action):
+        data = playground.step(self.mjx_model, state.data, action, 1)
+        return state.replace(data=data, obs=data.qpos)
+
+
 def line_of(cause):
     with open(__file__) as source:
         return next(i for i, line in enumerate(source, 1) if line.endswith(f"  # {cause}\n"))

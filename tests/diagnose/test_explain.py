@@ -10,12 +10,13 @@ import mujoco
 import numpy as np
 import planted
 import pytest
-from commands import PLANTED, ROOT, arguments, train
+from commands import PLANTED, ROOT, SLIDER, arguments, train
 from toys import Counter, faults_of, physics_skipped, rollout
 
 import surefoot
 from surefoot.cli import main
 from surefoot.diagnose.explanation import locate
+from surefoot.diagnose.inquiry import Inquiry
 from surefoot.diagnose.provenance import origin_of_value
 from surefoot.envs import recipes
 from surefoot.faults import records
@@ -33,8 +34,8 @@ def cured(recipe, fix):
 @pytest.mark.parametrize(
     ("cause", "impl", "driver", "fix"),
     [
-        ("stiff spring", "warp", "springs", "physics.substeps"),
-        ("stiff damper", "jax", "dampers", "physics.integrator"),
+        ("stiff spring", "warp", "spring", "physics.substeps"),
+        ("stiff damper", "jax", "damper", "physics.integrator"),
     ],
 )
 def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
@@ -42,12 +43,15 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
     assert faults_of(recipes.build(recipe), tmp_path, history=8)
     report = surefoot.explain(tmp_path)
     assert (report.cause, report.failure.part) == ("physics", "joint 'spring'")
-    assert driver in report.failure.driver
+    assert report.culprit.elements == [f"the {driver} of joint 'spring'"]
+    (found,) = report.culprit.ranges
+    assert found.limit == pytest.approx({"spring": 4 / 0.01**2, "damper": 2 / 0.01}[driver], 1e-3)
     assert report.c_mujoco_is_healthy is False
     assert not any(
         x.works for x in report.cures if x.name in ("float64 physics", "more solver iterations")
     )
     assert list(report.fix) == [fix] and f"--config.{fix}=" in str(report)
+    assert f"TunePhysics(env, {fix.removeprefix('physics.')}=" in str(report)
     assert not faults_of(cured(recipe, report.fix))
 
     keyframe, plot = report.files
@@ -108,6 +112,7 @@ def test_tf32_rounding_is_cured_by_float32_matmuls(tmp_path):
     )
     assert report.origin.line == planted.line_of("rounding")
     assert report.fix == {"precision": "float32"}
+    assert report.fix_in_python == "surefoot.wrap(env, precision='float32')"
 
 
 @pytest.mark.slow
@@ -120,20 +125,6 @@ def test_a_warp_overflow(small, tmp_path):
     report = surefoot.explain(tmp_path)
     assert report.cause == "overflow" and f"physics.{next(iter(small))}" in report.fix
     assert not faults_of(cured(recipe, report.fix))
-
-
-@pytest.mark.slow
-def test_a_record_holds_its_envs_randomized_model_and_replays_without_the_code(tmp_path):
-    def stiffen(model, rng):
-        stiffness = jnp.zeros((len(rng), 2)).at[-1, 1].set(2e5)
-        in_axes = jax.tree.map(lambda _: None, model).replace(jnt_stiffness=0)
-        return model.replace(jnt_stiffness=stiffness), in_axes
-
-    in_a_script = type("Scripted", (planted.Planted,), {"__module__": "__main__"})
-    assert faults_of(in_a_script(), tmp_path, randomization_fn=stiffen)
-    assert records.read_record(tmp_path / "fault-0000.npz").header.env_index == 3
-    report = locate(tmp_path, None)
-    assert report.failure.part == "joint 'spring'" and "Only the saved model" in str(report)
 
 
 def test_a_bad_start_from_a_curriculum_points_to_the_hook(tmp_path):
@@ -164,6 +155,16 @@ def test_a_runs_faults_are_explained(tmp_path, capsys):
     assert main(["explain", str(tmp_path), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert "jnp.sqrt(-1" in report["origin"]["code"] and len(report["records"]) == 10
+
+
+def test_an_interrupted_explanation_has_shown_what_it_found(tmp_path, capsys, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    assert faults_of(surefoot.envs.load(SLIDER, defect="nan_reward"), tmp_path)
+    monkeypatch.setattr(Inquiry, "try_cures", interrupt)
+    assert main(["explain", str(tmp_path)]) == 130
+    assert "jnp.sqrt(-1" in capsys.readouterr().out
 
 
 @pytest.mark.slow

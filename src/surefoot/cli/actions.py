@@ -2,11 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from surefoot.core.errors import SurefootError
@@ -68,16 +69,19 @@ def explain(options: Namespace) -> None:
     from surefoot.train import runtime
 
     records = explanation.find_records(options.path)
+    say = _progress(options)
+    report = None
     with runtime.configured({}), _only_json_on_stdout(options):
-        gradient = dropped_gradients.explain(options.path, options.env)
-        report = explanation.explain(records[0], options.env) if records else None
-    parts = [str(x) for x in (report, gradient) if x] or [f"{options.path} holds no fault records."]
-    if len(records) > 1:
-        parts.append(
-            f"There are {len(records) - 1} more in {records[0].parent}; name one to see it."
-        )
+        if records:
+            report = explanation.explain(records[0], options.env, on_line=say)
+        if len(records) > 1:
+            say(f"\nThere are {len(records) - 1} more in {records[0].parent}; name one to see it.")
+        if gradient := dropped_gradients.explain(options.path, options.env):
+            say(f"\n{gradient}" if records else gradient)
+    if not (records or gradient):
+        say(f"{options.path} holds no fault records.")
     data = dataclasses.asdict(report) if report else {}
-    _show(options, data | {"records": records, "gradient": gradient}, "\n\n".join(parts))
+    _show_json(options, data | {"records": records, "gradient": gradient})
     if options.view and records:
         c_mujoco.view(records[0])
 
@@ -88,6 +92,7 @@ def check(options: Namespace) -> int:
 
     settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
+    say = _progress(options)
     with runtime.configured(settings), _only_json_on_stdout(options):
         report = preflight.check_config(
             settings,
@@ -95,8 +100,9 @@ def check(options: Namespace) -> int:
             steps=options.steps,
             gradient=not options.no_gradient,
             precisions=not options.no_precision,
+            on_finding=lambda finding: say(finding.row()),
         )
-    _show(options, report.to_dict(), str(report))
+    _show_json(options, report.to_dict())
     return 0 if report.ok else 1
 
 
@@ -127,7 +133,19 @@ def _only_json_on_stdout(options: Namespace) -> contextlib.AbstractContextManage
 
 
 def _show(options: Namespace, data: Mapping[str, object], text: str) -> None:
-    print(json.dumps(_plain(data), indent=2) if options.json else text)
+    _show_json(options, data)
+    if not options.json:
+        print(text)
+
+
+def _show_json(options: Namespace, data: Mapping[str, object]) -> None:
+    if options.json:
+        print(json.dumps(_plain(data), indent=2))
+
+
+def _progress(options: Namespace) -> Callable[[str], None]:
+    """Shows a line at once, even through a pipe, so that an interrupt loses nothing."""
+    return functools.partial(print, file=sys.stderr if options.json else sys.stdout, flush=True)
 
 
 def _plain(value: object) -> object:

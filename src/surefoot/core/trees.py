@@ -34,7 +34,9 @@ def named_leaves(tree: PyTree, separator: str = "/") -> dict[str, jax.Array]:
 
 def map_named(fn: Callable[[str, jax.Array], ArrayLike], tree: T) -> T:
     """Maps `fn(name, leaf)` over a tree, with the names of `named_leaves`."""
-    return jax.tree.structure(tree).unflatten(fn(*item) for item in named_leaves(tree).items())
+    return jax.tree.unflatten(
+        jax.tree.structure(tree), [fn(*x) for x in named_leaves(tree).items()]
+    )
 
 
 def is_float(leaf: ArrayLike) -> bool:

@@ -7,15 +7,19 @@ import os
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
+from mujoco import mjx
 from mujoco_playground import MjxEnv
 
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, one_line
+from surefoot.diagnose import onset
 from surefoot.diagnose.stages import Substep
 from surefoot.faults.detection import Bounds
 from surefoot.faults.recorder import INPUT_FIELDS
@@ -23,36 +27,66 @@ from surefoot.faults.records import MAX_BYTES, FaultRecord, read_record
 from surefoot.upstream import envs
 
 OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
+_MEDIUM = ("gravity", "density", "viscosity")
+_TUNABLE = (
+    *("actuator_gainprm", "actuator_biasprm", "actuator_dynprm", "actuator_gear"),
+    *("jnt_stiffness", "dof_damping", "dof_frictionloss", "dof_armature"),
+    *("tendon_stiffness", "tendon_damping", "body_mass", "body_inertia", "eq_solref"),
+)
 _SET_BY_THE_ENV = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat")
 _KEY_FIELDS = {"qpos": "qpos", "qvel": "qvel", "act": "act", "ctrl": "ctrl"}
 _KEY_FIELDS |= {"mpos": "mocap_pos", "mquat": "mocap_quat"}
 
 
 def with_recorded_parameters(model: mujoco.MjModel, record: FaultRecord) -> mujoco.MjModel:
+    return with_values(model, record.group("info/randomized"))
+
+
+def with_values(model: mujoco.MjModel, values: Mapping[str, np.ndarray]) -> mujoco.MjModel:
+    """A copy, with the fields of an `mjx.Model` that it shares, by names such as "opt.timestep"."""
     model = copy.copy(model)
-    for name, value in record.group("info/randomized").items():
+    for name, value in values.items():
         section, _, field = name.rpartition(".")
         owner = model.opt if section == "opt" else model
-        if np.size(getattr(owner, field, ())) == value.size:
-            setattr(owner, field, value.reshape(np.shape(getattr(owner, field))))
+        if np.size(old := getattr(owner, field, ())) == value.size:
+            setattr(owner, field, value.reshape(np.shape(old)) if np.ndim(old) else value.item())
+    # For a simple body, C MuJoCo takes the inertia from here, where MJX computes it.
+    derived = copy.copy(model)
+    with _without_warnings(), contextlib.suppress(mujoco.FatalError):  # A mass may be 0 or NaN.
+        mujoco.mj_setConst(derived, mujoco.MjData(derived))
+        model.dof_M0 = derived.dof_M0
     return model
 
 
-def is_healthy(model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds) -> bool:
-    """Runs the same substeps, from the same state and with the same controls."""
+def stepped_values(model: mjx.Model) -> dict[str, jax.Array]:
+    """What an env, its randomizer or `TunePhysics` may have changed since it was compiled."""
+    options = {f"opt.{x}": getattr(model.opt, x) for x in (*OPTIONS, *_MEDIUM)}
+    fields = options | {name: getattr(model, name) for name in _TUNABLE}
+    return {name: jnp.asarray(value + 0) for name, value in fields.items()}
+
+
+def is_healthy(
+    model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds, repeats: int = 1
+) -> bool:
+    """Runs the same substeps, from the same state and with the same controls.
+
+    `repeats` of them show whether a growth that is still within bounds goes on.
+    """
+    speeds = []
     model = copy.copy(model)
     data = mujoco.MjData(model)
     with _without_warnings():
-        for number, (options, before, _) in enumerate(substeps):
+        for number, (options, before, _) in enumerate(substeps * repeats):
             for name in OPTIONS:
-                setattr(model.opt, name, options[name].item())
+                setattr(model.opt, name, options[f"opt.{name}"].item())
             _set(data, before, _SET_BY_THE_ENV if number else INPUT_FIELDS)
             mujoco.mj_step(model, data)
             fields = ("qpos", "qvel", "qacc", "act", "sensordata")
             within = all((np.abs(getattr(data, x)) <= getattr(bounds, x)).all() for x in fields)
             if data.warning.number.any() or not within:  # MuJoCo warns, and then resets itself.
                 return False
-    return True
+            speeds.append(float(np.abs(data.qvel).max()))
+    return not onset.goes_on(speeds[len(substeps) - 1 :: len(substeps)])
 
 
 def view(path: Path) -> None:

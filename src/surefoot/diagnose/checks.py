@@ -3,6 +3,7 @@
 import dataclasses
 import tempfile
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,15 +17,16 @@ from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.diagnose import explanation, gradients, variants
-from surefoot.diagnose.findings import Report
-from surefoot.diagnose.precisions import compare
+from surefoot.diagnose.findings import Finding, Report
+from surefoot.diagnose.precisions import NoFloat64Error, compare, recommended
 from surefoot.envs import recipes
 from surefoot.physics import buffers
 from surefoot.upstream import envs, stepping, warp
-from surefoot.wrappers import Bounds, Fault, FaultRecorder, Precision, TerminateOnFault, wrap
+from surefoot.wrappers import Fault, FaultRecorder, Precision, TerminateOnFault, wrap
 
 _HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
 _TIGHT = 0.9
+_HISTORY = 20
 
 
 def check(
@@ -34,6 +36,7 @@ def check(
     steps: int = 100,
     gradient: bool = True,
     precisions: bool = True,
+    on_finding: Callable[[Finding], None] | None = None,
     **options: Any,
 ) -> Report:
     """Examines an env. In a test: `report = surefoot.check(env); assert report.ok, report`.
@@ -44,6 +47,7 @@ def check(
         steps: their length, under random actions and again under extreme ones.
         gradient: also try a gradient.
         precisions: also compare the precision policies.
+        on_finding: called with each finding as it is made.
         **options: as you give them to `wrap`, such as `bounds` or `randomization_fn`.
     """
     require_count("num_envs", num_envs)
@@ -51,6 +55,7 @@ def check(
     if isinstance(env, str):
         env = recipes.build({"env": env, "num_envs": num_envs})
     report = Report()
+    report.listen(on_finding)
     if not _check_contract(env, report, num_envs, options):
         return report
     _check_rollouts(env, report, num_envs, steps, options)
@@ -62,7 +67,7 @@ def check(
     if gradient:
         _check_gradient(twin, report)
     if precisions and isinstance(envs.model_of(twin), mjx.Model):
-        _compare_precisions(twin, report, num_envs, steps, options.get("bounds"))
+        _compare_precisions(twin, report, num_envs, steps, options)
     return report
 
 
@@ -129,13 +134,13 @@ def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options
     actions = {kind: values.astype(np.float32) for kind, values in actions.items()}
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
     single = TerminateOnFault(
-        Precision(env, options.get("precision", "float32")), options.get("bounds")
+        Precision(env, options.get("precision", "float32")), **_guard_options(options)
     )
     batched, alone = [], jax.jit(single.step)
 
     with tempfile.TemporaryDirectory() as folder:
         own = {
-            "record_faults": FaultRecorder(folder, limit=1),
+            "record_faults": FaultRecorder(folder, limit=1, history=_HISTORY),
             "on_incident": lambda _: None,
             "starts": "cached",  # It spares compiling the reset a second time.
         }
@@ -153,7 +158,7 @@ def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options
             _add_faults(report, f"{kind} actions, batched", np.array(masks), ended)
         jax.effects_barrier()
         if not report.ok and explanation.find_records(folder):
-            report.add("cause", "note", explanation.locate(folder, env).where)
+            report.add("cause", "note", explanation.locate(folder, env).summary)
 
     first = jax.jit(single.reset)(keys[0])
     for kind, sequence in actions.items():
@@ -166,6 +171,10 @@ def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options
         _add_faults(report, f"{kind} actions, unbatched", np.array(masks), ended)
     if batched:
         _add_headroom(env, report, batched, warp.capacity_of(data))
+
+
+def _guard_options(options: Settings) -> Settings:
+    return {name: options[name] for name in ("bounds", "runaways") if name in options}
 
 
 def _add_faults(report: Report, name: str, masks: np.ndarray, episodes: int) -> None:
@@ -219,17 +228,23 @@ def _check_gradient(env: Env, report: Report) -> None:
 
 
 def _compare_precisions(
-    env: Env, report: Report, num_envs: int, steps: int, bounds: Bounds | None
+    env: Env, report: Report, num_envs: int, steps: int, options: Settings
 ) -> None:
     try:
-        results = compare(env, num_envs, steps, bounds=bounds)
+        results = compare(env, num_envs, steps, **_guard_options(options))
+    except NoFloat64Error as error:
+        report.add("precision", "warning", str(error))
+        return
     except (TypeError, ValueError) as error:
-        report.add("precision", "warning", f"this env cannot run in float64: {one_line(error)}")
+        report.add("precision", "warning", f"the comparison failed: {_with_place(error, env)}")
         return
     for result in results:
         detail = f"{result.label}: drift {result.drift:.1e}, faults in {result.fault_rate:.0%}"
         report.add(f"precision={result.policy}", "ok" if result.holds else "note", detail)
-    choice = next((result.policy for result in results if result.holds), "float64")
-    report.add("recommended", "note", f"--config.precision={choice} is the cheapest that holds")
+    choice = recommended(results)
+    detail = f"--config.precision={choice} is the cheapest that holds"
+    if any(result.holds and result.is_emulated for result in results):
+        detail += " here. Only a check on a GPU with TF32 can vouch for that"
+    report.add("recommended", "note", detail)
     report.data["precisions"] = [dataclasses.asdict(result) for result in results]
     report.data["recommended_precision"] = choice

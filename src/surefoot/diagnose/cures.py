@@ -1,13 +1,13 @@
 """Tries each cure on a recorded fault."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from surefoot.core.env import Env
 from surefoot.core.errors import one_line
 from surefoot.core.nested import Settings
-from surefoot.diagnose import variants
-from surefoot.diagnose.replay import Outcome, Replay, Starts
+from surefoot.diagnose import onset, variants
+from surefoot.diagnose.replay import Outcome, Replay, Starts, Trace
 from surefoot.faults.records import FaultRecord
 from surefoot.physics import buffers
 from surefoot.upstream import envs
@@ -24,7 +24,8 @@ class Cure:
     Attributes:
         name: the change, in words.
         config: the config keys that make it.
-        same_step: whether the recorded step became healthy. None if the change was not tried.
+        same_step: whether the recorded step became healthy, or for a growth that was still within
+            bounds, whether it stopped. None if the change was not tried.
         whole_episode: whether the episode became healthy from its start. None if that replay has no
             fault to cure. It is the better test: the last healthy state is often already diverging.
         note: why it was not tried.
@@ -42,9 +43,23 @@ class Cure:
 
 
 class Trials:
-    """Tries changes against the outcome of the unchanged replay."""
+    """Tries changes against the outcome of the unchanged replay.
 
-    def __init__(self, env: Env, record: FaultRecord, starts: Starts, baseline: Outcome) -> None:
+    Args:
+        by_growth: the fault came before any bound of the physics, so a cure must stop the growth.
+        leaves_unstable: whether a gain is still out of range with these `TunePhysics` settings.
+    """
+
+    def __init__(
+        self,
+        env: Env,
+        record: FaultRecord,
+        starts: Starts,
+        baseline: Outcome,
+        by_growth: bool,
+        leaves_unstable: Callable[[Settings], bool],
+    ) -> None:
+        self._by_growth, self._leaves_unstable = by_growth, leaves_unstable
         self._env, self._record = env, record
         self._starts, self._baseline = starts, baseline
 
@@ -98,16 +113,43 @@ class Trials:
 
     def _try(self, name: str, config: Settings, env: Env | None = None, reuse: bool = True) -> Cure:
         env = env or self._env
-        physics = {k.removeprefix("physics."): v for k, v in config.items() if "physics." in k}
-        if "substeps" in physics:  # The env already splits its steps as the record says.
-            physics["substeps"] //= self._record.header.recipe.get("physics", {}).get("substeps", 1)
+        physics = _as_tune_physics(config, self._record)
         try:
             replay = Replay(env, self._record, config.get("precision"), **physics)
             outcome = replay.run(self._starts if reuse and env is self._env else None)
         except (NotImplementedError, TypeError, ValueError) as error:
             return Cure(name, config, note=f"this env cannot run so ({one_line(error)[:100]})")
-        whole = not outcome.whole_episode if self._baseline.whole_episode else None
-        return Cure(name, config, not outcome.same_step, whole)
+
+        def is_healthy(trace: Trace) -> bool:
+            # Limits and contacts can hold an unstable joint to a violent chatter, within bounds.
+            is_fast = len(trace.sizes) > 2 and max(trace.sizes) > onset.FAST
+            return not trace.fault and not (is_fast and self._leaves_unstable(physics))
+
+        whole = is_healthy(outcome.episode) if self._baseline.episode.fault else None
+        return Cure(
+            name, config, is_healthy(outcome.onward if self._by_growth else outcome.step), whole
+        )
+
+
+def in_python(fix: Settings, record: FaultRecord) -> str:
+    """The same change as a fix's config keys, to the env that `wrap` was given."""
+    physics = _as_tune_physics(fix, record)
+    arguments = ", ".join(f"{name}={value!r}" for name, value in physics.items())
+    parts = [f"env = surefoot.TunePhysics(env, {arguments})"] if physics else []
+    if "impl" in fix:
+        parts.append(f"build the env with impl={fix['impl']!r}")
+    if fix.get("precision") == "float64":
+        parts.append("call jax.config.update('jax_enable_x64', True) before building it")
+    if "precision" in fix:
+        parts.append(f"surefoot.wrap(env, precision={fix['precision']!r})")
+    return "; ".join(parts)
+
+
+def _as_tune_physics(config: Settings, record: FaultRecord) -> Settings:
+    physics = {k.removeprefix("physics."): v for k, v in config.items() if "physics." in k}
+    if "substeps" in physics:  # The env already splits its steps as the record says.
+        physics["substeps"] //= record.header.recipe.get("physics", {}).get("substeps", 1)
+    return physics
 
 
 def best(cures: list[Cure]) -> Cure | None:

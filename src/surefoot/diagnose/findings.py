@@ -1,15 +1,20 @@
 """The report of `surefoot check` and `surefoot doctor`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 Status = Literal["ok", "note", "warning", "defect"]
+_NAME_WIDTH = len("extreme actions, unbatched")  # For rows shown before the rest are known.
 
 
 class Finding(NamedTuple):
     name: str
     status: Status
     detail: str
+
+    def row(self, width: int = _NAME_WIDTH) -> str:
+        return f"{self.status:<9}{self.name:<{width}}  {self.detail}"
 
 
 @dataclasses.dataclass
@@ -24,6 +29,13 @@ class Report:
     findings: list[Finding] = dataclasses.field(default_factory=list)
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.listen(None)
+
+    def listen(self, listener: Callable[[Finding], None] | None) -> None:
+        """Has each later finding passed to `listener` as it is added."""
+        self._listener = listener
+
     @property
     def ok(self) -> bool:
         return all(finding.status != "defect" for finding in self.findings)
@@ -34,10 +46,12 @@ class Report:
 
     def add(self, name: str, status: Status, detail: str) -> None:
         self.findings.append(Finding(name, status, detail))
+        if self._listener:
+            self._listener(self.findings[-1])
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "findings": [x._asdict() for x in self.findings], **self.data}
 
     def __str__(self) -> str:
         width = max((len(finding.name) for finding in self.findings), default=0)
-        return "\n".join(f"{x.status:<9}{x.name:<{width + 2}}{x.detail}" for x in self.findings)
+        return "\n".join(x.row(width) for x in self.findings)

@@ -13,17 +13,15 @@ _LABELLED = 4
 
 def plot(record: FaultRecord, model: mujoco.MjModel | None) -> Path | None:
     """Returns None if the record has no history."""
-    history = record.group("history")
+    history = record.history
     if not history:
         return None
-    repeat = record.header.settings.get("action_repeat", 1)
-    count = min(int(record.arrays.get("steps", 0)) // repeat, len(history["action"]))
     figure = plotting.new_figure(8, 2.2 * len(history))
     panels = figure.subplots(len(history), squeeze=False, sharex=True)[:, 0]
     for axes, (name, past) in zip(panels, history.items(), strict=True):
         last = record.arrays[name if name == "action" else f"physics/{name}"]
-        values = np.vstack([past[len(past) - count :], last])
-        lines = axes.plot(np.arange(-count, 1), values, marker=".")
+        values = np.vstack([past, last])
+        lines = axes.plot(np.arange(-len(past), 1), values, marker=".")
         largest = np.argsort(-np.nan_to_num(np.abs(values[-1]), nan=np.inf))[:_LABELLED]
         plotting.legend(axes, [(lines[i], _label(model, name, i)) for i in largest])
         axes.set(ylabel=name, yscale="symlog" if (np.abs(values) > 100).any() else "linear")

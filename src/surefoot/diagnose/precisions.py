@@ -1,7 +1,10 @@
 """Compares the precision policies on one env, from the same starts and under the same actions."""
 
+import contextlib
 import dataclasses
+import functools
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.diagnose import variants
 from surefoot.physics.precision import POLICIES
+from surefoot.upstream.traits import traits_of
 from surefoot.wrappers import Batch, Bounds, Precision, TerminateOnFault
 
 DRIFT_STEPS = 10  # Over longer, chaos hides what the arithmetic did.
@@ -32,6 +37,7 @@ class PolicyResult:
         seconds: for each timed rollout. Empty where emulation makes a time meaningless.
         peak_bytes: XLA's plan for the rollout.
         holds: whether it drifts little, and faults no more than float64 does.
+        is_emulated: whether it is TF32 on a device that has none.
     """
 
     policy: str
@@ -42,24 +48,38 @@ class PolicyResult:
     seconds: list[float]
     peak_bytes: int
     holds: bool
+    is_emulated: bool = False
+
+
+class NoFloat64Error(SurefootError):
+    """The env could be traced in float32, and then not in float64."""
 
 
 def compare(
-    env: Env, num_envs: int = 16, steps: int = 50, rounds: int = 3, bounds: Bounds | None = None
+    env: Env,
+    num_envs: int = 16,
+    steps: int = 50,
+    rounds: int = 3,
+    bounds: Bounds | None = None,
+    runaways: bool = True,
 ) -> list[PolicyResult]:
     """Returns the cheapest policy first. The env must be on the JAX backend."""
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
     random = np.random.default_rng(0)
     actions = random.uniform(-1, 1, (steps, num_envs, env.action_size)).astype(np.float32)
     emulates = not variants.device_has_tf32()
-    start = jax.jit(Batch(TerminateOnFault(Precision(env), bounds)).reset)(keys)
+    start = jax.jit(Batch(TerminateOnFault(Precision(env), bounds, runaways=runaways)).reset)(keys)
 
     programs = {}
     for policy in POLICIES:
-        with variants.arithmetic(env, policy, emulates and policy == "default"):
-            batch = Batch(TerminateOnFault(Precision(env, policy), bounds))
-            first = variants.recast(start, jax.eval_shape(batch.reset, keys))
-            programs[policy] = (_rollout(batch).lower(first, actions).compile(), first)
+        with variants.arithmetic(env, policy, emulates and policy == "default"), _blaming(policy):
+            batch = Batch(TerminateOnFault(Precision(env, policy), bounds, runaways=runaways))
+            rollout, first = _rollout(batch), start
+            if policy == "float64":
+                trace = functools.partial(_traced, rollout, actions)
+                like = jax.eval_shape(batch.reset, keys)
+                first = variants.recast(start, variants.float64_like(like, traits_of(batch), trace))
+            programs[policy] = (rollout.lower(first, actions).compile(), first)
 
     results: dict[str, PyTree] = {}
     seconds: dict[str, list[float]] = {policy: [] for policy in POLICIES}
@@ -91,9 +111,29 @@ def compare(
             [] if emulates and policy == "default" else seconds[policy][1:],
             _peak_bytes(program),
             drift(policy, early) <= DRIFT_LIMIT and fault_rate(policy) <= fault_rate("float64"),
+            emulates and policy == "default",
         )
         for policy, (program, _) in programs.items()
     ]
+
+
+def recommended(results: list[PolicyResult]) -> str:
+    """The cheapest that holds. An emulation can rule TF32 out, but cannot vouch for it."""
+    return next((x.policy for x in results if x.holds and not x.is_emulated), "float64")
+
+
+@contextlib.contextmanager
+def _blaming(policy: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if policy != "float64":
+            raise
+        raise NoFloat64Error(f"this env cannot run in float64: {one_line(error)}") from error
+
+
+def _traced(rollout: jax.stages.Wrapped, actions: np.ndarray, state: State) -> object:
+    return rollout.trace(state, actions)
 
 
 def _rollout(batch: Batch) -> jax.stages.Wrapped:

@@ -110,7 +110,7 @@ class _Value(NamedTuple):
 class _Tracker:
     def __init__(self, bound: float) -> None:
         self._bound = bound
-        self.origins: list[Origin] = []
+        self.origins: list[Origin | None] = []
         self._written_as: dict[Hashable, str] = {}  # The first operation with each call stack.
 
     def run(
@@ -155,7 +155,8 @@ class _Tracker:
         for array, mask, origins in zip(arrays, masks, inherited, strict=True):
             if mask is not None:
                 # Arithmetic that turns a constant infinity into NaN is itself the cause.
-                own = (origins == 0) | ((origins < 0) & (not moves) & np.isnan(array))
+                computes = not moves and eqn.params.get("name") != _PHYSICS
+                own = (origins == 0) | ((origins < 0) & computes & np.isnan(array))
                 if (own & mask).any():
                     is_constant = moves and not np.isnan(array).any()
                     number = self._new_origin(eqn, within) * (-1 if is_constant else 1)
@@ -184,6 +185,9 @@ class _Tracker:
         return mask if mask.any() else None
 
     def _new_origin(self, eqn: JaxprEqn, within: JaxprEqn | None) -> int:
+        if eqn.params.get("name") == _PHYSICS:  # It was handed a value that no operation made.
+            self.origins.append(None)
+            return len(self.origins)
         operation = self._written_as.get(jaxprs.call_stack(eqn), eqn.primitive.name)
         if within is not None:
             function = within.params["name"].lstrip("_")

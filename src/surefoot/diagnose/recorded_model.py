@@ -18,7 +18,7 @@ class RecordedModel:
         self.mj_model = saved_model(record)
         self._impl = record.header.recipe["impl"]
         self._record = record
-        self.action_size = len(record.arrays["action"])
+        self.action_size = len(record.action)
         self.mjx_model = mjx.put_model(self.mj_model, impl=self._impl)
 
     def reset(self, rng: jax.Array) -> State:

@@ -1,27 +1,29 @@
 """Runs a recorded step again, as it was or under other settings."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from mujoco import mjx
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.state import physics_of, with_info, with_physics
 from surefoot.core.trees import PyTree, T, from_storable, map_named, named_leaves, storable
-from surefoot.diagnose import c_mujoco, provenance, stages, variants
-from surefoot.faults.detection import flag, watched
+from surefoot.diagnose import c_mujoco, forces, onset, stages, variants
+from surefoot.faults.growth import GROWTH, USUAL_SPEED
 from surefoot.faults.recorder import INPUT_FIELDS, replay_inputs
 from surefoot.faults.records import FaultRecord
 from surefoot.physics.randomization import with_parameters
 from surefoot.physics.worlds import filled_from, per_world
 from surefoot.upstream import envs, stepping
-from surefoot.upstream.traits import Traits, traits_of
+from surefoot.upstream.traits import traits_of
 from surefoot.wrappers import (
     Bounds,
     Fault,
@@ -33,13 +35,30 @@ from surefoot.wrappers import (
 
 _MAX_WORLDS = 64  # An overflow depends on the batch, so it is replayed in copies of the env.
 _MAX_LEAD_UP, _MARGIN = 200, 20  # Steps before the fault, and after it.
+_OF_THE_ENV = Fault.OBS | Fault.REWARD | Fault.METRICS | Fault.INFO | Fault.DONE
+
+
+class Scene(NamedTuple):
+    state: State
+    actions: Sequence[np.ndarray]
+
+
+class Trace(NamedTuple):
+    """A scene, run to its end or to its first fault."""
+
+    fault: int  # A mask of `Fault`, in which an overflow counts too.
+    sizes: list[float]  # Their `onset.size_of`, at the start and after each action.
+    state: State  # The last.
+    inputs: list[tuple[State, np.ndarray]]  # Of the env's last two steps.
 
 
 class Outcome(NamedTuple):
-    """Masks of `Fault`, in which an overflow counts too."""
+    step: Trace  # The recorded one.
+    episode: Trace  # From its start, with the known actions.
+    onward: Trace  # The recorded step and some more, with only the physics watched.
 
-    same_step: int
-    whole_episode: int  # From the episode's start, with the known actions.
+
+Follower = Callable[[Scene, forces.Masks], Trace]
 
 
 class Starts(NamedTuple):
@@ -52,6 +71,7 @@ class Replay:
 
     Attributes:
         substeps: the calls of `mjx.step` in the recorded step, after `run(capture=True)`.
+        worlds: how many copies of the env are stepped together, or 0 for one without a batch.
     """
 
     def __init__(
@@ -63,75 +83,83 @@ class Replay:
         self.substeps: list[stages.Substep] = []
         self._precision = precision or header.settings.get("precision", "float32")
         self._emulates = self._precision == "default" and emulates_tf32(record)
-        self._repeat = header.settings.get("action_repeat", 1)
-        self._worlds = 0
+        self._capturing = False
+        self.worlds = 0
         if header.demand and header.overflow and envs.uses_warp(env):
-            self._worlds = min(header.num_envs, _MAX_WORLDS)
+            self.worlds = min(header.num_envs, _MAX_WORLDS)
             physics = {"naconmax": header.demand.naconmax, "njmax": header.demand.njmax} | physics
-            share = physics["naconmax"] * self._worlds / header.num_envs
+            share = physics["naconmax"] * self.worlds / header.num_envs
             physics["naconmax"] = math.ceil(share)
         self._env = TunePhysics(env, **physics) if physics else env
-        self._before_fault: State | None = None
 
     def starts(self) -> Starts:
-        with self._settings() as (_, guarded):
-            return jax.jit(self._batched(lambda key: self._starts(guarded, key)))(self._key())
+        with self.settings() as (_, guarded):
+            return jax.jit(self._batched(lambda key: self._starts(guarded, key)))(self.key())
 
     def run(self, starts: Starts | None = None, capture: bool = False) -> Outcome:
         """`starts` from another replay of the same backend and buffers saves compiling a reset."""
         starts = starts or self.starts()
-        with self._settings() as (_, guarded):
+        with self.settings() as (_, guarded):
+            capturing = capture and not self.worlds
+            step = jax.jit(self._batched(guarded.step))
+            action = self.record.action
             if self._precision == "float64":
-                like = jax.eval_shape(self._batched(guarded.reset), self._key())
+                like = variants.float64_like(
+                    jax.eval_shape(self._batched(guarded.reset), self.key()),
+                    traits_of(guarded),
+                    lambda state: step.trace(state, self._tiled(action)),
+                )
                 starts = Starts(*(variants.recast(state, like) for state in starts))
-            capturing = capture and not self._worlds
             with stepping.around("step", self._capture) if capturing else contextlib.nullcontext():
-                step = jax.jit(self._batched(guarded.step))
-                whole = self._rollout(step, starts.episode, self._episode_actions())
+                episode = self._follow(step, Scene(starts.episode, self._episode_actions()))
+                later = Scene(self._unwatched(starts), [action] * (1 + _MARGIN))
+                onward = self._follow(step, later, ignored=_OF_THE_ENV)
                 jax.effects_barrier()
-                self.substeps.clear()
-                same = self._rollout(step, starts.recorded, [self.record.action])
+                self._capturing = True
+                same = self._follow(step, Scene(starts.recorded, [action]))
                 jax.effects_barrier()
-        return Outcome(same, whole)
+                self._capturing = False
+        return Outcome(same, episode, onward)
 
-    def origin_in_env(self) -> tuple[str, provenance.Origin | None]:
-        """After `run`: names the first bad entry of the state, and the code that made it."""
-        at_reset = self.record.header.fault & Fault.RESET
-        state, key = self._before_fault, self._key()
-        if self._worlds:
-            return "state", None
-        with self._settings() as (plain, _):
+    def scenes(self, starts: Starts) -> list[Scene]:
+        """Ways to run into the fault from before it grew, the truest first."""
+        record, history = self.record, self.record.history
+        last = Scene(self._unwatched(starts), [record.action])
+        episode = Scene(starts.episode, self._episode_actions())
+        known = [*history.get("action", ()), record.action]
+        data, speed = physics_of(last.state), onset.size_of(last.state)
 
-            def entries(*args: PyTree) -> list[tuple[Fault, str, jax.Array]]:
-                return _leaves(
-                    plain.reset(*args) if at_reset else plain.step(*args), traits_of(plain)
-                )
+        def moved(**fields: ArrayLike) -> State:
+            fields["qacc_warmstart"] = jnp.zeros_like(data.qacc_warmstart)
+            return with_physics(last.state, data.replace(**jax.tree.map(jnp.asarray, fields)))
 
-            args = (key,) if at_reset else (state, self.record.action)
-            names: list[tuple[Fault, str]] = []
-
-            def values(*args: PyTree) -> list[jax.Array]:
-                found = entries(*args)
-                names[:] = [entry[:2] for entry in found]
-                return [entry[2] for entry in found]
-
-            results = jax.jit(values)(*args)
-            bad = [i for i, x in enumerate(results) if flag(names[i][0], x, self.bounds)]
-            if not bad:
-                return "state", None
-            # Bad controls spoil everything after them, so they come first.
-            index = min(bad, key=lambda i: names[i][0] != Fault.CTRL)
-            source, name = names[index]
-            is_finite = bool(np.isfinite(results[index]).all())
-            with stepping.around("step", provenance.as_one_operation):
-                return name, provenance.origin_of_value(
-                    lambda *args: values(*args)[index],
-                    *args,
-                    bound=self.bounds.of(source) if is_finite else np.inf,
-                )
+        scenes = [last] if speed <= onset.CALM else []
+        if 1 < len(known) <= record.age:
+            first = {name: past[0] for name, past in history.items() if name != "action"}
+            scenes.append(Scene(moved(**first), known))
+        scenes.append(episode)
+        if speed > onset.CALM:
+            scenes += [Scene(moved(qvel=data.qvel / speed), last.actions), last]
+        return [*scenes, Scene(starts.recorded, last.actions)]
 
     @contextlib.contextmanager
-    def _settings(self) -> Iterator[tuple[Env, Env]]:
+    def without_forces(self) -> Iterator[Follower]:
+        """Yields a function that runs a scene without some forces, and watches its physics."""
+        with self.settings() as (_, guarded):
+
+            @jax.jit
+            def step(masks: forces.Masks, state: State, action: jax.Array) -> State:
+                with stepping.around("step", functools.partial(forces.step_without, masks)):
+                    return guarded.step(state, action)
+
+            def follow(scene: Scene, masks: forces.Masks) -> Trace:
+                masked = functools.partial(step, jax.device_put(masks))
+                return self._follow(masked, scene, ignored=_OF_THE_ENV)
+
+            yield follow
+
+    @contextlib.contextmanager
+    def settings(self) -> Iterator[tuple[Env, Env]]:
         """Yields the env without its guard, and with it."""
         env = self._env
         with contextlib.ExitStack() as stack:
@@ -146,16 +174,22 @@ class Replay:
                 stack.enter_context(envs.using_model(env, with_parameters(model, fitted)))
             stack.enter_context(variants.arithmetic(env, self._precision, self._emulates))
             plain = ReportOverflow(Precision(env, self._precision))  # type: ignore[arg-type]
-            yield plain, TerminateOnFault(plain, self.bounds, end_on_overflow=bool(self._worlds))
+            runaways = self.record.header.settings.get("runaways", True)
+            yield (
+                plain,
+                TerminateOnFault(
+                    plain, self.bounds, end_on_overflow=bool(self.worlds), runaways=runaways
+                ),
+            )
 
-    def _key(self) -> jax.Array:
+    def key(self) -> jax.Array:
         return self._tiled(self.record.arrays["info/start_key"])
 
     def _tiled(self, value: np.ndarray) -> jax.Array:
-        return jnp.asarray(np.stack([value] * self._worlds) if self._worlds else value)
+        return jnp.asarray(np.stack([value] * self.worlds) if self.worlds else value)
 
     def _batched(self, fn: Callable[..., T]) -> Callable[..., T]:
-        return jax.vmap(fn) if self._worlds else fn
+        return jax.vmap(fn) if self.worlds else fn
 
     def _starts(self, guarded: Env, key: jax.Array) -> Starts:
         first = guarded.reset(key)
@@ -169,7 +203,7 @@ class Replay:
             physics = mjx.forward(envs.model_of(self._env), data.replace(**physics)).replace(
                 **physics
             )
-        state = first.replace(obs=inputs["obs"], metrics=inputs["metrics"])
+        state = first.replace(obs=inputs["obs"], reward=inputs["reward"], metrics=inputs["metrics"])
         return Starts(with_info(with_physics(state, physics), **inputs["info"]), first)
 
     def _recorded(self, name: str, leaf: jax.Array) -> jax.Array:
@@ -183,28 +217,48 @@ class Replay:
             )
         return from_storable(value, leaf)
 
+    def _unwatched(self, starts: Starts) -> State:
+        """The recorded state, but its guard has seen no growth yet."""
+        info = starts.episode.info
+        fresh = {key.name: info[key.name] for key in (GROWTH, USUAL_SPEED) if key.name in info}
+        return with_info(starts.recorded, **fresh)
+
     def _episode_actions(self) -> list[np.ndarray]:
         """The history's actions where there is one, and otherwise the recorded action held."""
-        arrays = self.record.arrays
-        count = int(arrays.get("steps", 0)) // self._repeat
-        known = list(arrays.get("history/action", ()))[-count:] if count else []
-        earlier = [(known or [arrays["action"]])[0]] * (min(count, _MAX_LEAD_UP) - len(known))
-        return [*earlier, *known, *[arrays["action"]] * (1 + _MARGIN)]
+        record = self.record
+        known = [x.astype(record.action.dtype) for x in record.history.get("action", ())]
+        earlier = [[*known, record.action][0]] * (min(record.age, _MAX_LEAD_UP) - len(known))
+        return [*earlier, *known, *[record.action] * (1 + _MARGIN)]
 
-    def _rollout(
-        self, step: Callable[[State, jax.Array], State], state: State, actions: list[np.ndarray]
-    ) -> int:
-        for action in np.repeat(actions, self._repeat, axis=0):
-            self._before_fault, state = state, step(state, self._tiled(action))
-            if np.any(state.done):
+    def _follow(
+        self, step: Callable[[State, jax.Array], State], scene: Scene, ignored: int = 0
+    ) -> Trace:
+        state, fault = scene.state, 0
+        sizes = [onset.size_of(state)]
+        inputs: list[tuple[State, np.ndarray]] = []
+        has_physics = isinstance(physics_of(state), mjx.Data) and not self.worlds
+        for action in scene.actions:
+            for _ in range(self.record.action_repeat):
+                inputs = [*inputs[-1:], (state, action)]
+                state = step(state, self._tiled(action))
+                fault = int(np.bitwise_or.reduce(np.ravel(state.info["fault"]))) & ~int(ignored)
+                if is_over := bool(fault or (np.any(state.done) and not has_physics)):
+                    break
+                if np.any(state.done):  # A robot that falls sooner has not been cured by that.
+                    ignored = _OF_THE_ENV
+            sizes.append(onset.size_of(state))
+            if is_over:
                 break
-        return int(np.bitwise_or.reduce(np.ravel(state.info["fault"])))
+        if has_physics and not fault and onset.goes_on(sizes):
+            fault = int(Fault.RUNAWAY)
+        return Trace(fault, sizes, state, inputs)
 
     def _capture(self, step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
         def store(fields: PyTree) -> None:
-            self.substeps.append(stages.Substep(*jax.tree.map(np.asarray, fields)))
+            if self._capturing:
+                self.substeps.append(stages.Substep(*jax.tree.map(np.asarray, fields)))
 
-        options = {name: jnp.asarray(getattr(model.opt, name) + 0) for name in c_mujoco.OPTIONS}
+        options = c_mujoco.stepped_values(model)
         before = {name: getattr(data, name) for name in INPUT_FIELDS}
         data = step(model, data)
         jax.debug.callback(store, (options, before, stages.snapshot(data)), ordered=True)
@@ -214,11 +268,3 @@ class Replay:
 def emulates_tf32(record: FaultRecord) -> bool:
     """Whether the fault happened on TF32 hardware that this machine lacks."""
     return record.header.tf32 and not variants.device_has_tf32()
-
-
-def _leaves(state: State, traits: Traits) -> list[tuple[Fault, str, jax.Array]]:
-    return [
-        (source, name + jax.tree_util.keystr(path), leaf)
-        for source, name, value in watched(state, traits)
-        for path, leaf in jax.tree.leaves_with_path(value)
-    ]

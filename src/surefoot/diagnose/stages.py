@@ -1,5 +1,6 @@
 """Finds the physics stage, and the part of the model, in which a step first went bad."""
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple, SupportsInt
 
@@ -31,6 +32,7 @@ _STAGES = (
     ("qvel", "integration", "dof", "qvel"),
     ("qpos", "integration", "position", "qpos"),
 )
+_INPUT_ROWS = {"xfrc_applied": "body", "qfrc_applied": "dof"}
 _FORCES = {
     "qfrc_passive": "its springs and dampers",
     "qfrc_actuator": "its actuators",
@@ -42,7 +44,7 @@ _FORCES = {
 class Substep(NamedTuple):
     """One call of `mjx.step`."""
 
-    options: Fields
+    options: Fields  # The model's, and those of its parameters that `c_mujoco` reads.
     before: Fields
     after: Fields
 
@@ -53,7 +55,7 @@ class Failure(NamedTuple):
     field: str
     part: str
     value: float
-    driver: str | None  # What pushes that joint hardest.
+    driver: str | None  # The forces that cause it, or else what pushes that joint hardest.
 
 
 def snapshot(data: mjx.Data) -> dict[str, jax.Array]:
@@ -66,7 +68,7 @@ def snapshot(data: mjx.Data) -> dict[str, jax.Array]:
 def first_failure(model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds) -> Failure | None:
     """Returns None if the physics was healthy, or was handed a bad value to begin with."""
     for number, (_, before, after) in enumerate(substeps, 1):
-        if any(_is_bad(x, getattr(bounds, name, np.inf)).any() for name, x in before.items()):
+        if _bad_inputs(before, bounds):
             return None
         for field, stage, rows, limit in _STAGES:
             values = after[field]
@@ -81,6 +83,39 @@ def first_failure(model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds
                 part = _name(model, after, rows, row)
                 return Failure(number, stage, field, part, float(values[index]), driver)
     return None
+
+
+def fastest(model: mujoco.MjModel, substeps: list[Substep]) -> Failure:
+    """Where a growth that is still within bounds has got to."""
+    after = substeps[-1].after
+    dof = int(np.argmax(np.abs(after["qvel"])))
+    part, value = _name(model, after, "dof", dof), float(after["qvel"][dof])
+    return Failure(len(substeps), "integration", "qvel", part, value, _driver(model, after, dof))
+
+
+def bad_input(
+    model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds
+) -> tuple[str, str] | None:
+    """The first bad field that the env handed to the physics, and the part of the model, if any."""
+    for _, before, after in substeps:
+        for field, bad in _bad_inputs(before, bounds).items():
+            rows, row = _INPUT_ROWS.get(field), int(np.argwhere(np.atleast_1d(bad))[0, 0])
+            return field, _name(model, after, rows, row) if rows else ""
+    return None
+
+
+def named(model: mujoco.MjModel, kind: str, index: SupportsInt) -> str:
+    item = getattr(model, kind)(int(index))
+    label = "equality constraint" if kind == "eq" else kind
+    if item.name:
+        return f"{label} {item.name!r}"
+    body = {"joint": model.jnt_bodyid, "geom": model.geom_bodyid}.get(kind)
+    return f"{label} {index}" + ("" if body is None else f" of {named(model, 'body', body[index])}")
+
+
+def _bad_inputs(before: Fields, bounds: Bounds) -> Fields:
+    masks = {name: _is_bad(x, getattr(bounds, name, np.inf)) for name, x in before.items()}
+    return {name: mask for name, mask in masks.items() if mask.any()}
 
 
 def _is_bad(values: np.ndarray, bound: float) -> np.ndarray:
@@ -101,40 +136,34 @@ def _driver(model: mujoco.MjModel, after: Fields, dof: int) -> str | None:
 
 
 def _name(model: mujoco.MjModel, after: Fields, rows: str, row: int) -> str:
-    def named(kind: str, index: SupportsInt) -> str:
-        item = getattr(model, kind)(int(index))
-        label = "equality constraint" if kind == "eq" else kind
-        if item.name:
-            return f"{label} {item.name!r}"
-        body = {"joint": model.jnt_bodyid, "geom": model.geom_bodyid}.get(kind)
-        return f"{label} {index}" + ("" if body is None else f" of {named('body', body[index])}")
+    name = functools.partial(named, model)
 
     def owner(addresses: np.ndarray) -> int:
         return int(np.flatnonzero((addresses >= 0) & (addresses <= row))[-1])
 
     if rows == "dof":
-        return named("joint", model.dof_jntid[row])
+        return name("joint", model.dof_jntid[row])
     if rows == "position":
-        return named("joint", owner(model.jnt_qposadr))
+        return name("joint", owner(model.jnt_qposadr))
     if rows == "sensor":
-        return named("sensor", owner(model.sensor_adr))
+        return name("sensor", owner(model.sensor_adr))
     if rows == "activation":
-        return named("actuator", owner(model.actuator_actadr))
+        return name("actuator", owner(model.actuator_actadr))
     if rows == "contact":
         first, second = after["contact_geom"][row]
-        return f"the contact between {named('geom', first)} and {named('geom', second)}"
+        return f"the contact between {name('geom', first)} and {name('geom', second)}"
     if rows != "constraint":
-        return named(rows, row)
+        return name(rows, row)
     kind = mujoco.mjtConstraint(int(after["efc_type"][row])).name.removeprefix("mjCNSTR_")
     if kind.startswith("CONTACT"):
         starts = after["contact_row"][: int(after["contacts_in_use"])]
         return _name(model, after, "contact", int(np.argmax(np.where(starts <= row, starts, -1))))
     index = after["efc_id"][row] if "efc_id" in after else _owner_of_row(model, after, kind, row)
     if kind == "FRICTION_DOF":
-        return f"the friction loss of {named('joint', model.dof_jntid[index])}"
+        return f"the friction loss of {name('joint', model.dof_jntid[index])}"
     what = {"EQUALITY": "eq", "LIMIT_JOINT": "joint"}.get(kind, "tendon")
     prefix = {"LIMIT": "the limit of ", "FRICTION": "the friction loss of "}
-    return prefix.get(kind.partition("_")[0], "") + named(what, index)
+    return prefix.get(kind.partition("_")[0], "") + name(what, index)
 
 
 def _owner_of_row(model: mujoco.MjModel, after: Fields, kind: str, row: int) -> int:

@@ -1,18 +1,21 @@
 """The same env under another precision, for comparing the two from one state."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
+from mujoco import mjx
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
+from surefoot.core.state import physics_of, with_info, with_physics, without
 from surefoot.core.trees import cast_floats
 from surefoot.envs import recipes
 from surefoot.faults.recipes import recipe_of
-from surefoot.upstream import envs, xla
+from surefoot.upstream import envs, stepping, xla
 from surefoot.upstream.matmuls import emulated_tf32
+from surefoot.upstream.traits import Traits
 
 
 def device_has_tf32() -> bool:
@@ -41,9 +44,37 @@ def arithmetic(env: Env, policy: str, emulate_tf32: bool = False) -> Iterator[No
             stack.enter_context(jax.enable_x64(True))
             if (model := envs.model_of(env)) is not None:
                 stack.enter_context(envs.using_model(env, cast_floats(model, jnp.float64)))
+                for name in ("step", "forward"):
+                    stack.enter_context(stepping.around(name, _on_float64_data))
         elif emulate_tf32:
             stack.enter_context(emulated_tf32())
         yield
+
+
+def _on_float64_data(physics: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
+    """An env puts its own float32 arrays in its data, and MJX's loops refuse the mix."""
+    return physics(model, cast_floats(data, jnp.float64))
+
+
+def float64_like(start: State, traits: Traits, step: Callable[[State], object]) -> State:
+    """The types in which an env's `step` runs in float64, given those of its start there.
+
+    Its float32 `info` may meet float64 values in a loop or a branch, or float32 constants.
+    """
+
+    def widened(state: State, with_its_info: bool) -> State:
+        state = with_physics(state, cast_floats(physics_of(state), jnp.float64))
+        own = without(state.info, {key.name for key in traits.info_keys})
+        return with_info(state, **cast_floats(own, jnp.float64)) if with_its_info else state
+
+    widest, plain = (jax.eval_shape(lambda x, b=b: widened(x, b), start) for b in (True, False))
+    if jax.tree.leaves(widest) == jax.tree.leaves(plain):
+        return plain
+    try:
+        step(widest)
+    except TypeError:
+        return plain
+    return widest
 
 
 def recast(state: State, like: State) -> State:

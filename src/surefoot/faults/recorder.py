@@ -166,7 +166,8 @@ def replay_inputs(state: State, traits: Traits) -> dict[str, PyTree]:
         names = (*INPUT_FIELDS, "sensordata", *sorted(added - {"contact"}))
         physics = {name: getattr(physics, name) for name in names}
     info = without(state.info, (traits.outliving_reset - traits.identifying_start) | {HISTORY.name})
-    return {"physics": physics, "obs": state.obs, "metrics": state.metrics, "info": info}
+    signals = {name: getattr(state, name) for name in ("obs", "reward", "metrics")}
+    return {"physics": physics, "info": info, **signals}
 
 
 def _frame(state: State, action: jax.Array) -> dict[str, jax.Array]:

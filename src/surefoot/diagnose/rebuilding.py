@@ -1,0 +1,63 @@
+"""Makes a record's env again."""
+
+from surefoot.core import storage
+from surefoot.core.env import Env
+from surefoot.core.errors import SurefootError
+from surefoot.diagnose import c_mujoco
+from surefoot.diagnose.recorded_model import RecordedModel
+from surefoot.envs import recipes
+from surefoot.faults import records
+from surefoot.faults.recipes import recipe_of
+from surefoot.faults.recorder import model_file
+from surefoot.upstream import envs
+
+_HOW_TO_GIVE_IT = "Name it with --env, or call surefoot.explain(record, env=your_env)."
+
+
+def env_of(record: records.FaultRecord, given: Env | str | None, notes: list[str]) -> Env:
+    """Adds to `notes` whatever may differ from the env that made the record."""
+    if given is None or isinstance(given, str):
+        return _rebuilt(record, given, notes)
+    if "added_by_config" in recipe_of(given):
+        return given
+    # As `fit` was given it.
+    return recipes.with_additions(given, record.header.recipe.get("added_by_config", {}))
+
+
+def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:
+    recipe = record.header.recipe | ({"env": name} if name else {})
+    if wrappers := recipe["unknown_wrappers"]:
+        notes.append(
+            f"Your wrappers ({', '.join(wrappers)}) were left out. To include them, call "
+            "surefoot.explain(record, env=your_env)."
+        )
+    try:
+        env = recipes.build(recipe)
+        if not name and _has_another_model(env, record):
+            raise SurefootError("its model is not the one that was recorded")
+        if not name and recipe.get("is_guess"):
+            notes.append(
+                "The env was made again from its class alone. If its constructor was given "
+                f"arguments, that is another env. {_HOW_TO_GIVE_IT}"
+            )
+        return env
+    except SurefootError as error:
+        if name or not (record.header.model and "physics/qpos" in record.arrays):
+            raise SurefootError(f"Cannot rebuild the env ({error}). {_HOW_TO_GIVE_IT}") from error
+        notes.append(
+            f"Only the saved model was replayed, because the env could not be rebuilt ({error}). "
+            f"To replay its code too: {_HOW_TO_GIVE_IT}"
+        )
+        return recipes.with_additions(RecordedModel(record), {"physics": recipe.get("physics", {})})
+
+
+def _has_another_model(env: Env, record: records.FaultRecord) -> bool:
+    """Its XML may have been edited, or its constructor given arguments that no record holds."""
+    header, model = record.header, envs.mj_model_of(env)
+    if not header.model or header.versions["mujoco"] != storage.version_of("mujoco"):
+        return False
+    if model is not None and model_file(model)[0] == header.model:
+        return False
+    # Another processor can round a compiled model differently.
+    saved = c_mujoco.saved_model(record)
+    return model is None or not c_mujoco.are_alike(model, saved)
