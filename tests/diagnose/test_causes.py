@@ -13,6 +13,7 @@ from toys import Slider, faults_of, physics_skipped
 import surefoot
 from surefoot.diagnose import cures
 from surefoot.diagnose.explanation import locate
+from surefoot.diagnose.provenance import as_one_operation, origin_of_value
 from surefoot.diagnose.replay import Replay
 from surefoot.faults import records
 
@@ -108,32 +109,27 @@ def test_a_reward_that_meets_its_bound_first_is_only_a_symptom(tmp_path):
     assert report.growth.seen_in == "replay"
 
 
-class Pushed(Rig):
-    """From its third step on, it pushes one body before the physics, or after it for the next."""
-
-    def __init__(self, force, when):
-        super().__init__(SLIDERS)
-        self.force, self.when = force, when
-
-    def push(self, state):
-        force = jnp.where(state.data.time > 0.015, self.force, 0)  # The push.
-        applied = state.data.xfrc_applied.at[2, 2].set(force)
-        return state.replace(data=state.data.replace(xfrc_applied=applied))
-
-    def step(self, state, action):
-        if self.when == "before":
-            return super().step(self.push(state), action)
-        return self.push(super().step(state, action))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("force", "when"), [(jnp.nan, "after"), (jnp.inf, "before")])
-def test_a_bad_applied_force_is_named(force, when, tmp_path):
-    env = Pushed(force, when)
-    assert faults_of(env, tmp_path)
-    report = locate(tmp_path, env)
+def test_a_nan_that_an_earlier_step_left_in_an_applied_force_is_named(tmp_path):
+    class Pushed(Rig):
+        def step(self, state, action):
+            data = super().step(state, action).data
+            force = jnp.where(data.time > 0.015, jnp.nan, 0)
+            applied = data.xfrc_applied.at[2, 2].set(force)
+            return state.replace(data=data.replace(xfrc_applied=applied))
+
+    assert faults_of(Pushed(SLIDERS), tmp_path)
+    report = locate(tmp_path, Pushed(SLIDERS))
     assert report.cause == "env" and "xfrc_applied of body 'right' is bad" in report.where
-    assert report.origin.code.endswith("# The push.") and "provenance" not in str(report)
+    assert report.origin.code.startswith("force = jnp.where(")
+
+
+def test_the_physics_is_never_the_origin_of_what_it_was_handed():
+    def step(force):
+        return as_one_operation(lambda _, data: data - data, None, force)
+
+    assert origin_of_value(step, jnp.full(2, jnp.nan)) is None
+    assert "jnp.inf" in origin_of_value(lambda x: step(x.at[0].set(jnp.inf)), jnp.ones(2)).code
 
 
 @physics_skipped()

@@ -1,5 +1,7 @@
 """Each stable range against C MuJoCo: just inside it the motion dies, and just outside it grows."""
 
+import re
+
 import mujoco
 import numpy as np
 import pytest
@@ -64,6 +66,12 @@ def arm(parts, *values):
     return mujoco.MjModel.from_xml_string(xml)
 
 
+def at_limits(parts, found, factor):
+    """The ranges come in the order of the XML's placeholders."""
+    limits = iter(x.limit * factor for x in found)
+    return arm({k: re.sub("{[xy]}", lambda _: str(next(limits)), x) for k, x in parts.items()})
+
+
 def grows(model):
     data = mujoco.MjData(model)
     data.qvel, data.act = 1e-9, 1e-9
@@ -87,11 +95,10 @@ def test_a_range_ends_where_the_simulation_starts_to_grow(case):
     found = ranges_of(arm(parts, *values.values()), which)
     assert {x.parameter: x.value for x in found} == pytest.approx(values)
     assert all(x.together == (case == "both") for x in found)
-    limits = np.array(list({x.parameter: x.limit for x in found}.values()))
     margin = 1 / 1.03 if case == "filter" else 1.03
-    assert not grows(arm(parts, *limits / margin))
-    assert grows(arm(parts, *limits * margin))
-    assert not ranges_of(arm(parts, *limits / margin), which)
+    inside, outside = (at_limits(parts, found, x) for x in (1 / margin, margin))
+    assert not grows(inside) and grows(outside)
+    assert not ranges_of(inside, which)
 
 
 def test_a_range_worked_by_hand_uses_the_randomized_mass():
@@ -104,6 +111,14 @@ def test_a_range_worked_by_hand_uses_the_randomized_mass():
     (found,) = ranges_of(model, "actuators")
     assert found.limit == pytest.approx((4 * 0.5 - 2 * 0.01 * 10) / 0.01**2, rel=1e-4)
     assert str(found).endswith("kp is 50000, and is stable up to 17900 (effective inertia 0.5)")
+
+
+def test_a_heavy_joint_keeps_its_own_wider_range():
+    body = '<body><joint type="slide" stiffness="1e9"/><geom size=".1" mass="{}"/></body>'
+    bodies = body.format(1) + body.format(50)
+    model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{bodies}</worldbody></mujoco>")
+    found = stability.ranges(model, forces.by_kind(model)["springs and dampers"], [model.qpos0])
+    assert [x.limit for x in found] == pytest.approx([4 / 0.002**2, 200 / 0.002**2], rel=1e-4)
 
 
 def test_a_gain_of_the_wrong_sign_and_a_fellow_culprit():

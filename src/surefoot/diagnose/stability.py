@@ -5,8 +5,9 @@ Contacts and equalities only add inertia, so they are left out, and a range errs
 
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import mujoco
@@ -14,7 +15,7 @@ import numpy as np
 
 from surefoot.diagnose.forces import Element, name_of
 
-MAX_DOFS = 200  # Each range takes some hundred eigenvalue problems.
+MAX_DOFS = 100  # Each range takes some twenty eigenvalue problems.
 _NEUTRAL = 1 + 1e-6  # Free motion has an eigenvalue of 1, which is computed only so closely.
 _LEAST_FACTOR, _BISECTIONS = 1e-12, 20
 _EULER, _RK4 = int(mujoco.mjtIntegrator.mjINT_EULER), int(mujoco.mjtIntegrator.mjINT_RK4)
@@ -59,6 +60,12 @@ class _Gain(NamedTuple):
     rows: np.ndarray  # The length's derivatives by the degrees of freedom.
     is_damping: bool
     is_implicit: bool = False
+
+    def times(self, factor: float) -> "_Gain":
+        return self._replace(value=self.value * factor)
+
+
+_Judge = Callable[[list[_Gain]], bool]
 
 
 def ranges(
@@ -105,45 +112,54 @@ def _coupled_ranges(
             else:
                 own = sorted(own + its)
     found = []
-    for chosen, factor, together in _choices(model, inertia, gains, own):
-        for gain in (gains[i] for i in chosen):
-            mobility = gain.rows @ np.linalg.solve(inertia, gain.rows.T)
-            effective = 1 / max(float(np.linalg.eigvalsh(mobility)[-1]), mujoco.mjMINVAL)
-            limit = gain.value * factor if gain.value > 0 else 0.0
-            name = name_of(model, gain.element)
-            found.append(StableRange(name, gain.parameter, gain.value, limit, effective, together))
+    for gain, limit, together in _limits(model, inertia, gains, own):
+        mobility = gain.rows @ np.linalg.solve(inertia, gain.rows.T)
+        effective = 1 / max(float(np.linalg.eigvalsh(mobility)[-1]), mujoco.mjMINVAL)
+        name = name_of(model, gain.element)
+        found.append(StableRange(name, gain.parameter, gain.value, limit, effective, together))
     return found
 
 
-def _choices(
+def _limits(
     model: mujoco.MjModel, inertia: np.ndarray, gains: list[_Gain], own: list[int]
-) -> list[tuple[list[int], float, bool]]:
-    """The stiffnesses or the dampings among `own`, or failing that both, with their factor."""
-    if not own or _is_stable(model, inertia, gains):
+) -> list[tuple[_Gain, float, bool]]:
+    """For the stiffnesses or the dampings among `own`, or failing that for both together."""
+    is_stable = functools.partial(_is_stable, model, inertia)
+    if not own or is_stable(gains):
         return []
     apart = [[i for i in own if gains[i].is_damping == kind] for kind in (False, True)]
     for sets, together in ((apart, False), ([own], True)):
-        factors = [(x, _largest_factor(model, inertia, gains, x)) for x in sets if x]
-        if found := [(x, factor, together) for x, factor in factors if factor is not None]:
+        found = []
+        for indices in sets:
+            chosen = [gains[i] for i in indices]
+            rest = [gain for i, gain in enumerate(gains) if i not in indices]
+            if chosen and is_stable(rest):
+                pairs = zip(chosen, _lowered(is_stable, rest, chosen), strict=True)
+                found += [(a, max(b.value, 0.0), together) for a, b in pairs if a.value != b.value]
+        if found:
             return found
     return []
 
 
-def _largest_factor(
-    model: mujoco.MjModel, inertia: np.ndarray, gains: list[_Gain], chosen: list[int]
-) -> float | None:
-    def is_stable(factor: float) -> bool:
-        scaled = [
-            x._replace(value=x.value * factor) if i in chosen else x for i, x in enumerate(gains)
-        ]
-        return _is_stable(model, inertia, scaled)
+def _lowered(is_stable: _Judge, rest: list[_Gain], chosen: list[_Gain]) -> list[_Gain]:
+    """Each element to its own limit, and then all alike, for where they move the same mass."""
+    factors = {
+        element: _largest_factor(is_stable, rest, [x for x in chosen if x.element == element])
+        for element in {gain.element for gain in chosen}
+    }
+    alone = [gain.times(factors[gain.element]) for gain in chosen]
+    shared = _largest_factor(is_stable, rest, alone)
+    return [gain.times(shared) for gain in alone]
 
-    if not is_stable(0.0):
-        return None
+
+def _largest_factor(is_stable: _Judge, rest: list[_Gain], chosen: list[_Gain]) -> float:
+    if is_stable(rest + chosen):
+        return 1.0
     low, high = _LEAST_FACTOR, 1.0
     for _ in range(_BISECTIONS):
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if is_stable(middle) else (low, middle)
+        holds = is_stable(rest + [gain.times(middle) for gain in chosen])
+        low, high = (middle, high) if holds else (low, middle)
     return low
 
 
@@ -246,9 +262,8 @@ def _uncoupled_ranges(model: mujoco.MjModel, element: Element) -> Iterator[Stabl
                 ("stiffness", "damping"), model.eq_solref[index], strict=True
             )
         ]
-        for chosen, factor, together in _choices(model, scale, gains, [0, 1]):
-            for _, parameter, value, *_ in (gains[i] for i in chosen):
-                yield StableRange(name, parameter, value, value * factor, None, together)
+        for gain, limit, together in _limits(model, scale, gains, [0, 1]):
+            yield StableRange(name, gain.parameter, gain.value, limit, None, together)
 
 
 def _is_limited(model: mujoco.MjModel, element: Element) -> bool:
