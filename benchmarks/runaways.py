@@ -85,14 +85,16 @@ class Task:
         )
         own = {"network_factory": factory, "episode_length": self.train_length}
         return (
-            without(self.config, {"train_episode_length"}) | own | {"normalize_observations": True}
+            without(self.config, {"train_episode_length", "faults"})
+            | own
+            | {"normalize_observations": True}
         )
 
     def by_command(self, env: Any, seed: int, **settings: Any) -> tuple[float, dict[str, float]]:
         """The run is scored on the env that it trains on, blow-ups and all."""
         with tempfile.TemporaryDirectory() as folder:
             settings |= {"seed": seed, "randomization_fn": self.randomizer}
-            run = surefoot.fit(env, out=Path(folder) / "run", **self.config, **settings)
+            run = surefoot.fit(env, out=Path(folder) / "run", **self.config | settings)
             last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
         return last["eval/episode_reward"], last
 

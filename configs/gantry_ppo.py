@@ -20,6 +20,7 @@ def get_config() -> ConfigDict:
             "entropy_cost": 1e-2,
             "clipping_epsilon": 0.2,
             "max_grad_norm": 1.0,
+            "faults": {"history": 20},  # For `surefoot explain` to see where the growth began.
             "network_factory": {
                 "policy_hidden_layer_sizes": (32, 32),
                 "value_hidden_layer_sizes": (64, 64),

@@ -95,14 +95,31 @@ def judge(history: History, rows: Rows, values: jax.Array) -> tuple[History, Ver
         is_leap = (excursion.level > jnp.maximum(_FAR * limit, _ORDINARY)).any(axis=-1)
         is_suspect |= (excursion.length == 1) & is_leap
     fate = condemned.at[-1].set(condemned[-1] | is_suspect)
-    end = jax.lax.cummin(jnp.where(closes, jnp.arange(steps)[:, None], steps - 1), reverse=True)
+    leads_in = (length == 0) & _is_outgrown(rows, limit)
+    start = _next_row(~leads_in)
+    is_inside = (length > 0) | (jnp.take_along_axis(length, start, 0) == 1)
+    continues = jnp.concatenate([history.excursion.length[None] > 0, (is_inside & ~closes)[:-1]])
+    end = _next_row(closes)
     verdict = Verdict(
-        left_out=(length > 0) & jnp.take_along_axis(fate, end, 0),
-        opens=length == 1,
+        left_out=is_inside & jnp.take_along_axis(fate, end, 0),
+        opens=is_inside & ~continues,
         terminates=jnp.take_along_axis(rows.terminated, end, 0),
         ends_runaway=condemned,
     )
     return History(_ongoing(rows)[-1], peak, excursion), verdict
+
+
+def _next_row(holds: jax.Array) -> jax.Array:
+    """For each row, the first from it on in which something holds, or else the last."""
+    steps = len(holds)
+    return jax.lax.cummin(jnp.where(holds, jnp.arange(steps)[:, None], steps - 1), reverse=True)
+
+
+def _is_outgrown(rows: Rows, limit: jax.Array) -> jax.Array:
+    """Marks the first steps of growth, which are above the usual but not yet far."""
+    size = (rows.change / limit).max(axis=-1)
+    next_size = jnp.concatenate([size[1:], jnp.zeros_like(size[:1])])
+    return (size > 1 / _FAR) & (next_size > size) & ~(rows.terminated | rows.truncated)
 
 
 def _usual_sizes(history: History, rows: Rows, values: jax.Array) -> tuple[jax.Array, jax.Array]:

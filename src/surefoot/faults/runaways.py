@@ -221,10 +221,10 @@ def _donors(is_wild: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(donor < 0, healthy.max(), donor), healthy.max() >= 0
 
 
-def _with_parts(obs: T, parts: list[jax.Array]) -> T:
+def _with_parts(obs: Observation, parts: list[jax.Array]) -> Observation:
     """`obs` with these in the place of its normalized parts, at every step."""
     new = {id(old): part for old, part in zip(normalized_parts(obs), parts, strict=True)}
-    return jax.tree.map(lambda x: jnp.broadcast_to(new.get(id(x), x), x.shape), obs)
+    return jax.tree.map(lambda x: jnp.broadcast_to(new[id(x)], x.shape) if id(x) in new else x, obs)
 
 
 def _with_reported(transitions: Transition, **entries: object) -> Transition:

@@ -86,7 +86,7 @@ class InertialConstants:
         moves, slides = self._is_within[:, m.dof_bodyid, None], self._slides[:, None]
         linear = moves * jnp.where(slides, axis, jnp.cross(axis, centre[:, None] - anchor))
         principal = frame @ _matrices(model.body_iquat)
-        return linear, jnp.einsum("bdi,bik->bdk", moves * ~slides * axis, principal)
+        return jnp.asarray(linear), jnp.einsum("bdi,bik->bdk", moves * ~slides * axis, principal)
 
     def _poses(self, model: mjx.Model) -> tuple[jax.Array, jax.Array]:
         """Each round joins a body's pose to its ancestor's, and so doubles the depth covered."""

@@ -98,7 +98,8 @@ class Randomizer:
     @contextlib.contextmanager
     def reaching_physics(self) -> Iterator[None]:
         """Refuses an env that steps MJX in this block, but never with the drawn parameters."""
-        token = _stepped_models.set(models := [])
+        models: list[mjx.Model] = []
+        token = _stepped_models.set(models)
         try:
             with stepping.around("step", _note_model):
                 yield

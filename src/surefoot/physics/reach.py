@@ -74,7 +74,7 @@ def _obstacles_of_geoms(
     collides[m.pair_geom1] = collides[m.pair_geom2] = True
     for field in _MIXED_BY_PRIORITY:
         if field in varying and not any(
-            _sets_contacts(m, g) for g in np.flatnonzero(varying[field])
+            _sets_contacts(m, g) for g in np.flatnonzero(varying[field]).tolist()
         ):
             reason = (
                 "no contact takes it from those geoms. Vary it on the geom with the higher "
@@ -87,7 +87,7 @@ def _obstacles_of_geoms(
 
     is_static = (m.body_weldid == 0) & (m.body_mocapid[m.body_rootid] < 0)
     for geom in np.flatnonzero(collides & is_static[m.geom_bodyid]) if on_warp else ():
-        rows = {"geom_pos": [geom], "geom_quat": [geom]}
+        rows = {"geom_pos": [int(geom)], "geom_quat": [int(geom)]}
         rows |= dict.fromkeys(("body_pos", "body_quat"), _lineage(m, m.geom_bodyid[geom]))
         for field in (x for x in rows if x in varying and varying[x][rows[x]].any()):
             reason = (
