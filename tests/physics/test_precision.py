@@ -78,6 +78,17 @@ def test_float64_physics_has_a_float32_face(x64):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(signals)} == {"float32"}
 
 
+def test_float64_physics_takes_an_envs_float32_controls(x64):
+    class Narrowing(surefoot.Wrapper):
+        def step(self, state, action):
+            return super().step(state, action.astype(jnp.float32))
+
+    env = surefoot.Precision(Narrowing(surefoot.envs.load("Gantry", "jax")), "float64")
+    with physics_skipped():
+        state = jax.eval_shape(lambda key: env.step(env.reset(key), jnp.zeros(2)), keys(1)[0])
+    assert state.data.ctrl.dtype == jnp.float64
+
+
 @pytest.mark.parametrize(("impl", "reason"), [("warp", "float32 only"), ("jax", "jax_enable_x64")])
 def test_impossible_float64_is_refused(impl, reason):
     with pytest.raises(surefoot.SurefootError, match=reason):

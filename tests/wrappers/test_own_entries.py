@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import Counter, keys, rollout
+from toys import Changing, Counter, keys, rollout
 
 import surefoot
 from surefoot import Fault, SurefootError
@@ -45,6 +45,12 @@ def test_a_metric_of_the_envs_own_is_not_overwritten_but_an_unused_name_is_free(
         jax.eval_shape(surefoot.wrap(Having(metrics={"fault": 0.0})).reset, keys(2))
     _, states = rollout(surefoot.wrap(Having({"stagger_limit": 7}), 2), actions(0, 0, 0))
     assert column(states.info["stagger_limit"]) == [7, 7, 7]
+
+
+@pytest.mark.parametrize("env", [Having({"phase": "stance"}), Changing(phase="stance")])
+def test_text_in_info_is_refused(env):
+    with pytest.raises(SurefootError, match=r"state.info\['phase'\] is a str"):
+        rollout(surefoot.wrap(env), actions(0))
 
 
 @pytest.mark.parametrize("options", [{}, {"differentiable": True, "remat": True}])

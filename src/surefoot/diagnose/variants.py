@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
-from mujoco import mjx
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
@@ -13,7 +12,8 @@ from surefoot.core.state import physics_of, with_info, with_physics, without
 from surefoot.core.trees import cast_floats
 from surefoot.envs import recipes
 from surefoot.faults.recipes import recipe_of
-from surefoot.upstream import envs, stepping, xla
+from surefoot.physics.precision import float64_data
+from surefoot.upstream import envs, xla
 from surefoot.upstream.matmuls import emulated_tf32
 from surefoot.upstream.traits import Traits
 
@@ -44,16 +44,10 @@ def arithmetic(env: Env, policy: str, emulate_tf32: bool = False) -> Iterator[No
             stack.enter_context(jax.enable_x64(True))
             if (model := envs.model_of(env)) is not None:
                 stack.enter_context(envs.using_model(env, cast_floats(model, jnp.float64)))
-                for name in ("step", "forward"):
-                    stack.enter_context(stepping.around(name, _on_float64_data))
+                stack.enter_context(float64_data())
         elif emulate_tf32:
             stack.enter_context(emulated_tf32())
         yield
-
-
-def _on_float64_data(physics: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
-    """An env puts its own float32 arrays in its data, and MJX's loops refuse the mix."""
-    return physics(model, cast_floats(data, jnp.float64))
 
 
 def float64_like(start: State, traits: Traits, step: Callable[[State], object]) -> State:

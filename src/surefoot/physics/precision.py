@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from surefoot.core.errors import SurefootError, require_choice
-from surefoot.core.trees import PyTree
-from surefoot.upstream import jax_config
+from surefoot.core.trees import PyTree, cast_floats
+from surefoot.upstream import jax_config, stepping
 from surefoot.upstream.matmuls import unpinned_dots
 
 PrecisionPolicy = Literal["default", "float32", "float64"]
@@ -47,3 +47,14 @@ def matmul_precision(policy: str) -> Iterator[None]:
         return
     with jax.default_matmul_precision("highest"), unpinned_dots():
         yield
+
+
+@contextlib.contextmanager
+def float64_data() -> Iterator[None]:
+    """An env puts its own float32 arrays in its data, and MJX's loops refuse the mix."""
+    with stepping.around("step", _on_float64_data), stepping.around("forward", _on_float64_data):
+        yield
+
+
+def _on_float64_data(physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
+    return physics(m, cast_floats(d, jnp.float64))

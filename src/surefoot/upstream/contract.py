@@ -18,6 +18,8 @@ def fresh_containers(state: State) -> State:
 def regularized(state: State) -> State:
     """Gives a start the types that Brax needs: arrays, none weak, and float signals."""
 
+    _require_numbers(state)
+
     def as_float(leaf: jax.Array) -> jax.Array:
         if not is_float(leaf):
             return jnp.asarray(leaf, float)
@@ -31,6 +33,7 @@ def regularized(state: State) -> State:
 
 def conformed(new: State, old: State) -> State:
     """Gives the result of a step the structure and dtypes of its input, or says why it can't."""
+    _require_numbers(new)
     # An env that builds its dicts afresh drops the entries that wrappers have added.
     new = new.replace(info={**old.info, **new.info}, metrics={**old.metrics, **new.metrics})
     if _shapes(new.obs) != _shapes(old.obs):  # A wrapper further out may be reshaping it.
@@ -65,6 +68,17 @@ def require_same_obs(new: State, old: State) -> None:
             f"obs has the shape {_shapes(old.obs)} before the env's step and {_shapes(new.obs)} "
             "after it. Make reset and step agree, and put wrappers that change it further in."
         )
+
+
+def _require_numbers(state: State) -> None:
+    for path, leaf in jax.tree.leaves_with_path(state):
+        try:
+            jax.typeof(leaf)
+        except TypeError as error:
+            raise SurefootError(
+                f"state{jax.tree_util.keystr(path)} is a {type(leaf).__name__}, and JAX can only "
+                "carry numbers and arrays. Keep it on the env, or store a number in its place."
+            ) from error
 
 
 def _shapes(tree: Observation) -> Shapes:

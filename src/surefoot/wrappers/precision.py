@@ -1,5 +1,7 @@
 """Applies a precision policy to an env, and to nothing else."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -8,6 +10,7 @@ from surefoot.core.env import Env, State
 from surefoot.core.trees import cast_floats
 from surefoot.physics.precision import (
     PrecisionPolicy,
+    float64_data,
     matmul_precision,
     require_ready,
 )
@@ -31,15 +34,18 @@ class Precision(Wrapper, builtin=True):
         self._policy = policy
 
     def reset(self, rng: jax.Array) -> State:
-        with matmul_precision(self._policy):
+        with matmul_precision(self._policy), self._widening():
             return self._with_signals_as(jnp.float32, super().reset(rng))
 
     def step(self, state: State, action: jax.Array) -> State:
         if self._policy == "float64":
             action = cast_floats(action, jnp.float64)
-        with matmul_precision(self._policy):
+        with matmul_precision(self._policy), self._widening():
             state = super().step(self._with_signals_as(jnp.float64, state), action)
         return self._with_signals_as(jnp.float32, state)
+
+    def _widening(self) -> contextlib.AbstractContextManager[None]:
+        return float64_data() if self._policy == "float64" else contextlib.nullcontext()
 
     def _with_signals_as(self, dtype: DTypeLike, state: State) -> State:
         if self._policy != "float64":
