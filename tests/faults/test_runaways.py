@@ -42,8 +42,8 @@ def policy(obs, key):
     return action, {"seen": obs, "chosen": action}
 
 
-def started(script, on=True):
-    env = surefoot.wrap(Scripted(script), 25, keep=("row", "env"), runaways=on)
+def started(script, on=True, length=25):
+    env = surefoot.wrap(Scripted(script), length, keep=("row", "env"), runaways=on)
     state = env.reset(keys(ENVS))
     return env, state.replace(info=state.info | {"env": jnp.arange(ENVS, dtype=jnp.int32)})
 
@@ -155,6 +155,64 @@ def test_a_blow_up_that_the_env_ends_itself_is_left_out():
     assert counts_of(state) == {"left_out": 2, "runaways": 1}
 
 
+def test_an_explosion_that_coasts_on_is_left_out_until_its_episode_ends():
+    state, rows = collect(script_with([1e4, *np.linspace(3e5, 2e5, 12)], start=12))
+    assert np.abs(rows.observation).max() <= 1
+    assert counts_of(state) == {"left_out": 13, "runaways": 1}
+
+
+@jax.jit
+def filtered_drifts(drift):
+    """The observations that a learner sees over a long episode, when one env adds this to noise."""
+    noise = jax.random.uniform(keys(1)[0], (len(drift), ENVS), minval=-0.2, maxval=0.2)
+    script = jnp.zeros((*noise.shape, 3)).at[..., 0].set(noise.at[:, VICTIM].add(drift))
+    env, state = started(script, length=len(drift))
+
+    def unroll(state, key):
+        return acting.generate_unroll(env, state, policy, key, 20, extra_fields=FIELDS)
+
+    state, rows = jax.lax.scan(unroll, state, keys(len(drift) // 20))
+    return state, rows.observation
+
+
+@given(st.floats(1.05, 1.5), st.floats(2, 40), st.integers(0, 40))
+def test_an_oscillation_that_grows_is_left_out_at_every_phase(factor, period, start):
+    time = np.maximum(np.arange(300) - start, 0)
+    drift = factor**time * np.cos(2 * np.pi * time / period) * (time > 0)
+    drift[np.maximum.accumulate(np.abs(drift)) > 1e5] = 0
+    assert np.abs(drift).max() > 1e4
+    assert np.abs(filtered_drifts(drift)[1]).max() < 100
+
+
+def test_growth_of_two_percent_is_left_out_and_a_constant_acceleration_is_not():
+    time = np.arange(300.0)
+    state, seen = filtered_drifts(50 * (1.02**time - 1))
+    assert np.abs(seen).max() < 200 and counts_of(state)["runaways"] == 1
+    state, seen = filtered_drifts(0.03 * time**2)
+    assert np.abs(seen).max() > 2500 and counts_of(state)["runaways"] == 0
+    assert counts_of(state)["left_out"] <= 20  # It takes an unroll to tell it from the other.
+
+
+def test_a_crash_after_a_rare_force_keeps_its_penalty():
+    script = script_with([90, 500], start=12, ends=True)
+    script[13, VICTIM, 1] = -100
+    assert_same(collect(script)[1][:5], collect(script, on=False)[1][:5])
+
+
+@pytest.mark.parametrize("power", [2, 3, 4, 5])
+def test_a_speed_that_grows_as_a_power_of_time_is_no_fault(power):
+    """A rotor does so when its throttle is ramped, or its motor has a lag."""
+    time = np.maximum(np.arange(100.0) - 60, 0)
+    script = np.zeros((100, ENVS, 3), np.float32)
+    script[..., 0] = np.minimum(3000 * (time[:, None] / np.linspace(5, 40, ENVS)) ** power, 3000)
+    env, state = started(jnp.asarray(script), length=100)
+
+    def step(state, _):
+        return (state := env.step(state, jnp.zeros((ENVS, 1)))), state.info["fault"]
+
+    assert not jax.lax.scan(step, state, length=100)[1].any()
+
+
 HEALTHY = {
     "a rotor spins up": (np.linspace(120, 3000, 25), 0),
     "a rare force": ([500], 13),
@@ -187,6 +245,12 @@ def test_steady_growth_is_a_fault_long_before_any_bound():
     assert np.argwhere(faults_in(script)).tolist() == [[32, VICTIM]]
     assert faults_in(script)[32, VICTIM] == Fault.RUNAWAY
     assert collect(script, on=False)[1].observation.max() == 729
+
+
+def test_an_action_need_not_be_a_vector():
+    env = Counter()
+    env.action_size = {"arm": 2, "grip": 1}
+    assert jax.eval_shape(surefoot.wrap(env).reset, keys(2)).done.shape == (2,)
 
 
 def test_a_light_rotor_under_random_torque_is_never_flagged():

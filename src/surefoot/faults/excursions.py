@@ -9,13 +9,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 _FAR = 4  # Times the usual peak change.
 _CLIMB = 1.3  # Times the change at the last climb.
-_CALM_STEPS = 4  # That close an excursion.
-_LONGEST_GAP = 8  # In steps between climbs, on average: growth of 3% a step.
+_CALM_STEPS = 4  # That close an excursion; up to four times as many once it has climbed.
+_LONGEST_GAP = 32  # In steps between climbs: growth of 1% a step.
 _ORDINARY = 1.0  # A flag that flips, or a first reward, may be rare but is no blow-up.
-_WILD = 100.0
+_WILD = 1e3
+_EXPLOSIVE = 1e4  # What climbs past this, and wildly past its limit, has blown up for good.
 _SAMPLE = 64  # The envs that stand for the batch: sorting is most of the cost.
 
 
@@ -32,10 +34,12 @@ class Excursion(NamedTuple):
     """Each env's open excursion, or zeros."""
 
     level: jax.Array  # Each feature's change at its last climb, or when it first went far.
-    height: jax.Array  # The largest change that was a climb.
+    waited: jax.Array  # Each feature's steps since then.
+    longest_gap: jax.Array  # Each feature's, between its climbs.
+    credit: jax.Array  # Each feature's: 2 after a climb that kept pace, and 1 less after others.
+    has_exploded: jax.Array
     climbs: jax.Array
     length: jax.Array
-    since_climb: jax.Array
     since_far: jax.Array
 
 
@@ -55,11 +59,12 @@ class Verdict(NamedTuple):
 
 
 def blank(envs: int, features: int) -> History:
-    def per_feature() -> jax.Array:
-        return jnp.zeros((envs, features), jnp.float32)
+    def per_feature(dtype: DTypeLike = jnp.float32) -> jax.Array:
+        return jnp.zeros((envs, features), dtype)
 
-    counts = (jnp.zeros(envs, jnp.int32) for _ in range(4))
-    excursion = Excursion(per_feature(), jnp.zeros(envs, jnp.float32), *counts)
+    waited, gap, credit = (per_feature(jnp.int32) for _ in range(3))
+    counts = (jnp.zeros(envs, jnp.int32) for _ in range(3))
+    excursion = Excursion(per_feature(), waited, gap, credit, jnp.zeros(envs, bool), *counts)
     return History(per_feature(), per_feature(), excursion)
 
 
@@ -69,28 +74,30 @@ def judge(history: History, rows: Rows, values: jax.Array) -> tuple[History, Ver
     # A new command is a rare jump too, but stays among the values that other envs have.
     limit = jnp.maximum(jnp.maximum(_FAR * usual, spread) + 1e-6, history.peak)
     limit = limit.at[:, -1].max(_ORDINARY)
+    # A pole that begins to fall grows steadily too, but by less than other features always change.
+    slight = jnp.minimum(_ORDINARY, _FAR * usual[:-1].max(initial=0))
 
     def follow(
         carry: tuple[Excursion, jax.Array], row: Rows
     ) -> tuple[tuple[Excursion, jax.Array], tuple[jax.Array, ...]]:
         excursion, peak = carry
-        now = _advanced(excursion, row, far=row.change > limit)
+        now = _advanced(excursion, row, limit)
         is_open = now.length > 0
-        is_condemned = is_open & _is_condemned(now, row)
-        closes = row.terminated | row.truncated | (now.since_far >= _CALM_STEPS)
+        is_condemned = is_open & _is_condemned(now, row, slight)
+        closes = row.terminated | row.truncated | _has_calmed(now)
         healthy = jnp.where(is_open[:, None], jnp.where(closes[:, None], now.level, 0), row.change)
         # A runaway's first steps passed as healthy, and must not raise the limit for the next.
         peak = jnp.where(
             is_condemned[:, None], jnp.minimum(peak, usual), jnp.maximum(peak, healthy)
         )
-        after = jax.tree.map(lambda x: jnp.where(closes, 0, x.T).T, now)
+        after = jax.tree.map(lambda x: jnp.where(closes, jnp.zeros((), x.dtype), x.T).T, now)
         return (after, peak), (now.length, closes, is_condemned)
 
     (excursion, peak), (length, closes, condemned) = jax.lax.scan(
         follow, (history.excursion, history.peak), rows
     )
     steps = len(length)
-    is_suspect = _is_growing(excursion)
+    is_suspect = _growing(excursion, slight).any(axis=-1) | excursion.has_exploded
     if steps > 1:  # A learner that sees one step at a time would never see any rare jump.
         is_leap = (excursion.level > jnp.maximum(_FAR * limit, _ORDINARY)).any(axis=-1)
         is_suspect |= (excursion.length == 1) & is_leap
@@ -144,32 +151,49 @@ def _ongoing(rows: Rows) -> jax.Array:
     return jnp.where((rows.terminated | rows.truncated)[..., None], 0, rows.change)
 
 
-def _advanced(excursion: Excursion, row: Rows, far: jax.Array) -> Excursion:
+def _advanced(excursion: Excursion, row: Rows, limit: jax.Array) -> Excursion:
+    far = row.change > limit
     rises = far & (row.change > _CLIMB * excursion.level)
-    climbing = rises & (excursion.level > 0)
-    climbing = climbing.at[:, -1].set(
-        climbing[:, -1] & ~row.terminated
-    )  # A final bonus or penalty.
-    is_far, climbs = far.any(axis=-1), climbing.any(axis=-1)
+    is_reward = jnp.arange(far.shape[-1]) == far.shape[-1] - 1
+    is_final_bonus = is_reward & row.terminated[:, None]
+    climbs = rises & (excursion.level > 0) & ~is_final_bonus
+    explodes = climbs & (row.change > jnp.maximum(_EXPLOSIVE, _WILD * limit))
+    gap, longest = excursion.waited + 1, jnp.maximum(excursion.longest_gap, 2)
+    is_far = far.any(axis=-1)
     is_open = is_far | (excursion.length > 0)
     return Excursion(
         level=jnp.where(rises, row.change, excursion.level),
-        height=jnp.maximum(excursion.height, jnp.where(climbing, row.change, 0).max(axis=-1)),
-        climbs=excursion.climbs + climbs,
+        waited=jnp.where(rises | (excursion.level == 0), 0, gap),
+        longest_gap=jnp.where(climbs, jnp.maximum(longest, gap), excursion.longest_gap),
+        credit=jnp.where(climbs & (gap <= longest + longest // 8), 2, excursion.credit - climbs),
+        has_exploded=excursion.has_exploded | explodes.any(axis=-1),
+        climbs=excursion.climbs + climbs.any(axis=-1),
         length=excursion.length + is_open,
-        since_climb=jnp.where(climbs, 0, excursion.since_climb + is_open),
         since_far=jnp.where(is_far, 0, excursion.since_far + is_open),
     )
 
 
-def _is_growing(excursion: Excursion) -> jax.Array:
-    """Whether it has climbed often, and the next climb is not overdue."""
-    climbs, waited = excursion.climbs, excursion.since_climb
-    span = excursion.length - 1 - waited
-    return (climbs > 0) & (span <= _LONGEST_GAP * climbs) & (waited * climbs <= span)
+def _has_calmed(excursion: Excursion) -> jax.Array:
+    """An oscillation that grows is calm for a while at each turn."""
+    patience = _CALM_STEPS * jnp.minimum(1 + excursion.climbs, 4)
+    return (excursion.since_far >= patience) & ~excursion.has_exploded
 
 
-def _is_condemned(excursion: Excursion, row: Rows) -> jax.Array:
+def _growing(excursion: Excursion, slight: jax.Array) -> jax.Array:
+    """For each feature, whether it climbs at a steady pace, and its next climb is not overdue.
+
+    Under exponential growth the gaps between climbs repeat, even if it oscillates. Under a
+    constant force each gap is longer than the last.
+    """
+    longest = excursion.longest_gap
+    is_due = (excursion.waited < longest + longest // 4) & (longest <= _LONGEST_GAP)
+    is_fast = (longest <= 2) & (excursion.climbs >= excursion.length - 1)[:, None]
+    return (excursion.credit > 0) & is_due & (is_fast | (excursion.level > slight))
+
+
+def _is_condemned(excursion: Excursion, row: Rows, slight: jax.Array) -> jax.Array:
+    height = jnp.where(_growing(excursion, slight), excursion.level, 0).max(axis=-1)
     # A rare success also ends its episode with growing values, and would never be learned.
-    is_wild = excursion.height > jnp.where(excursion.climbs >= 4, _ORDINARY, _WILD)
-    return row.fault | (_is_growing(excursion) & (row.truncated | (row.terminated & is_wild)))
+    is_wild = height > jnp.where(excursion.climbs >= 4, _ORDINARY, _WILD)
+    at_time_limit = row.truncated & ((height > 0) | excursion.has_exploded)
+    return row.fault | at_time_limit | (row.terminated & (is_wild | excursion.has_exploded))

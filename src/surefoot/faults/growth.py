@@ -21,7 +21,7 @@ GROWTH = InfoKey("speed_growth", Lifetime.EPISODE)
 USUAL_SPEED = InfoKey("usual_peak_speed", Lifetime.ENV, identifies_start=True)
 
 _SLOWEST_PACE = math.log(1.2)
-_STEADY = 0.15  # By this share, one step's pace may differ from the last one's.
+_STEADY = 0.15  # By this share, a step's pace may differ from the fastest before it.
 _ENOUGH = math.log(4)
 _MARGIN = 10  # Random actions can multiply a speed by chance, but not far past the env's usual.
 _FORGETTING = 0.9
@@ -30,8 +30,8 @@ _FORGETTING = 0.9
 class Growth(NamedTuple):
     """How the speed has been growing. In `info`, it is one array."""
 
-    pace: jax.Array  # The logarithm of the last step's factor.
-    evidence: jax.Array  # The sum of the paces that repeated the one before.
+    pace: jax.Array  # The logarithm of the largest factor, among the steps that have kept up.
+    evidence: jax.Array  # The sum of the paces that kept up.
     steps: jax.Array  # How many in a row have raised the speed by a fifth or more.
 
 
@@ -51,7 +51,8 @@ def watch(before: State, after: State, limit: float) -> tuple[jax.Array, Info]:
     # An impact also speeds up faster and faster, for a step or two.
     credit = jnp.where(pace <= (1 + _STEADY) * last.pace, credit, jnp.minimum(credit, math.log(2)))
     growth = Growth(
-        pace=jnp.where(grows, pace, 0),
+        # Against the last step alone, growth as a power of time would keep up.
+        pace=jnp.where(keeps_up, jnp.maximum(pace, last.pace), jnp.where(grows, pace, 0)),
         evidence=jnp.where(keeps_up, last.evidence + credit, 0),
         steps=jnp.where(grows, last.steps + 1, 0),
     )

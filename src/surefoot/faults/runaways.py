@@ -194,11 +194,13 @@ def _filtered(
     is_terminal = left_out & verdict.opens & verdict.terminates & (earlier_reward >= 0)
     if _is_off_policy(memory, transitions):  # The step into it went by in an earlier call.
         is_terminal = left_out & verdict.terminates & (memory.entry_reward >= 0)
-        entry = (entry_obs, memory.entry_action[None].astype(action.dtype))
+        entry = (entry_obs, memory.entry_action[None].astype(jnp.result_type(action)))
         obs, action = _where(is_terminal, entry, (obs, action))
 
     reported = transitions.extras["state_extras"]
-    changed = {"truncation": jnp.where(left_out, ~is_terminal, reported["truncation"])}
+    changed: dict[str, Observation] = {
+        "truncation": jnp.where(left_out, ~is_terminal, reported["truncation"])
+    }
     changed["final_obs"] = _where(left_out, obs, reported["final_obs"])
     if TIME_OUT.name in reported:
         changed[TIME_OUT.name] = jnp.where(left_out, 0, reported[TIME_OUT.name])

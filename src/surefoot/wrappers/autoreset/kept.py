@@ -5,38 +5,47 @@ import jax.numpy as jnp
 
 from surefoot.core.env import Info, State
 from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.trees import PyTree, is_float, is_key
-from surefoot.faults.detection import Bounds
+from surefoot.core.state import with_info
+from surefoot.core.trees import is_float, is_key
+from surefoot.faults.detection import Bounds, Fault
 from surefoot.physics.worlds import filled_from, per_world, select
 
 FIRST_VALUES = InfoKey("first_kept_values", Lifetime.ENV)
+FAULTS_IN_A_ROW = InfoKey("faults_in_a_row", Lifetime.ENV)
+
+_STUCK = 8  # Faults in a row, which chance does not explain.
 
 
-def mended(before: State, after: State, first: Info) -> Info:
-    """The kept entries after a step. `first` holds them as the env's first reset made them.
+def first_entries(state: State, keys: tuple[str, ...]) -> Info:
+    kept = jax.lax.stop_gradient(per_world({key: state.info[key] for key in keys}))
+    return {
+        FIRST_VALUES.name: jax.tree.map(jnp.copy, kept),
+        FAULTS_IN_A_ROW.name: jnp.zeros(state.done.shape, jnp.int32),
+    }
+
+
+def mended(before: State, after: State, own: Info) -> tuple[State, jax.Array]:
+    """Mends the kept entries after a step, and counts the faults in a row that they may cause.
 
     A fault takes them back to before its step. But an infinity may have got in a step earlier,
     unnoticed, and would then end every episode, so that goes back to its first value. So does a
-    huge value, once it has met two faults in a row.
+    huge value once it has met two faults in a row, and any value of an env that is stuck.
     """
-    faulted, again = after.info["fault"] != 0, before.info["fault"] != 0
+    fault, first = after.info["fault"], own[FIRST_VALUES.name]
+    is_unexplained = (fault != 0) & (fault & int(Fault.ACTION | Fault.RESET) == 0)
+    in_a_row = jnp.where(is_unexplained, own[FAULTS_IN_A_ROW.name] + 1, 0)
 
     def safe(new: jax.Array, old: jax.Array, start: jax.Array) -> jax.Array:
         if _is_random_key(new):  # Taken back, it would draw the same fault again.
             return new
-        if not is_float(old):
-            return old
-        is_huge = select(again, jnp.abs(old) > Bounds.obs, jnp.zeros(old.shape, bool))
-        return jnp.where(~jnp.isfinite(old) | is_huge, start, old)
+        if is_float(old):
+            is_huge = select(in_a_row > 1, jnp.abs(old) > Bounds.obs, jnp.zeros(old.shape, bool))
+            old = jnp.where(~jnp.isfinite(old) | is_huge, start, old)
+        return select(in_a_row >= _STUCK, start, old)
 
     new, old = ({key: state.info[key] for key in first} for state in (after, before))
     restored = jax.tree.map(safe, per_world(new), per_world(old), first)
-    return select(faulted, filled_from(restored, new), new)
-
-
-def first_values(state: State, keys: tuple[str, ...]) -> PyTree:
-    kept = per_world({key: state.info[key] for key in keys})
-    return jax.tree.map(jnp.copy, jax.lax.stop_gradient(kept))
+    return with_info(after, **select(fault != 0, filled_from(restored, new), new)), in_a_row
 
 
 def _is_random_key(leaf: jax.Array) -> bool:

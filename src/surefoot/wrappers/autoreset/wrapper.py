@@ -3,6 +3,7 @@
 import functools
 import warnings
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Literal, get_args
 
 import jax
@@ -19,7 +20,7 @@ from surefoot.upstream import callers, envs, xla
 from surefoot.upstream.contract import regularized
 from surefoot.upstream.sharding import varying_like
 from surefoot.upstream.traits import traits_of
-from surefoot.wrappers.autoreset.kept import FIRST_VALUES, first_values, mended
+from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES, first_entries, mended
 from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue, Slots
 from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
@@ -62,7 +63,7 @@ class AutoReset(Wrapper, builtin=True):
         self._mended = tuple(x for x in self._keep if x not in self._traits.outliving_reset)
         self._mends = is_guarded and bool(self._mended)
         if self._mends:
-            self.declare_info(FIRST_VALUES)
+            self.declare_info(FIRST_VALUES, FAULTS_IN_A_ROW)
         self._batch = next((x for x in envs.layers(self.env) if isinstance(x, Batch)), None)
         self._fixed = self._batch.fixed_keys if self._batch else ()
         self._has_curriculum = starts == "fresh" and self._traits.curriculum is not None
@@ -100,10 +101,13 @@ class AutoReset(Wrapper, builtin=True):
         own = (pool, jnp.full(size, -1, jnp.int32))
         state = with_info(state, final_obs=jax.tree.map(jnp.copy, state.obs), **{_OWN: own})
         if self._filters:
-            memory = runaway_filter.blank(state, getattr(self, "action_size", 0))
+            actions = getattr(self, "action_size", None)  # Only SAC needs it, as a number.
+            memory = runaway_filter.blank(
+                state, int(actions) if isinstance(actions, Integral) else 0
+            )
             state = with_info(state, **{runaway_filter.MEMORY.name: memory})
         if self._mends:
-            state = with_info(state, **{FIRST_VALUES.name: first_values(state, self._mended)})
+            state = with_info(state, **first_entries(state, self._mended))
         return varying_like(state, rng)
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -116,7 +120,7 @@ class AutoReset(Wrapper, builtin=True):
         else:
             ended, report = super().step(state, action), None
         if self._mends:
-            ended = with_info(ended, **mended(state, ended, carried_over[FIRST_VALUES.name]))
+            ended, carried_over[FAULTS_IN_A_ROW.name] = mended(state, ended, carried_over)
 
         done = xla.computed_once(ended.done != 0)
         carried = self._fixed + (self._keep if self._has_curriculum else ())
