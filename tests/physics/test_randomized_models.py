@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mujoco import mjx
-from toys import Counter, keys, physics_skipped, rollout
+from toys import Counter, keys, rollout
 
 import surefoot
 from surefoot import SurefootError
@@ -204,13 +204,55 @@ def test_an_env_that_jits_its_own_step_is_randomized_all_the_same(make):
     assert env.step(start, jnp.zeros(1)).reward == 1
 
 
-def test_an_env_that_steps_a_stored_copy_of_its_model_is_refused():
+def test_a_jitted_helper_stays_jitted():
+    class Helped(Weighing):
+        def step(self, state, action):
+            return super().step(state, self.first_set(np.zeros(1), action[0]))
+
+    env = Helped()
+    env.first_set = jax.jit(lambda base, x: base.at[0].set(x))
+    wrapped = surefoot.wrap(env, 9, 1, MASSES, starts="cached")
+    assert rollout(wrapped, jnp.zeros((1, 2, 1)), view=lambda x: x.reward)[1].tolist() == [[2, 5]]
+
+
+def test_an_env_that_steps_a_stored_copy_of_its_model_is_refused(impl):
     class Hoarding(Dropping):
         def step(self, state, action):
-            return state.replace(data=mjx.step(self.stored[0], state.data))
+            return state.replace(data=self.physics(state.data))
 
-    env = Hoarding()
-    env.stored = [env.mjx_model]
+    env = Hoarding(impl=impl)
+    env.physics = functools.partial(mjx.step, env.mjx_model)
     wrapped = surefoot.Batch(env, MASSES)
-    with physics_skipped(), pytest.raises(SurefootError, match=r"body_mass, .* stored elsewhere"):
+    with pytest.raises(SurefootError, match=r"body_mass, .* stored elsewhere"):
         jax.eval_shape(lambda rng: wrapped.step(wrapped.reset(rng), jnp.zeros((2, 1))), keys(2))
+
+
+def test_a_field_of_braxs_older_backends_needs_mujocos_beside_it():
+    env = surefoot.envs.load("inverted_pendulum")
+    links = {"link__inertia__mass": [[1.0, 1], [2, 2]]}
+
+    def stepped(**rows):
+        wrapped = surefoot.Batch(env, setting(**rows))
+        return jax.eval_shape(lambda k: wrapped.step(wrapped.reset(k), jnp.zeros((2, 1))), keys(2))
+
+    assert "body_mass" in stepped(**links, body_mass=[[0.0, 1, 1], [0, 2, 2]]).info["randomized"]
+    with pytest.raises(SurefootError, match=r"link.inertia.mass, .* only MuJoCo's fields"):
+        stepped(**links)
+
+
+def test_a_friction_that_is_never_the_larger_one_is_refused():
+    def batch(*pairs):
+        draws = [[[sliding, 0.005, 1e-4] for sliding in pair] for pair in pairs]
+        return surefoot.Batch(Dropping(), setting(geom_friction=draws))
+
+    assert batch((0.4, 1), (1.2, 1)).is_randomized and batch((0.4, 0.4), (0.6, 0.6)).is_randomized
+    with pytest.raises(SurefootError, match=r"geom_friction, .* larger friction"):
+        batch((0.4, 1), (1.0, 1))
+
+
+def test_a_randomizer_may_turn_on_the_limit_that_it_varies():
+    def randomize(model):
+        limited = model.replace(actuator_forcelimited=np.ones(2, bool))
+        return varied(model, "actuator_forcerange", [0, 1])(limited)
+
+    assert surefoot.Batch(zoo(), randomize).is_randomized

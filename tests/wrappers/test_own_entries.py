@@ -69,6 +69,17 @@ def test_an_env_sees_its_own_steps_if_it_counts_them_and_else_the_clock(stride, 
     assert column(states.info["steps"]) == [1, 2, 3, 1]
 
 
+def test_passing_steps_on_through_jit_and_where_is_not_counting_them():
+    class Reading(Having):
+        def step(self, state, action):
+            new = super().step(state, action).replace(reward=state.info["steps"])
+            return jax.tree.map(lambda x, y: jnp.where(action[0] > 5, x, y), state, new)
+
+    env = Reading({"steps": 5.0})
+    env.step = jax.jit(env.step)
+    assert column(rollout(surefoot.wrap(env, 3), actions(0, 0, 0, 0))[1].reward) == [0, 1, 2, 0]
+
+
 @pytest.mark.parametrize("repeat", [1, 3])
 def test_an_episode_inside_wrap_keeps_its_own_time(repeat):
     env = surefoot.wrap(surefoot.Episode(Counter(), 6, 2), action_repeat=repeat)
@@ -112,6 +123,19 @@ def test_an_infinite_or_huge_value_does_not_live_on_in_a_kept_mean(sample, fault
     _, states = rollout(surefoot.wrap(Learning(), 9), actions(0, sample, 0, 0, 0, 0))
     assert np.count_nonzero(states.info["fault"]) == faults
     assert states.info["mean"][-1] == pytest.approx(1)
+
+
+def test_an_env_that_is_stuck_on_its_kept_state_starts_over_but_bad_actions_cost_it_nothing():
+    class Fragile(Having):
+        def step(self, state, action):
+            clip = state.info["clip"]
+            reward = jnp.where(clip == 5, jnp.nan, 0)
+            return state.replace(reward=reward, info={"clip": clip + action[0].astype(int)})
+
+    env = surefoot.wrap(Fragile({"clip": 0}), keep="clip")
+    _, states = rollout(env, actions(4, *[np.nan] * 9, 1, *[0] * 10))
+    assert column(states.info["clip"]) == [4] * 10 + [5] * 8 + [0] * 3
+    assert column(states.done[-3:]) == [1, 0, 0]
 
 
 def test_a_fault_takes_back_a_promotion_but_not_a_random_key():

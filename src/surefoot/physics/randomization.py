@@ -27,6 +27,19 @@ _MODEL_STREAM = 0x30DE1F1E  # Far from the small numbers that `jax.random.split`
 _SAMPLE = 64  # Draws that are looked at before any is used.
 _ROOM = 1.25  # For geoms larger than any in that sample.
 _ONLY_BRAXS = ("link.", "dof.", "actuator.gear", "actuator.gain", "actuator.bias", "actuator.force")
+_MUJOCOS_TWINS = {
+    "link.inertia.mass": "body_mass",
+    "link.inertia.i": "body_inertia",
+    "link.inertia.transform.pos": "body_ipos",
+    "dof.armature": "dof_armature",
+    "dof.damping": "dof_damping",
+    "dof.stiffness": "jnt_stiffness",
+    "actuator.gear": "actuator_gear",
+    "actuator.gain": "actuator_gainprm",
+    "actuator.bias_q": "actuator_biasprm",
+    "actuator.bias_qd": "actuator_biasprm",
+    "actuator.force_range": "actuator_forcerange",
+}
 _stepped_models: contextvars.ContextVar[list[mjx.Model]] = contextvars.ContextVar("stepped_models")
 
 
@@ -71,7 +84,8 @@ class Randomizer:
 
         self._derivations: list[Derivation] = []
         if isinstance(model, mjx.Model):
-            reach.require_reach(model, mj_model, _varying_rows(model, self._bound))
+            varying = _varying_rows(model, self._bound)
+            reach.require_reach(self.model, mj_model, varying, self._bound.get("geom_friction"))
             if drawn.geom_size is not model.geom_size:
                 self._derivations.append(geom_bounds)
                 self._make_room_on_terrain()
@@ -101,12 +115,14 @@ class Randomizer:
         models: list[mjx.Model] = []
         token = _stepped_models.set(models)
         try:
-            with stepping.around("step", _note_model):
+            with stepping.noting_models(_note_model):
                 yield
         finally:
             _stepped_models.reset(token)
         for name in self._bound if models else ():
             if name.startswith(_ONLY_BRAXS):
+                if _MUJOCOS_TWINS.get(name) in self._bound:  # One randomizer for all backends.
+                    continue
                 raise reach.refusal(name, "the mjx backend reads only MuJoCo's fields of `sys`.")
             if not any(_is_traced(named_leaves(x, ".").get(name)) for x in models):
                 raise reach.refusal(
@@ -131,9 +147,8 @@ class Randomizer:
             self.model = model_fields.with_reach_on_terrain(self.model, _ROOM * np.asarray(largest))
 
 
-def _note_model(step: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
-    _stepped_models.get([]).append(m)
-    return step(m, d)
+def _note_model(model: mjx.Model) -> None:
+    _stepped_models.get([]).append(model)
 
 
 def _is_traced(value: object) -> bool:

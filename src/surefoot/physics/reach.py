@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 import mujoco
 import numpy as np
+from jax.typing import ArrayLike
 from mujoco import mjx
 
 from surefoot.core.errors import SurefootError
@@ -46,9 +47,20 @@ def require_declared_axes(model: PyTree, drawn: PyTree, in_axes: PyTree, prefix:
             raise refusal(name, "the in_axes that it returns has None there. Make that 0.")
 
 
-def require_reach(model: mjx.Model, mj_model: mujoco.MjModel | None, varying: Varying) -> None:
+def require_reach(
+    model: mjx.Model, mj_model: mujoco.MjModel | None, varying: Varying, frictions: ArrayLike | None
+) -> None:
+    """`frictions` holds the draws of `geom_friction`, if there are any."""
     for field, reason in _obstacles(model, mj_model, varying):
         raise refusal(field, reason)
+    if mj_model is not None and "geom_friction" in varying:
+        geoms = np.flatnonzero(varying["geom_friction"]).tolist()
+        if not any(_sets_friction(mj_model, geom, np.asarray(frictions)) for geom in geoms):
+            raise refusal(
+                "geom_friction",
+                "a contact takes the larger friction of its two geoms, which is always the other "
+                "one's. Give the randomized geom a higher priority, or vary both.",
+            )
 
 
 def _obstacles(
@@ -74,7 +86,7 @@ def _obstacles_of_geoms(
     collides[m.pair_geom1] = collides[m.pair_geom2] = True
     for field in _MIXED_BY_PRIORITY:
         if field in varying and not any(
-            _sets_contacts(m, g) for g in np.flatnonzero(varying[field]).tolist()
+            _partners(m, g).any() or m.nflex for g in np.flatnonzero(varying[field]).tolist()
         ):
             reason = (
                 "no contact takes it from those geoms. Vary it on the geom with the higher "
@@ -97,8 +109,15 @@ def _obstacles_of_geoms(
             yield field, reason
 
 
-def _sets_contacts(m: mujoco.MjModel, geom: int) -> bool:
-    """Whether a contact with any other geom would take its parameters from this one."""
+def _sets_friction(m: mujoco.MjModel, geom: int, draws: np.ndarray) -> bool:
+    partners, own = _partners(m, geom), draws[:, geom, None]
+    is_varied = (own != m.geom_friction[geom].astype(own.dtype)).any(axis=0)
+    prevails = ((own > draws[:, partners].min(axis=0)) & is_varied).any()
+    return bool(prevails or (m.geom_priority[partners] < m.geom_priority[geom]).any() or m.nflex)
+
+
+def _partners(m: mujoco.MjModel, geom: int) -> np.ndarray:
+    """Marks the geoms whose contacts with this one could take their parameters from it."""
     may_touch = (m.geom_contype[geom] & m.geom_conaffinity) | (
         m.geom_conaffinity[geom] & m.geom_contype
     )
@@ -106,7 +125,7 @@ def _sets_contacts(m: mujoco.MjModel, geom: int) -> bool:
     partners = (may_touch != 0) & (weld != weld[geom]) & (m.geom_priority <= m.geom_priority[geom])
     partners[m.pair_geom2[m.pair_geom1 == geom]] = False
     partners[m.pair_geom1[m.pair_geom2 == geom]] = False
-    return bool(partners.any() or m.nflex)
+    return partners
 
 
 def _lineage(m: mujoco.MjModel, body: int) -> list[int]:

@@ -20,11 +20,11 @@ from surefoot.faults import growth, runaways
 from surefoot.runs import checkpoints
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import devices
-from surefoot.wrappers.autoreset.kept import FIRST_VALUES
+from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
-_ADDED = (growth.GROWTH, growth.USUAL_SPEED, runaways.MEMORY, FIRST_VALUES)
+_ADDED = (growth.GROWTH, growth.USUAL_SPEED, runaways.MEMORY, FIRST_VALUES, FAULTS_IN_A_ROW)
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
 

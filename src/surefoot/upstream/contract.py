@@ -1,7 +1,10 @@
 """Gives an env's states the steady structure and types that Brax's trainers demand."""
 
+from collections.abc import Iterable
+
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike, DTypeLike
 
 from surefoot.core.env import Env, Observation, Shapes, State
@@ -59,7 +62,23 @@ def writes_info(env: Env, state: State, action: jax.Array, key: str) -> bool:
         return env.step(state, action).info.get(key, old)
 
     program = jax.make_jaxpr(entry)(state.info[key], state, action).jaxpr
-    return any(new is not old for new, old in zip(program.outvars, program.invars, strict=False))
+    sources = _sources(program, range(len(program.invars)))
+    return sources != list(range(len(sources)))
+
+
+def _sources(program: Jaxpr, inputs: Iterable[int | None]) -> list[int | None]:
+    """For each output, the label of the input that it is a copy of, if any."""
+    source = dict(zip(map(id, program.invars), inputs, strict=True))
+    for eqn in program.eqns:
+        given, made = [source.get(id(x)) for x in eqn.invars], []
+        if eqn.primitive.name == "select_n" and len(set(given[1:])) == 1:
+            made = given[1:]
+        elif eqn.primitive.name in ("convert_element_type", "copy"):
+            made = given
+        elif eqn.primitive.name in ("jit", "remat2", "checkpoint"):
+            made = _sources(getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"]), given)
+        source |= zip(map(id, eqn.outvars), made, strict=False)
+    return [source.get(id(x)) for x in program.outvars]
 
 
 def require_same_obs(new: State, old: State) -> None:

@@ -1,9 +1,7 @@
 """What Playground's and Brax's envs keep private: their layers, their model and their config."""
 
-import collections
 import contextlib
 import inspect
-import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -147,22 +145,16 @@ def using_model(env: Env, model: PyTree) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer, name in _holders_of_model(env):
             stack.enter_context(replaced(layer, name, model))
-        for layer, name, plain in _jitted_methods(env):
-            stack.enter_context(replaced(layer, name, plain))
+        for method in _jitted_methods(env):  # Or it would keep the model of its first call.
+            method.clear_cache()
+            stack.callback(method.clear_cache)
         yield
 
 
-def _jitted_methods(env: Env) -> list[tuple[Env, str, object]]:
-    """Each with the function inside it. Jitted, it would keep the model of its first call."""
-    found = []
+def _jitted_methods(env: Env) -> Iterator[Any]:
     for layer in layers(env):
-        inherited = collections.ChainMap(*(dict(vars(cls)) for cls in type(layer).__mro__))
-        for name, value in inherited.new_child(attributes_of(layer)).items():
-            if isinstance(value, _JITTED):
-                plain = inspect.unwrap(value, stop=lambda f: not isinstance(f, _JITTED))
-                is_method = name not in attributes_of(layer)
-                found.append((layer, name, types.MethodType(plain, layer) if is_method else plain))
-    return found
+        for attributes in (attributes_of(layer), *map(vars, type(layer).__mro__)):
+            yield from (x for x in attributes.values() if isinstance(x, _JITTED))
 
 
 def set_model(env: Env, model: PyTree) -> None:

@@ -26,6 +26,23 @@ _hooks = {
 }
 
 
+def _noting_model(original: PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
+    _inside_step.setting(m)
+    return original(m, d)
+
+
+_inside_step = TracePatch(
+    ("mujoco.mjx._src.forward", "forward", _noting_model),
+    ("mujoco.mjx.warp.forward", "step", _noting_model),
+    needed_for="checking that randomization reaches the physics",
+)
+
+
+def noting_models(note: Callable[[mjx.Model], None]) -> AbstractContextManager[None]:
+    """In a block, shows `note` the model of each step, even of an `mjx.step` that was stored."""
+    return _inside_step(note)
+
+
 def around(name: str, hook: PhysicsFn) -> AbstractContextManager[None]:
     """In a block, sends calls of `mjx.step`, `forward` or `make_data` to `hook(original, ...)`."""
     outer = _hooks[name].setting
