@@ -32,7 +32,7 @@ from surefoot.train import runtime
 from surefoot.train.evaluator import Evaluator
 from surefoot.upstream import trainers, warp
 
-SEEDS, SHARE = range(3), 0.01
+SEEDS, COPIES, SHARE = range(3), range(5), 0.01
 CLEAN = {
     "CartpoleBalance": (256, 500),
     "Linkage": (128, 250),
@@ -195,16 +195,20 @@ def cost(rounds: int) -> None:
 
         return sample
 
-    off, on = (surefoot.wrap(task.clean, task.train_length, runaways=x) for x in (False, True))
-    times = harness.interleaved(
-        {"off": sampler(off), "again": sampler(off), "on": sampler(on)}, rounds
-    )
-    rows = [
-        [label, harness.spread(100 * (times[name] / times["off"] - 1))]
-        for name, label in (("again", "`runaways=False` again"), ("on", "`runaways=True`"))
-    ]
-    title = f"Time added to an update of {1e3 * np.median(times['off']):.0f} ms"
-    harness.print_table(title, ["Against `runaways=False`", "Percent"], rows)
+    rows = []
+    for label, env in (("Clean", task.clean), ("With blow-ups", task.faulty)):
+        off, on = (surefoot.wrap(env, task.train_length, runaways=x) for x in (False, True))
+        variants = {"off": off, "rule": surefoot.AutoReset(on.env, runaways=False), "on": on}
+        # Two copies of one program can differ by 2%, so each variant is the sum of several.
+        samplers = {f"{name} {i}": sampler(variants[name]) for i in COPIES for name in variants}
+        samples = harness.interleaved(samplers, rounds)
+        times = {name: sum(samples[f"{name} {i}"] for i in COPIES) for name in variants}
+        added = (harness.spread(100 * (times["on"] / times[x] - 1)) for x in ("rule", "off"))
+        rows.append([label, f"{1e3 * np.median(samples['off 0']):.0f}", *added])
+        del samplers
+        jax.clear_caches()
+    header = ["Env", "Update, ms", "The filter", "With the rule in the step"]
+    harness.print_table("Percent added to an update", header, rows)
 
 
 def main() -> None:
@@ -212,7 +216,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("learning").add_argument("task", choices=("cartpole", "gantry"))
     commands.add_parser("clean").add_argument("--steps", type=int, default=1000)
-    commands.add_parser("cost").add_argument("--rounds", type=int, default=200)
+    commands.add_parser("cost").add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
     runtime.use_compilation_cache()
     warp.hide_kernel_log()

@@ -5,11 +5,14 @@ excursion begins where a change is far above the usual. It is kept if it calms d
 growing, and condemned if it ends in a fault, or is still growing when the view of it ends.
 """
 
-from typing import NamedTuple
+import functools
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+
+T = TypeVar("T")
 
 _FAR = 4  # Times the usual peak change.
 _CLIMB = 1.3  # Times the change at the last climb.
@@ -58,6 +61,9 @@ class Verdict(NamedTuple):
     ends_runaway: jax.Array  # The last row of an episode that ran away.
 
 
+_Progress = tuple[Excursion, jax.Array]  # With the env's healthy peaks.
+
+
 def blank(envs: int, features: int) -> History:
     def per_feature(dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jnp.zeros((envs, features), dtype)
@@ -74,32 +80,32 @@ def judge(history: History, rows: Rows, values: jax.Array) -> tuple[History, Ver
     # A new command is a rare jump too, but stays among the values that other envs have.
     limit = jnp.maximum(jnp.maximum(_FAR * usual, spread) + 1e-6, history.peak)
     limit = limit.at[:, -1].max(_ORDINARY)
+    if len(rows.change) == 1:  # For one step, a branch would cost a GPU more than it saves.
+        return _examined(history, rows, limit, usual)
+    peak = rows.change.max(axis=0)
+
+    def all_calm(*_: object) -> tuple[History, Verdict]:
+        after = History(_ongoing(rows)[-1], jnp.maximum(history.peak, peak), history.excursion)
+        return after, Verdict(*(jnp.zeros_like(rows.fault) for _ in Verdict._fields))
+
+    is_calm = (peak <= limit).all() & (history.excursion.length == 0).all()
+    return jax.lax.cond(is_calm, all_calm, _examined, history, rows, limit, usual)
+
+
+def _examined(
+    history: History, rows: Rows, limit: jax.Array, usual: jax.Array
+) -> tuple[History, Verdict]:
     # A pole that begins to fall grows steadily too, but by less than other features always change.
     slight = jnp.minimum(_ORDINARY, _FAR * usual[:-1].max(initial=0))
-
-    def follow(
-        carry: tuple[Excursion, jax.Array], row: Rows
-    ) -> tuple[tuple[Excursion, jax.Array], tuple[jax.Array, ...]]:
-        excursion, peak = carry
-        now = _advanced(excursion, row, limit)
-        is_open = now.length > 0
-        is_condemned = is_open & _is_condemned(now, row, slight)
-        closes = row.terminated | row.truncated | _has_calmed(now)
-        healthy = jnp.where(is_open[:, None], jnp.where(closes[:, None], now.level, 0), row.change)
-        # A runaway's first steps passed as healthy, and must not raise the limit for the next.
-        peak = jnp.where(
-            is_condemned[:, None], jnp.minimum(peak, usual), jnp.maximum(peak, healthy)
-        )
-        after = jax.tree.map(lambda x: jnp.where(closes, jnp.zeros((), x.dtype), x.T).T, now)
-        return (after, peak), (now.length, closes, is_condemned)
-
     (excursion, peak), (length, closes, condemned) = jax.lax.scan(
-        follow, (history.excursion, history.peak), rows
+        functools.partial(_follow, limit.T, usual[:, None], slight),
+        _transposed((history.excursion, history.peak)),
+        rows._replace(change=rows.change.swapaxes(1, 2)),
     )
     steps = len(length)
-    is_suspect = _growing(excursion, slight).any(axis=-1) | excursion.has_exploded
+    is_suspect = _growing(excursion, slight).any(axis=0) | excursion.has_exploded
     if steps > 1:  # A learner that sees one step at a time would never see any rare jump.
-        is_leap = (excursion.level > jnp.maximum(_FAR * limit, _ORDINARY)).any(axis=-1)
+        is_leap = (excursion.level > jnp.maximum(_FAR * limit.T, _ORDINARY)).any(axis=0)
         is_suspect |= (excursion.length == 1) & is_leap
     fate = condemned.at[-1].set(condemned[-1] | is_suspect)
     leads_in = (length == 0) & _is_outgrown(rows, limit)
@@ -113,7 +119,30 @@ def judge(history: History, rows: Rows, values: jax.Array) -> tuple[History, Ver
         terminates=jnp.take_along_axis(rows.terminated, end, 0),
         ends_runaway=condemned,
     )
-    return History(_ongoing(rows)[-1], peak, excursion), verdict
+    return History(_ongoing(rows)[-1], *_transposed((peak, excursion))), verdict
+
+
+def _follow(
+    limit: jax.Array, usual: jax.Array, slight: jax.Array, progress: _Progress, row: Rows
+) -> tuple[_Progress, tuple[jax.Array, ...]]:
+    """Gives the row's place in its excursion, and whether it closes it, and condemns it.
+
+    Here, and in the functions that it calls, the envs come last, so that a CPU can vectorize.
+    """
+    excursion, peak = progress
+    now = _advanced(excursion, row, limit)
+    is_open = now.length > 0
+    is_condemned = is_open & _is_condemned(now, row, slight)
+    closes = row.terminated | row.truncated | _has_calmed(now)
+    healthy = jnp.where(is_open, jnp.where(closes, now.level, 0), row.change)
+    # A runaway's first steps passed as healthy, and must not raise the limit for the next.
+    peak = jnp.where(is_condemned, jnp.minimum(peak, usual), jnp.maximum(peak, healthy))
+    after = jax.tree.map(lambda x: jnp.where(closes, jnp.zeros_like(x), x), now)
+    return (after, peak), (now.length, closes, is_condemned)
+
+
+def _transposed(tree: T) -> T:
+    return jax.tree.map(jnp.transpose, tree)
 
 
 def _next_row(holds: jax.Array) -> jax.Array:
@@ -154,20 +183,20 @@ def _ongoing(rows: Rows) -> jax.Array:
 def _advanced(excursion: Excursion, row: Rows, limit: jax.Array) -> Excursion:
     far = row.change > limit
     rises = far & (row.change > _CLIMB * excursion.level)
-    is_reward = jnp.arange(far.shape[-1]) == far.shape[-1] - 1
-    is_final_bonus = is_reward & row.terminated[:, None]
+    is_reward = jnp.arange(len(far))[:, None] == len(far) - 1
+    is_final_bonus = is_reward & row.terminated
     climbs = rises & (excursion.level > 0) & ~is_final_bonus
     explodes = climbs & (row.change > jnp.maximum(_EXPLOSIVE, _WILD * limit))
     gap, longest = excursion.waited + 1, jnp.maximum(excursion.longest_gap, 2)
-    is_far = far.any(axis=-1)
+    is_far = far.any(axis=0)
     is_open = is_far | (excursion.length > 0)
     return Excursion(
         level=jnp.where(rises, row.change, excursion.level),
         waited=jnp.where(rises | (excursion.level == 0), 0, gap),
         longest_gap=jnp.where(climbs, jnp.maximum(longest, gap), excursion.longest_gap),
         credit=jnp.where(climbs & (gap <= longest + longest // 8), 2, excursion.credit - climbs),
-        has_exploded=excursion.has_exploded | explodes.any(axis=-1),
-        climbs=excursion.climbs + climbs.any(axis=-1),
+        has_exploded=excursion.has_exploded | explodes.any(axis=0),
+        climbs=excursion.climbs + climbs.any(axis=0),
         length=excursion.length + is_open,
         since_far=jnp.where(is_far, 0, excursion.since_far + is_open),
     )
@@ -187,13 +216,12 @@ def _growing(excursion: Excursion, slight: jax.Array) -> jax.Array:
     """
     longest = excursion.longest_gap
     is_due = (excursion.waited < longest + longest // 4) & (longest <= _LONGEST_GAP)
-    is_fast = (longest <= 2) & (excursion.climbs >= excursion.length - 1)[:, None]
+    is_fast = (longest <= 2) & (excursion.climbs >= excursion.length - 1)
     return (excursion.credit > 0) & is_due & (is_fast | (excursion.level > slight))
 
 
 def _is_condemned(excursion: Excursion, row: Rows, slight: jax.Array) -> jax.Array:
-    height = jnp.where(_growing(excursion, slight), excursion.level, 0).max(axis=-1)
     # A rare success also ends its episode with growing values, and would never be learned.
-    is_wild = height > jnp.where(excursion.climbs >= 4, _ORDINARY, _WILD)
-    at_time_limit = row.truncated & ((height > 0) | excursion.has_exploded)
-    return row.fault | at_time_limit | (row.terminated & (is_wild | excursion.has_exploded))
+    wild = jnp.where(row.truncated, 0, jnp.where(excursion.climbs >= 4, _ORDINARY, _WILD))
+    is_wild = (_growing(excursion, slight) & (excursion.level > wild)).any(axis=0)
+    return row.fault | ((row.truncated | row.terminated) & (is_wild | excursion.has_exploded))
