@@ -98,6 +98,7 @@ def test_explain_takes_the_object_that_fit_was_given(tmp_path, capsys):
 
 
 def test_ctrl_c_saves_the_run_and_then_interrupts_the_program(tmp_path, monkeypatch):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     pending = [signal.SIGINT]
     monkeypatch.setattr(
         Reporter, "note_epoch", lambda *_: pending and signal.raise_signal(pending.pop())
