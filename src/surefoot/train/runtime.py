@@ -151,7 +151,10 @@ def _initialize(cluster: Cluster) -> None:
             # A process that fails alone waits this long for the others, and then ends them.
             shutdown_timeout_seconds=30,
         )
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
+        # Under Open MPI 5, later releases of JAX ask for mpi4py to find the coordinator.
+        if isinstance(error, RuntimeError) and "mpi4py" not in str(error):
+            raise
         raise SurefootError(
             f"JAX cannot find this launcher's other processes ({one_line(error)}). Give them all "
             "--coordinator HOST:PORT, a free port on process 0's host, or set "
