@@ -4,6 +4,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from typing import get_args
 
 import jax
 import numpy as np
@@ -22,6 +23,7 @@ from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.upstream import trainers
+from surefoot.wrappers.autoreset import Refill
 
 _ADAPTIVE = ("learning_rate_schedule", "ADAPTIVE_KL")
 _RESET_STREAM = 0x2E5E7A11  # Far from the small numbers that `jax.random.split` folds in.
@@ -78,6 +80,11 @@ _ARGUMENTS = {
 _OWN_KEYS = {
     "num_timesteps": Key(2_000_000, "Env steps to train for.", COUNT),
     "stagger": keys.STAGGER,
+    "refill": Key(
+        "auto",
+        "Make starts and report faults in the step, or around each unroll, as on a GPU by default.",
+        get_args(Refill),
+    ),
     "num_resets_per_eval": Key(
         0,
         "Start all envs anew this often between evaluations, kept state and curricula included.",
@@ -185,7 +192,7 @@ class PPO(Algorithm):
         return budget
 
     def wrap_options(self, config: ConfigDict) -> Settings:
-        return {"stagger": config.stagger}
+        return {"stagger": config.stagger, "refill": config.refill}
 
     def make_networks(
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int

@@ -32,7 +32,7 @@ def named_leaves(tree: PyTree, separator: str = "/") -> dict[str, jax.Array]:
     return dict(reversed(named.items()))
 
 
-def map_named(fn: Callable[[str, jax.Array], ArrayLike], tree: T) -> T:
+def map_named(fn: Callable[[str, jax.Array], ArrayLike | None], tree: T) -> T:
     """Maps `fn(name, leaf)` over a tree, with the names of `named_leaves`."""
     return jax.tree.unflatten(
         jax.tree.structure(tree), [fn(*x) for x in named_leaves(tree).items()]

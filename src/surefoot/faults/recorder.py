@@ -59,13 +59,14 @@ class FaultRecorder:
 
     INFO_KEYS = (START_KEY.name, HISTORY.name)
     PER_STEP = 4
+    PER_UNROLL = 10
 
     def __init__(self, folder: str | os.PathLike[str], limit: int = 10, history: int = 0) -> None:
         require_count("limit", limit, minimum=0)
         require_count("history", history, minimum=0)
         self.folder = Path(folder).absolute()
         self._history = history
-        self._limit = self._room = limit
+        self.limit = self._room = limit
         self._has_overflow = False
 
     def begin(self, state: State, rng: jax.Array, env: Env) -> Info:
@@ -106,7 +107,7 @@ class FaultRecorder:
     ) -> None:
         with _SAVING:
             if self._room > 0:  # Brax wraps an env twice, so two recorders may share the folder.
-                self._room = self._limit - len(list(self.folder.glob(records.PATTERN)))
+                self._room = self.limit - len(list(self.folder.glob(records.PATTERN)))
             for row, index in enumerate(report["index"]):
                 fault, overflow = int(report["fault"][index]), int(report["overflow"][index])
                 if self._room <= 0 or not (fault or (overflow and not self._has_overflow)):
@@ -161,13 +162,21 @@ def replay_inputs(state: State, traits: Traits) -> dict[str, PyTree]:
     """The parts of a state that a record holds."""
     physics = physics_of(state)
     if isinstance(physics, mjx.Data):
-        # Brax's subclass adds the link poses and velocities that its envs read.
-        added = {f.name for f in physics.fields()} - {f.name for f in mjx.Data.fields()}
-        names = (*INPUT_FIELDS, "sensordata", *sorted(added - {"contact"}))
-        physics = {name: getattr(physics, name) for name in names}
+        physics = _recorded_part(physics)
     info = without(state.info, (traits.outliving_reset - traits.identifying_start) | {HISTORY.name})
     signals = {name: getattr(state, name) for name in ("obs", "reward", "metrics")}
     return {"physics": physics, "info": info, **signals}
+
+
+def recorded_fields(data: mjx.Data) -> frozenset[str]:
+    return frozenset(named_leaves(_recorded_part(data)))
+
+
+def _recorded_part(data: mjx.Data) -> dict[str, PyTree]:
+    # Brax's subclass adds the link poses and velocities that its envs read.
+    added = {f.name for f in data.fields()} - {f.name for f in mjx.Data.fields()}
+    names = (*INPUT_FIELDS, "sensordata", *sorted(added - {"contact"}))
+    return {name: getattr(data, name) for name in names}
 
 
 def _frame(state: State, action: jax.Array) -> dict[str, jax.Array]:

@@ -58,11 +58,6 @@ def blank(state: State, action_size: int) -> Memory:
     )
 
 
-def filter_braxs_collection() -> None:
-    """From now on, Brax's trainers get their transitions through the filter."""
-    acting.install(acting.Filter(_applies_to, FIELDS, leave_out_runaways))
-
-
 def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Transition]:
     """Filters an unroll that you collected yourself. Brax's `acting` functions need no such call.
 
@@ -130,6 +125,9 @@ def _applies_to(state: State) -> bool:
             stacklevel=1,
         )
     return shapes[0] == shapes[1]
+
+
+FILTER = acting.Filter(_applies_to, FIELDS, leave_out_runaways)
 
 
 def _features(obs: Observation, reward: jax.Array) -> jax.Array:

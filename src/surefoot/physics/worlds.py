@@ -69,6 +69,13 @@ def filled_from(stripped: T, whole: T) -> T:
     return jax.tree.map(fill, whole, stripped, is_leaf=warp.is_warp_data)
 
 
+def restricted(tree: T, like: PyTree) -> T:
+    """Leaves out of a `per_world` tree the leaves that `like` lacks."""
+    return jax.tree.map(
+        lambda other, own: None if other is None else own, like, tree, is_leaf=lambda x: x is None
+    )
+
+
 def rows(tree: T, index: jax.Array) -> T:
     """Gathers worlds from a `per_world` tree."""
     return jax.tree.map(lambda x: x.at[index].get(mode="clip", wrap_negative_indices=False), tree)

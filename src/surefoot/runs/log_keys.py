@@ -10,6 +10,7 @@ SPEED, WALLTIME, COMPILE_TIME = "training/sps", "training/walltime", "training/c
 
 FAULTS, OVERFLOWS, DROPPED = "training/faults", "training/overflows", "training/dropped_gradients"
 RUNAWAYS, LEFT_OUT = "training/runaways", "training/left_out"
+REUSED_STARTS = "training/reused_starts"
 FAULT_SOURCES = {f"{FAULTS}/{Fault.names(source)[0]}": source for source in Fault}
 # Running totals over the whole run.
-COUNTERS = (FAULTS, OVERFLOWS, DROPPED, RUNAWAYS, LEFT_OUT, *FAULT_SOURCES)
+COUNTERS = (FAULTS, OVERFLOWS, DROPPED, RUNAWAYS, LEFT_OUT, REUSED_STARTS, *FAULT_SOURCES)

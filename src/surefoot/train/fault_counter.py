@@ -15,6 +15,7 @@ from surefoot.runs.log_keys import (
     FAULTS,
     LEFT_OUT,
     OVERFLOWS,
+    REUSED_STARTS,
     RUNAWAYS,
 )
 from surefoot.wrappers import Incident
@@ -48,14 +49,16 @@ class FaultCounter:
         self._episodes = self._faults = 0
 
     def on_incident(self, incident: Incident) -> None:
-        faults = int(np.count_nonzero(incident.fault))
         self.advise(incident)
+        by_step = [step.fault[step.fault != 0] for step in incident.steps]
+        masks = np.concatenate(by_step)
         with self._lock:
-            self.counts[FAULTS] += faults
-            self.counts[OVERFLOWS] += int(np.count_nonzero(incident.overflow))
+            self.counts[FAULTS] += len(masks)
             for name, source in FAULT_SOURCES.items():
-                self.counts[name] += int(np.count_nonzero(incident.fault & int(source)))
-            self._note(incident.episodes, faults)
+                self.counts[name] += int(np.count_nonzero(masks & int(source)))
+            for step, faults in zip(incident.steps, by_step, strict=True):
+                self.counts[OVERFLOWS] += int(np.count_nonzero(step.overflow))
+                self._note(step.episodes, len(faults))
 
     def advise(self, incident: Incident) -> None:
         """Passes on the run's first advice about an overflow, from training or evaluation."""
@@ -74,6 +77,10 @@ class FaultCounter:
         with self._lock:
             self.counts[LEFT_OUT] += left_out
             self.counts[RUNAWAYS] += runaways
+
+    def on_reused(self, starts: int) -> None:
+        with self._lock:
+            self.counts[REUSED_STARTS] += starts
 
     def _note(self, episodes: int, faults: int) -> None:
         if not episodes:

@@ -19,6 +19,7 @@ from surefoot.train.reporter import Reporter, Snapshot
 from surefoot.train.schedule import Schedule
 from surefoot.train.signals import StopRequest
 from surefoot.wrappers import episode_statistics
+from surefoot.wrappers.autoreset import unrolls
 
 
 class Status(NamedTuple):
@@ -66,6 +67,8 @@ class Loop:
             envs, episodes, sums = episode_statistics.drained(state.envs)
             envs, filtered = runaways.drained(envs)
             self.counter.on_filtered(**filtered)
+            envs, reused = unrolls.drained(envs)
+            self.counter.on_reused(reused)
             state, status = state._replace(envs=envs), self._status(episodes, sums)
             if reporter:
                 reporter.note_epoch(means, schedule.steps_per_epoch, seconds)

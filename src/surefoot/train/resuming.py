@@ -21,10 +21,12 @@ from surefoot.runs import checkpoints
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import devices
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
+from surefoot.wrappers.autoreset.unrolls import REUSED
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
-_ADDED = (growth.GROWTH, growth.USUAL_SPEED, runaways.MEMORY, FIRST_VALUES, FAULTS_IN_A_ROW)
+_ADDED = (growth.GROWTH, growth.USUAL_SPEED, runaways.MEMORY, FIRST_VALUES, FAULTS_IN_A_ROW, REUSED)
+_STORED_PHYSICS = "envs/info/autoreset/0/starts/physics/_impl/"
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
 
@@ -96,7 +98,7 @@ def resumed(
     for part, fields, reason in parts:
         template = {field: getattr(state, field) for field in fields}
         own = {name: x for name, x in arrays.items() if name.partition("/")[0] in fields}
-        if not reason and (restored := devices.filled(template, _added_entries(template) | own)):
+        if not reason and (restored := devices.filled(template, _migrated(own, template))):
             state = state._replace(**restored)
         else:
             afresh[part] = reason or f"the shapes of the {part} changed"
@@ -115,13 +117,16 @@ def resumed(
     return state
 
 
-def _added_entries(template: PyTree) -> dict[str, np.ndarray]:
-    """Fresh values of the `info` entries that older checkpoints lack."""
-    return {
+def _migrated(arrays: dict[str, np.ndarray], template: PyTree) -> dict[str, np.ndarray]:
+    """Older checkpoints lack some `info` entries, and their starts hold all of MJX's scratch."""
+    leaves = named_leaves(template)
+    added = {
         name: np.asarray(storable(leaf))
-        for name, leaf in named_leaves(template).items()
+        for name, leaf in leaves.items()
         if any(key.name in name.split("/") for key in _ADDED)
     }
+    scratch = {name for name in arrays if name.startswith(_STORED_PHYSICS) and name not in leaves}
+    return added | without(arrays, scratch)
 
 
 def changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:

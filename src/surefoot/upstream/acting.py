@@ -1,7 +1,8 @@
 """A hook on the two functions through which Brax's trainers collect transitions.
 
 PPO calls `acting.generate_unroll`, and SAC `acting.actor_step`. The hook lasts for the process,
-because they call these after `wrap` has returned. It leaves every other env's transitions alone.
+because they call these after `wrap` has returned. It tells Surefoot's env where an unroll begins
+and ends, filters its transitions, and leaves every other env alone.
 """
 
 from __future__ import annotations
@@ -9,13 +10,14 @@ from __future__ import annotations
 import functools
 import inspect
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import jax
 
 from surefoot.core.env import Env, State
 from surefoot.core.state import without
+from surefoot.upstream import callers, envs
 
 if TYPE_CHECKING:
     from brax.training.types import Transition
@@ -31,6 +33,16 @@ class Filter(NamedTuple):
     run: Callable[[State, Transition], Collected]  # On transitions with a time axis.
 
 
+class Unrolling(Protocol):
+    """An env that can do work before and after an unroll, in place of in each step."""
+
+    def unrolls_through(self, outer: Sequence[Env], state: State) -> bool: ...
+
+    def begin_unroll(self, state: State, steps: int, *, only_first_episodes: bool) -> State: ...
+
+    def end_unroll(self, state: State) -> State: ...
+
+
 class _InUnroll(NamedTuple):
     """Marks the env on its way from `generate_unroll` to `actor_step`, which then does nothing."""
 
@@ -44,13 +56,40 @@ def install(rule: Filter) -> None:
     from brax.training import acting  # It takes seconds, which importing Surefoot must not.
 
     with _INSTALLING:
-        for name, run in (("generate_unroll", rule.run), ("actor_step", _on_one_step(rule))):
-            collect = getattr(acting, name)
-            if not hasattr(collect, "surefoot_hook"):
-                setattr(acting, name, _hooked(collect, rule._replace(run=run)))
+        if not hasattr(acting.generate_unroll, "surefoot_hook"):
+            acting.generate_unroll = _bracketed(_filtered(acting.generate_unroll, rule))
+        if not hasattr(acting.actor_step, "surefoot_hook"):
+            acting.actor_step = _filtered(acting.actor_step, rule._replace(run=_on_one_step(rule)))
 
 
-def _hooked(collect: _Collect, rule: Filter) -> _Collect:
+def _bracketed(collect: _Collect) -> _Collect:
+    @functools.wraps(collect)
+    def hooked(*args: Any, **kwargs: Any) -> Collected:
+        given = inspect.signature(collect).bind(*args, **kwargs).arguments
+        if (env := _unrolling(given["env"], given["env_state"])) is None:
+            return collect(*args, **kwargs)
+        first = env.begin_unroll(
+            given["env_state"],
+            given["unroll_length"],
+            only_first_episodes=callers.is_braxs_evaluation(),
+        )
+        last, transitions = collect(**given | {"env_state": first})
+        return env.end_unroll(last), transitions
+
+    return hooked
+
+
+def _unrolling(env: Env, state: State) -> Unrolling | None:
+    outer: list[Env] = []
+    for layer in envs.layers(env):
+        if hasattr(type(layer), "unrolls_through"):
+            found = cast(Unrolling, layer)
+            return found if found.unrolls_through(outer, state) else None
+        outer.append(layer)
+    return None
+
+
+def _filtered(collect: _Collect, rule: Filter) -> _Collect:
     @functools.wraps(collect)
     def hooked(*args: Any, **kwargs: Any) -> Collected:
         given = inspect.signature(collect).bind(*args, **kwargs).arguments

@@ -49,6 +49,13 @@ def is_builtin(layer: Env) -> bool:
     return getattr(type(layer), "surefoot_builtin", False)
 
 
+def only_keeps_books(layer: Env) -> bool:
+    """Whether a wrapper of a batch steps it once, and reads nothing of its physics."""
+    cls = type(layer)
+    is_braxs = (cls.__module__, cls.__name__) == ("brax.envs.wrappers.training", "EvalWrapper")
+    return is_braxs or vars(cls).get("only_keeps_books", False)
+
+
 def users_part(env: Env) -> Env:
     """The outermost layer that is not one of Surefoot's own wrappers."""
     return next(layer for layer in layers(env) if not is_builtin(layer))

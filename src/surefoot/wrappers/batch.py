@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Literal, Self, get_args
 
 import jax
@@ -17,7 +18,7 @@ from surefoot.physics.randomization import (
     Randomizer,
     with_parameters,
 )
-from surefoot.upstream import envs
+from surefoot.upstream import callers, envs
 from surefoot.upstream.patching import replaced
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.base import SingleEnvWrapper
@@ -63,6 +64,8 @@ class Batch(SingleEnvWrapper, builtin=True):
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
         self.is_randomized = self._randomizer is not None
         self._carried: Info = {}
+        self._is_view = False
+        self._traced_reset: Callable[..., State] | None = None
         self._hook_keys: set[str] = set()  # Shared with the copies, which are what find them.
         self._curriculum = traits_of(env).curriculum
         if self._randomizer:
@@ -77,7 +80,7 @@ class Batch(SingleEnvWrapper, builtin=True):
     def continuing_from(self, info: Info) -> Self:
         """A copy whose resets continue from these envs' fixed and kept `info` entries."""
         view = copy.copy(self)
-        view._carried = info
+        view._carried, view._is_view = info, True
         return view
 
     def carrying(self, info: Info) -> contextlib.AbstractContextManager[None]:
@@ -93,7 +96,12 @@ class Batch(SingleEnvWrapper, builtin=True):
         parameters = self._carried.get(MODEL)
         if parameters is None and self._randomizer:
             parameters = self._randomizer.draw(rng)
-        state = jax.vmap(self._reset_one)(rng, parameters, without(self._carried, {MODEL}))
+        if not self._is_view:
+            # Later starts reuse this trace. Outside a trainer, the env may be changed before then.
+            reset_one = functools.partial(self._reset_one)  # JAX knows an equal method again.
+            self._traced_reset = jax.jit(reset_one, inline=True) if callers.is_trainer() else None
+        kept = without(self._carried, {MODEL})
+        state = jax.vmap(self._traced_reset or self._reset_one)(rng, parameters, kept)
         self._refuse_envs_own(state)
         return _with_model(state, parameters)
 

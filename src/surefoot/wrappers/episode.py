@@ -99,6 +99,15 @@ class Episode(SingleEnvWrapper, builtin=True):
         state = with_info(state, **{self._substep_metrics: own_metrics})
         return state.replace(reward=reward, metrics=metrics)
 
+    @property
+    def actions_per_episode(self) -> int:
+        return -(-self.episode_length // self.action_repeat)
+
+    def times_out_within(self, state: State, actions: int) -> jax.Array:
+        """Whether a running episode, or each of a batch, reaches its limit by then."""
+        limit = state.info[self._stagger_limit] if self._staggers else self.episode_length
+        return limit - state.info["steps"] <= min(actions * self.action_repeat, LONGEST)
+
     def _step_once(self, state: State, action: jax.Array) -> State:
         info = state.info
         state = with_info(state, truncation=jnp.zeros_like(info["truncation"]))
@@ -144,7 +153,6 @@ class Episode(SingleEnvWrapper, builtin=True):
                 "Wrap the training and evaluation envs apart: "
                 "`ppo.train(**surefoot.staggered(env, episode_length), ...)`."
             )
-        actions = -(-self.episode_length // self.action_repeat)
         key = jax.random.fold_in(rng, _STAGGER_STREAM)
-        limit = self.action_repeat * jax.random.randint(key, (), 1, actions + 1, jnp.int32)
-        return jnp.minimum(limit, self.episode_length)
+        actions = jax.random.randint(key, (), 1, self.actions_per_episode + 1, jnp.int32)
+        return jnp.minimum(self.action_repeat * actions, self.episode_length)

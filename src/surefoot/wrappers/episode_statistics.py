@@ -22,6 +22,8 @@ class EpisodeStatistics(Wrapper, builtin=True):
         env: the result of `wrap`.
     """
 
+    only_keeps_books = True
+
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.declare_info(InfoKey(_SUMS, Lifetime.ENV))

@@ -15,7 +15,7 @@ from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics.precision import PrecisionPolicy
 from surefoot.upstream import envs, replicate
 from surefoot.upstream.traits import traits_of
-from surefoot.wrappers.autoreset import AutoReset, Starts
+from surefoot.wrappers.autoreset import AutoReset, Refill, Starts
 from surefoot.wrappers.batch import Batch, Randomize
 from surefoot.wrappers.differentiable import Differentiable
 from surefoot.wrappers.episode import Episode
@@ -36,6 +36,7 @@ def wrap(
     *,
     keep: Iterable[str] = (),
     starts: Starts = "fresh",
+    refill: Refill = "auto",
     stagger: bool = False,
     randomize: Randomize = "once",
     recompute: bool = False,
@@ -63,6 +64,8 @@ def wrap(
         randomization_fn: Brax's `model -> (batched model, in_axes)`.
         keep: `info` keys that survive a reset.
         starts: "fresh" for a new start every episode, or "cached" to replay each env's first.
+        refill: make starts and report incidents in the "step" that needs it, or around each
+            "unroll" of Brax's PPO, whose steps then have no branch. "auto" is "unroll" on a GPU.
         stagger: end the first episodes at spread-out times. For training only; see `staggered`.
         randomize: draw each env's model "once", or for every "episode".
         recompute: derive the constants that follow randomized masses and inertias again.
@@ -73,7 +76,8 @@ def wrap(
         end_on_overflow: treat a step on which Warp dropped contacts or constraints as a fault.
         metrics_by_source: add a metric for each source of faults.
         record_faults: a folder, or a `FaultRecorder`, for records that `surefoot explain` replays.
-        on_incident: called on the host for each step with a fault or an overflow.
+        on_incident: called on the host for each step with a fault or an overflow or, with
+            `refill="unroll"`, for each unroll.
         differentiable: implicit solver gradients, isolated env by env.
         max_cotangent_norm: bound each env's cotangent at every step.
         remat: recompute steps in the backward pass, to save memory.
@@ -115,7 +119,7 @@ def wrap(
             "bounds": dataclasses.asdict(checked_bounds(bounds)),
         }
         env = Monitor(env, on_incident, record_faults, settings)
-    return AutoReset(env, keep, starts, runaways=runaways)
+    return AutoReset(env, keep, starts, runaways=runaways, refill=refill)
 
 
 def staggered(

@@ -1,6 +1,7 @@
 """Ways to have a start ready for every env that is done, from a pool of one start per env.
 
-`take` returns the pool that is left, and the slot that each done env takes: None for its own.
+A step that may branch calls `refill` while the pool `is_short`. One that may not counts on
+`stocked`, before its unroll, and gets a used start if that was not enough.
 """
 
 from collections.abc import Callable
@@ -11,10 +12,11 @@ import jax.numpy as jnp
 
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import rows
+from surefoot.upstream import xla
 
 # Resets the envs at the given indices (None for starts that suit any env), with a key for each.
 Draw = Callable[[jax.Array, jax.Array | None], PyTree]
-Slots = jax.Array | None
+Slots = jax.Array | None  # The slot that each env takes, or None for its own.
 
 
 class Pool(NamedTuple):
@@ -25,15 +27,27 @@ class Pool(NamedTuple):
     used: jax.Array  # Whether the slot's start has been handed out.
 
 
+Mend = Callable[[Pool], Pool]  # Deals with the bad starts among new ones.
+
+
+class Taken(NamedTuple):
+    pool: Pool  # What is left.
+    slots: Slots
+    is_reused: jax.Array | bool  # For each env: whether it got a start that another episode had.
+
+
 class Cache:
     """Every env replays its first start."""
 
-    def take(self, pool: Pool, done: jax.Array) -> tuple[Pool, Slots]:
-        return pool, None
+    def is_short(self, pool: Pool, done: jax.Array) -> jax.Array:
+        return jnp.zeros((), bool)
+
+    def take(self, pool: Pool, done: jax.Array, turn: jax.Array | None = None) -> Taken:
+        return Taken(pool, None, False)
 
 
 class Queue:
-    """Done envs take the next unused starts; when too few are left, one batch refills them all."""
+    """Done envs take the next unused starts. The used ones are always at the front."""
 
     def is_short(self, pool: Pool, done: jax.Array) -> jax.Array:
         return (pool.used.astype(jnp.int32) + done).sum() > len(done)
@@ -42,9 +56,40 @@ class Queue:
         keys, reset_keys = _split(pool.keys)
         return Pool(draw(reset_keys, None), keys, jnp.zeros_like(pool.used))
 
-    def take(self, pool: Pool, done: jax.Array) -> tuple[Pool, Slots]:
+    def stocked(self, pool: Pool, time_outs: jax.Array, draw: Draw, mend: Mend) -> Pool:
+        """Has a start for each of the `time_outs`, and for three quarters of the envs besides.
+
+        A quarter is made at a time, so that no start is thrown away while episodes are long.
+        """
+        size = len(pool.used)
+        width = _sub_batch(size, 4)
+        used = pool.used.sum(dtype=jnp.int32)
+        is_busy = 2 * used >= size
+        tolerated = jnp.where(is_busy, 0, jnp.maximum(size // 4 - time_outs, 0))
+
+        def refill_last(pool: Pool) -> Pool:
+            first = jnp.maximum(pool.used.sum(dtype=jnp.int32) - width, 0)
+            keys, reset_keys = _split(jax.lax.dynamic_slice_in_dim(pool.keys, first, width))
+            made = Pool(draw(reset_keys, None), keys, jnp.zeros(width, bool))
+            return mend(
+                jax.tree.map(
+                    lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, first, 0),
+                    pool,
+                    made,
+                )
+            )
+
+        return xla.rare_loop(lambda pool: pool.used.sum() > tolerated, refill_last, pool)
+
+    def take(self, pool: Pool, done: jax.Array, turn: jax.Array | None = None) -> Taken:
+        """With `turn`, the pool may run out. Used starts then go round, from that one on."""
+        size = len(done)
         ends = pool.used.sum(dtype=jnp.int32) + jnp.cumsum(done, dtype=jnp.int32)
-        return pool._replace(used=jnp.arange(len(done)) < ends[-1]), ends - 1
+        left = pool._replace(used=jnp.arange(size) < ends[-1])
+        if turn is None:
+            return Taken(left, ends - 1, False)
+        is_reused = done & (ends > size)
+        return Taken(left, jnp.where(is_reused, (ends - 1 + turn) % size, ends - 1), is_reused)
 
 
 class PerEnv:
@@ -62,7 +107,7 @@ class PerEnv:
 
     def refill(self, pool: Pool, done: jax.Array, draw: Draw) -> Pool:
         size = len(done)
-        width = min(size, max(4, size // (4 if self._ahead else 16)))
+        width = _sub_batch(size, 4 if self._ahead else 16)
         urgency = pool.used.astype(jnp.int32) + (pool.used & done)
         index = jax.lax.top_k(urgency, width)[1]
         keys, reset_keys = _split(rows(pool.keys, index))
@@ -71,8 +116,21 @@ class PerEnv:
         target = jnp.where(urgency[index] >= (1 if self._ahead else 2), index, size)
         return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), pool, made)
 
-    def take(self, pool: Pool, done: jax.Array) -> tuple[Pool, Slots]:
-        return pool._replace(used=pool.used | done), None
+    def stocked(self, pool: Pool, time_outs: jax.Array, draw: Draw, mend: Mend) -> Pool:
+        """Has a start for every env, since none can borrow another's."""
+        return xla.rare_loop(
+            lambda pool: pool.used.any(),
+            lambda pool: mend(self.refill(pool, pool.used, draw)),
+            pool,
+        )
+
+    def take(self, pool: Pool, done: jax.Array, turn: jax.Array | None = None) -> Taken:
+        is_reused = False if turn is None else pool.used & done
+        return Taken(pool._replace(used=pool.used | done), None, is_reused)
+
+
+def _sub_batch(size: int, parts: int) -> int:
+    return min(size, max(4, size // parts))
 
 
 def _split(keys: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,29 +1,34 @@
 """Restarts the envs that are done."""
 
-import functools
-import warnings
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, Info, State
-from surefoot.core.errors import SurefootError, SurefootWarning, require_choice, suggest
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, require_choice, require_count, suggest
 from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
 from surefoot.core.trees import PyTree, is_float
 from surefoot.faults import runaways as runaway_filter
-from surefoot.physics.worlds import filled_from, per_world, rows, select
-from surefoot.upstream import callers, envs, xla
+from surefoot.physics.reads import Fields
+from surefoot.physics.worlds import filled_from, per_world, restricted, rows, select
+from surefoot.upstream import acting, envs, warp, xla
 from surefoot.upstream.contract import regularized
 from surefoot.upstream.sharding import varying_like
 from surefoot.upstream.traits import traits_of
+from surefoot.wrappers.autoreset import stored, trainer_settings, unrolls
+from surefoot.wrappers.autoreset.bad_starts import stand_ins, with_evidence
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES, first_entries, mended
 from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue, Slots
+from surefoot.wrappers.autoreset.unrolls import REUSED, UNROLL, Refill, Unroll
 from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
+from surefoot.wrappers.episode import Episode
+from surefoot.wrappers.monitor import Monitor
 from surefoot.wrappers.terminate import FAULT
 
 Starts = Literal["fresh", "cached"]
@@ -45,26 +50,44 @@ class AutoReset(Wrapper, builtin=True):
         starts: "fresh" makes a new start for every episode. "cached" replays each env's first.
         runaways: have Brax's PPO and SAC leave out the steps that lead up to a blow-up. That needs
             `TerminateOnFault` and `Episode` inside.
+        refill: make starts and report incidents in the "step" that needs it, or before and after
+            each "unroll" of Brax's. "auto" is "unroll" on a GPU. Outside an unroll, a step always
+            does both itself.
     """
 
     def __init__(
-        self, env: Env, keep: Iterable[str] = (), starts: Starts = "fresh", *, runaways: bool = True
+        self,
+        env: Env,
+        keep: Iterable[str] = (),
+        starts: Starts = "fresh",
+        *,
+        runaways: bool = True,
+        refill: Refill = "auto",
     ) -> None:
         super().__init__(env if traits_of(env).is_batched else Batch(env))
         envs.refuse_fixed_batch(env)
         self.declare_info(InfoKey(_OWN, Lifetime.ENV), InfoKey("final_obs", Lifetime.STEP))
+        self.declare_info(UNROLL, REUSED)
         require_choice("starts", starts, get_args(Starts))
+        require_choice("refill", refill, get_args(Refill))
+        self._refill = refill
+        acting.install(runaway_filter.FILTER)
         self._keep = tuple(dict.fromkeys(_names(keep) + _names(envs.kept_by(env))))
         is_guarded = FAULT in self._traits.info_keys
         self._filters = runaways and is_guarded
         if self._filters:
             self.declare_info(runaway_filter.MEMORY)
-            runaway_filter.filter_braxs_collection()
         self._mended = tuple(x for x in self._keep if x not in self._traits.outliving_reset)
         self._mends = is_guarded and bool(self._mended)
         if self._mends:
             self.declare_info(FIRST_VALUES, FAULTS_IN_A_ROW)
-        self._batch = next((x for x in envs.layers(self.env) if isinstance(x, Batch)), None)
+        inner = list(envs.layers(self.env))
+        self._batch = next((x for x in inner if isinstance(x, Batch)), None)
+        self._episode = next((x for x in inner if isinstance(x, Episode)), None)
+        self._monitor = env if isinstance(env, Monitor) and envs.is_builtin(env) else None
+        # What one env's step reads is all that is read, unless another wrapper sees the batch.
+        batch = self._monitor.env if self._monitor else self.env
+        self._single_env = batch.env if batch is self._batch and envs.is_builtin(batch) else None
         self._fixed = self._batch.fixed_keys if self._batch else ()
         self._has_curriculum = starts == "fresh" and self._traits.curriculum is not None
         if self._has_curriculum and not (self._keep and self._batch):
@@ -81,7 +104,8 @@ class AutoReset(Wrapper, builtin=True):
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
         self._refuse_envs_own(state)
-        self._warn_of_trainer_settings()
+        is_randomized = bool(self._batch and self._batch.is_randomized)
+        trainer_settings.warn_of_conflicts(self._keep, is_randomized, self._refill == "unroll")
         for key in self._keep:
             if key not in state.info:
                 raise SurefootError(
@@ -90,16 +114,19 @@ class AutoReset(Wrapper, builtin=True):
                 )
         size = len(state.done)
         starts = varying_like(self._start_of(state), rng)
+        needed = stored.needed_by(self._single_env, state)
+        starts["physics"] = stored.only(starts["physics"], needed, and_public=True)
         if "start_fault" in state.info:
-            drawn, starts = starts, _stand_ins(starts)  # A cache must not replay the fault.
+            drawn, starts = starts, stand_ins(starts)  # A cache must not replay the fault.
             is_bad = state.info["start_fault"] != 0
-            state = self._restarted(state, self._with_evidence(starts, drawn), is_bad, None)
+            state = self._restarted(state, with_evidence(starts, drawn, self._traits), is_bad, None)
         starts = jax.tree.map(jnp.copy, starts)  # Brax donates both the state and the pool.
         # The pool begins used up, so that `reset` is traced and compiled here only once.
         keys = jax.vmap(lambda key: jax.random.fold_in(key, _RESET_STREAM))(rng)
         pool = Pool(starts, keys, used=jnp.ones(size, bool))
         own = (pool, jnp.full(size, -1, jnp.int32))
         state = with_info(state, final_obs=jax.tree.map(jnp.copy, state.obs), **{_OWN: own})
+        state = with_info(state, **{REUSED.name: jnp.zeros(size, jnp.int32)})
         if self._filters:
             actions = getattr(self, "action_size", None)  # Only SAC needs it, as a number.
             memory = runaway_filter.blank(
@@ -112,6 +139,7 @@ class AutoReset(Wrapper, builtin=True):
 
     def step(self, state: State, action: jax.Array) -> State:
         pool, last_slots = state.info[_OWN]
+        unroll: Unroll = state.info.get(UNROLL.name, Unroll())
         carried_over = {key: state.info[key] for key in self._new_keys if key in state.info}
         state = without_info(state, _OWN, "final_obs", *carried_over)
         state = self._as_the_env_expects(state, pool.starts, last_slots)
@@ -123,75 +151,156 @@ class AutoReset(Wrapper, builtin=True):
             ended, carried_over[FAULTS_IN_A_ROW.name] = mended(state, ended, carried_over)
 
         done = xla.computed_once(ended.done != 0)
-        carried = self._fixed + (self._keep if self._has_curriculum else ())
-        # Outside the refill's loop, through which no gradient can pass.
-        draw = functools.partial(
-            self._draw, jax.lax.stop_gradient({k: ended.info[k] for k in carried})
-        )
-        pool, slots = self._supply.take(self._refilled(pool, done, draw, report), done)
-        state = self._restarted(ended, pool.starts, done, slots)
+        ended, pool = self._attended(ended, pool, done, report, unroll)
+        supply = Cache() if unroll.starts == "replayed" else self._supply
+        turn = carried_over[REUSED.name].sum() if unroll.starts == "stocked" else None
+        pool, slots, is_reused = supply.take(pool, done, turn)
+        carried_over[REUSED.name] += is_reused
+        state = self._restarted(ended, pool.starts, done, slots, unroll.restores)
         taken = jnp.arange(len(done), dtype=jnp.int32) if slots is None else slots
         own = (pool, jnp.where(done, taken, -1))
         return with_info(state, **carried_over | {"final_obs": ended.obs, _OWN: own})
 
-    def _warn_of_trainer_settings(self) -> None:
-        """Some arguments of Brax's `train` undo, or never reach, what the env was wrapped for."""
-        given = callers.trainer_arguments()
-        if self._keep and given.get("num_resets_per_eval"):
-            _warn(
-                f"num_resets_per_eval={given['num_resets_per_eval']} starts every env anew, and "
-                f"with it the kept {', '.join(map(repr, self._keep))}. Pass num_resets_per_eval=0: "
-                "every episode already starts fresh."
-            )
-        is_randomized = self._batch and self._batch.is_randomized
-        if given.get("randomization_fn") and not (given.get("wrap_env", True) or is_randomized):
-            _warn(
-                "Brax ignores randomization_fn for an env that is already wrapped, so nothing is "
-                "randomized. Pass it to surefoot.staggered or surefoot.wrap instead."
-            )
+    def begin_unroll(self, state: State, steps: int, *, only_first_episodes: bool = False) -> State:
+        """Prepares for at most `steps` calls of `step`, which `end_unroll` must follow.
 
-    def _refilled(self, pool: Pool, done: jax.Array, draw: Draw, report: HostCall | None) -> Pool:
-        """Refills the pool if it is short, and sends the report if it is due.
+        Until then, a restarted env's physics holds only what its next step reads. Under
+        `refill="unroll"`, those steps have no branch and no call to the host.
 
-        A GPU stalls at every branch, so both hide behind one. The branches are loops, because
+        Args:
+            state: of this env, from `reset`, `step` or `end_unroll`.
+            steps: the length of the unroll.
+            only_first_episodes: nothing counts after an env's first end, so no starts are made.
+        """
+        require_count("steps", steps, minimum=0)
+        if UNROLL.name in state.info:
+            raise SurefootError("This state is already in an unroll. Call end_unroll first.")
+        unroll = Unroll(stored.needed_by(self._single_env, state))
+        is_deferred = self._refill == "unroll" or (
+            self._refill == "auto"
+            and unrolls.branches_are_dear()
+            and (only_first_episodes or not self._outlasts_the_pool(steps))
+        )
+        if only_first_episodes:
+            unroll = dataclasses.replace(unroll, starts="replayed")
+        elif is_deferred and not (isinstance(self._supply, Cache) or self._has_curriculum):
+            unroll = dataclasses.replace(unroll, starts="stocked")
+            state = self._stocked(self._supply, state, steps)
+        if is_deferred and self._monitor:
+            keys = state.info[_OWN][0].starts["info"]
+            # A listener that did not ask for unrolls hears of each step, as it does on a CPU.
+            state = self._monitor.hold_reports(state, steps, keys, self._refill == "auto")
+        return with_info(state, **{UNROLL.name: unroll})
+
+    def end_unroll(self, state: State) -> State:
+        """Completes the physics of the envs that the last step restarted, and reports incidents."""
+        if UNROLL.name not in state.info:
+            raise SurefootError("end_unroll needs a state that went through begin_unroll.")
+        if (restores := state.info[UNROLL.name].restores) is not None:
+            pool, last_slots = state.info[_OWN]
+            starts, is_new = pool.starts["physics"], last_slots >= 0
+            rest = rows(stored.all_but(starts, restores), last_slots)
+            physics = stored.restored(is_new, rest, physics_of(state))
+            state = with_physics(state, stored.without_nans(starts, physics))
+        state = without_info(state, UNROLL.name)
+        return self._monitor.send_reports(state) if self._monitor else state
+
+    def unrolls_through(self, outer: Sequence[Env], state: State) -> bool:
+        """Whether Brax's unroll may use `begin_unroll`, with these layers around this one."""
+        if _OWN not in state.info or UNROLL.name in state.info or state.done.ndim != 1:
+            return False
+        # It may read the physics after a reset, or step more than once.
+        unknown = [type(x).__name__ for x in outer if not envs.only_keeps_books(x)]
+        if unknown and self._refill == "unroll":
+            trainer_settings.warn(
+                f'{unknown[0]} is outside surefoot.wrap, so with refill="unroll" starts are still '
+                'made in the step. Put that wrapper inside, or pass refill="auto".'
+            )
+        return not unknown and envs.is_builtin(self)
+
+    def _outlasts_the_pool(self, steps: int) -> bool:
+        """Whether time limits alone would end more episodes than there are starts."""
+        if self._episode is None or isinstance(self._supply, Cache):
+            return False
+        return steps > self._episode.actions_per_episode
+
+    def _stocked(self, supply: Queue | PerEnv, state: State, steps: int) -> State:
+        pool, last_slots = state.info[_OWN]
+        state = self._as_the_env_expects(state, pool.starts, last_slots)  # Those slots may change.
+        time_outs = jnp.int32(0)
+        if self._episode:
+            time_outs = self._episode.times_out_within(state, steps).sum(dtype=jnp.int32)
+        pool = supply.stocked(pool, time_outs, self._drawing(state, pool), self._mended_pool)
+        return with_info(state, **{_OWN: (pool, jnp.full_like(last_slots, -1))})
+
+    def _attended(
+        self, ended: State, pool: Pool, done: jax.Array, report: HostCall | None, unroll: Unroll
+    ) -> tuple[State, Pool]:
+        """Does what few steps need: refills the pool, sends the report and clears Warp's NaNs.
+
+        A GPU stalls at every branch, so all hide behind one. The branches are loops, because
         `lax.cond` becomes "always" under an outer `vmap`.
         """
-        supply = self._supply
-        if isinstance(supply, Cache):
-            if report:
-                report.send()
-            return pool
-
-        def refill(pool: Pool) -> Pool:
-            pool = supply.refill(pool, done, draw)
-            if "start_fault" not in pool.starts["info"]:
-                return pool
-            return pool._replace(starts=self._with_evidence(_stand_ins(pool.starts), pool.starts))
+        supply = self._supply if unroll.starts == "refilled" else Cache()
+        physics, draw = physics_of(ended), self._drawing(ended, pool)
 
         def refilled(pool: Pool) -> Pool:
-            return xla.rare_loop(lambda pool: supply.is_short(pool, done), refill, pool)
-
-        if report is None:
-            return refilled(pool)
-
-        def attend(carry: tuple[jax.Array, Pool]) -> tuple[jax.Array, Pool]:
-            report.send()
-            return ~carry[0], refilled(carry[1])
-
-        pending = report.due | supply.is_short(pool, done)
-        return xla.rare_loop(lambda carry: carry[0], attend, (pending, pool))[1]
-
-    def _draw(self, carried: Info, keys: jax.Array, index: jax.Array | None) -> PyTree:
-        env = self.env
-        if self._batch and index is not None:
-            env = envs.with_layer(
-                env, self._batch, self._batch.continuing_from(rows(carried, index))
+            if isinstance(supply, Cache):
+                return pool
+            return xla.rare_loop(
+                lambda pool: supply.is_short(pool, done),
+                lambda pool: self._mended_pool(supply.refill(pool, done, draw)),
+                pool,
             )
-        state = regularized(env.reset(keys)) if self._shields else env.reset(keys)
-        return varying_like(self._start_of(state), keys)
+
+        scratch = None
+        if unroll.restores is None and self._clears_rarely(physics):
+            scratch = stored.scratch(pool.starts["physics"], physics)
+        clears = bool(jax.tree.leaves(scratch))
+        if not clears and (report is None or isinstance(supply, Cache)):
+            if report:
+                report.send()
+            return ended, refilled(pool)
+
+        def attend(carry: tuple[jax.Array, Pool, PyTree]) -> tuple[jax.Array, Pool, PyTree]:
+            if report:
+                report.send()
+            return ~carry[0], refilled(carry[1]), stored.finite(carry[2])
+
+        pending = supply.is_short(pool, done) | (report.due if report else False)
+        pending |= ended.info["fault"].any() if clears else False
+        _, pool, scratch = xla.rare_loop(lambda carry: carry[0], attend, (pending, pool, scratch))
+        return (with_physics(ended, filled_from(scratch, physics)) if clears else ended), pool
+
+    def _clears_rarely(self, physics: PyTree) -> bool:
+        """On Warp, looking for NaNs in the scratch would be a pass over all of it."""
+        return warp.is_warp_data(physics) and FAULT in self._traits.info_keys
+
+    def _drawing(self, state: State, pool: Pool) -> Draw:
+        keys = self._fixed + (self._keep if self._has_curriculum else ())
+        # Outside the refill's loop, through which no gradient can pass.
+        carried = jax.lax.stop_gradient({key: state.info[key] for key in keys})
+
+        def draw(rng: jax.Array, index: jax.Array | None) -> PyTree:
+            env = self.env
+            if self._batch and (index is not None or self._single_env is not None):
+                view = self._batch.continuing_from({} if index is None else rows(carried, index))
+                env = envs.with_layer(env, self._batch, view)
+            start = self._start_of(regularized(env.reset(rng)) if self._shields else env.reset(rng))
+            start["physics"] = restricted(start["physics"], pool.starts["physics"])
+            return varying_like(start, rng)
+
+        return draw
+
+    def _mended_pool(self, pool: Pool) -> Pool:
+        if "start_fault" not in pool.starts["info"]:
+            return pool
+        return pool._replace(
+            starts=with_evidence(stand_ins(pool.starts), pool.starts, self._traits)
+        )
 
     def _start_of(self, state: State) -> dict[str, PyTree]:
-        """The part of a freshly reset state that is worth storing. No gradient flows into it."""
+        """The part of a freshly reset state that a new episode takes. No gradient flows into it."""
         start = {
             "physics": physics_of(state),
             "obs": state.obs,
@@ -201,12 +310,22 @@ class AutoReset(Wrapper, builtin=True):
         }
         return jax.lax.stop_gradient(per_world(start))
 
-    def _restarted(self, state: State, starts: PyTree, done: jax.Array, slots: Slots) -> State:
-        start = starts if slots is None else rows(starts, slots)
+    def _restarted(
+        self,
+        state: State,
+        starts: PyTree,
+        done: jax.Array,
+        slots: Slots,
+        fields: Fields | None = None,
+    ) -> State:
+        start = starts | {"physics": stored.only(starts["physics"], fields)}
+        start = start if slots is None else rows(start, slots)
+        physics = stored.restored(done, start["physics"], physics_of(state))
+        if fields is None and not self._clears_rarely(physics):
+            physics = stored.without_nans(start["physics"], physics)
         info = {key: state.info[key] for key in start["info"]}
-        current = (physics_of(state), state.obs, info)
-        fresh = filled_from((start["physics"], start["obs"], start["info"]), current)
-        physics, obs, new_info = select(done, fresh, current)
+        fresh = filled_from((start["obs"], start["info"]), (state.obs, info))
+        obs, new_info = select(done, fresh, (state.obs, info))
         spoiled = start["info"].get("start_fault", 0) != 0
         for key in sorted(set(self._keep) & set(info)):
             kept = jax.tree.map(_unless_nan, jax.lax.stop_gradient(info[key]), new_info[key])
@@ -214,11 +333,6 @@ class AutoReset(Wrapper, builtin=True):
             is_hooks = self._has_curriculum and self._batch and key in self._batch.hook_keys
             new_info[key] = select(spoiled, kept, new_info[key]) if is_hooks else kept
         return with_physics(state, physics).replace(obs=obs, info=state.info | new_info)
-
-    def _with_evidence(self, healthy: PyTree, drawn: PyTree) -> PyTree:
-        """Makes each stand-in take one step, which ends with the fault of the start it replaced."""
-        evidence = {k: v for k, v in drawn["info"].items() if k in self._traits.identifying_start}
-        return healthy | {"info": healthy["info"] | evidence}
 
     def _as_the_env_expects(self, state: State, starts: PyTree, slots: jax.Array) -> State:
         """Finishes the last step's resets, in the fields that had to describe the ended episode.
@@ -239,29 +353,8 @@ class AutoReset(Wrapper, builtin=True):
         )
 
 
-def _stand_ins(starts: PyTree) -> PyTree:
-    """Puts a healthy start in the place of each bad one, if there is a healthy one.
-
-    In a loop, XLA does this in place, and only if a start is bad. A gather would copy them all.
-    """
-    faults = starts["info"]["start_fault"]
-    healthy = rows(starts, jnp.argmin(faults))
-
-    def replace(carry: tuple[jax.Array, PyTree]) -> tuple[jax.Array, PyTree]:
-        pending, old = carry
-        new = jax.tree.map(lambda row, x: jnp.broadcast_to(row, x.shape), healthy, old)
-        return ~pending, select(faults, new, old)
-
-    first = (faults.any(), varying_like(starts, faults))
-    return xla.rare_loop(lambda carry: carry[0], replace, first)[1]
-
-
 def _unless_nan(leaf: jax.Array, fallback: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(leaf), fallback, leaf) if is_float(leaf) else leaf
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, SurefootWarning, stacklevel=1)
 
 
 def _names(keep: Iterable[str]) -> tuple[str, ...]:
