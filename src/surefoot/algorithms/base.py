@@ -55,10 +55,12 @@ class Trainer(NamedTuple):
     """An initial state, and the function that trains one epoch from a state and its step count.
 
     The result must not depend on where the epochs divide the updates. It may donate the state.
+    With `lower`, which traces the epoch's program, that compiles during the first evaluation.
     """
 
     state: TrainState
     epoch: Callable[[TrainState, int], tuple[TrainState, Metrics]]
+    lower: Callable[[TrainState], jax.stages.Lowered] | None = None
 
 
 class Algorithm(abc.ABC):

@@ -229,7 +229,7 @@ class PPO(Algorithm):
             learner, envs, metrics = run(state.learner, envs, state.keys)
             return TrainState(learner, envs, advance(state.keys)), metrics
 
-        return Trainer(TrainState(*taken.arguments), epoch)
+        return Trainer(TrainState(*taken.arguments), epoch, lambda state: run.lower(*state[:3]))
 
     def params(self, learner: PyTree) -> Params:
         nets = learner.params

@@ -128,7 +128,10 @@ class SAC(Algorithm):
             )
             return TrainState(learner, envs, advance(state.keys), replay), metrics
 
-        return Trainer(TrainState(learner, envs, first_keys, replay), epoch)
+        def lower(state: TrainState) -> jax.stages.Lowered:
+            return run.lower(state.learner, state.envs, state.replay, state.keys)
+
+        return Trainer(TrainState(learner, envs, first_keys, replay), epoch, lower)
 
     def params(self, learner: PyTree) -> Params:
         return {

@@ -1,15 +1,18 @@
 """Finds the fields of `mjx.Data` that an env's step reads, its physics included."""
 
 import functools
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, cast
 
 import jax
+import jax.numpy as jnp
 from mujoco import mjx
 
 from surefoot.core.env import State
 from surefoot.core.state import physics_of, with_physics
-from surefoot.core.trees import named_leaves
+from surefoot.core.trees import PyTree, map_named, named_leaves
 from surefoot.upstream import liveness, stepping, warp, warp_inputs
 
 Fields = frozenset[str]  # Leaves of `Data`, under the names that `named_leaves` gives them.
@@ -30,8 +33,8 @@ def fields_read(step: Callable[[State], State], state: State) -> Fields:
         return jax.tree.leaves(physics_of(new)), with_physics(new, None)
 
     with (
-        stepping.around("step", _to_analyze),
-        stepping.around("forward", _to_analyze),
+        stepping.around("step", _like_physics),
+        stepping.around("forward", _like_physics),
         warnings.catch_warnings(action="ignore"),  # The real step gives them.
     ):
         program = jax.make_jaxpr(split_step)(jax.tree.leaves(physics_of(state)))
@@ -41,19 +44,47 @@ def fields_read(step: Callable[[State], State], state: State) -> Fields:
         read = liveness.live_inputs(program, wanted + others)
         more = [a or b for a, b in zip(wanted, read, strict=True)]
         if more == wanted:
-            return frozenset(name for name, is_read in zip(names, read, strict=True) if is_read)
+            return frozenset(itertools.compress(names, read))
         wanted = more
 
 
-def _to_analyze(physics: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
-    if not warp.is_warp_data(data):
-        return _traced_once(physics, model, data)
-    return (
-        warp_inputs.like_physics(data) if warp_inputs.is_understood(model) else physics(model, data)
-    )
+class _Flow(NamedTuple):
+    """How one call of the physics uses `Data`. It may leave the other fields as they were."""
+
+    inputs: Fields
+    rewritten: Fields
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _traced_once(physics: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
-    """A run asks about its physics several times, for training and for evaluation."""
-    return physics(model, data)
+def _like_physics(physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
+    """Computes nothing of use, but its results depend on `d` at least as the real ones do."""
+    leaves = named_leaves(d)
+    if not warp.is_warp_data(d):
+        arrays, structure = jax.tree.flatten((m, d))
+        types = tuple(jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype) for x in arrays)
+        flow = _traced_flow(physics, structure, types)
+    elif warp_inputs.is_understood(m):
+        flow = _Flow(frozenset(filter(warp_inputs.is_input, leaves)), warp_inputs.REWRITTEN)
+    else:
+        return physics(m, d)
+    # A model that the env makes from its data passes that on too.
+    inputs = [jnp.zeros(()), *(leaves[name] for name in flow.inputs)]
+    inputs += [x for x in jax.tree.leaves(m) if isinstance(x, jax.core.Tracer)]
+    tie = jax.lax.optimization_barrier(inputs)[0]
+
+    def result(name: str, leaf: jax.Array) -> jax.Array:
+        left = jnp.zeros_like(leaf) if name in flow.rewritten else leaf
+        return jax.lax.optimization_barrier((left, tie))[0]
+
+    return map_named(result, d)
+
+
+@functools.lru_cache(maxsize=8)  # A run asks for training and for evaluation, each twice.
+def _traced_flow(
+    physics: stepping.PhysicsFn, structure: Hashable, types: tuple[jax.ShapeDtypeStruct, ...]
+) -> _Flow:
+    m, d = jax.tree.unflatten(cast(PyTree, structure), types)
+    program = jax.make_jaxpr(lambda d, m: physics(m, d))(d, m).jaxpr
+    names = list(named_leaves(d))
+    is_new = [new is not old for new, old in zip(program.outvars, program.invars, strict=False)]
+    is_read = liveness.live_inputs(program, is_new)
+    return _Flow(*(frozenset(itertools.compress(names, marks)) for marks in (is_read, is_new)))

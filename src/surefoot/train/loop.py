@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
@@ -48,14 +49,17 @@ class Loop:
     def run(self, trainer: Trainer, is_resumed: bool) -> Outcome:
         """Trains until the budget is spent or something stops it, and says which."""
         schedule, reporter = self.schedule, self.reporter
-        step, (state, epoch) = schedule.first_step, trainer
+        step, (state, epoch, lower) = schedule.first_step, trainer
         del trainer  # APG does not donate its first state, which would stay in memory.
         if is_resumed:
             self.counter.clear()  # Of the steps that Brax takes to start, which were replaced.
         status, reached = self._status(0, {}), False
         if not is_resumed:
             evaluate = schedule.evaluates_first and not status.signal
-            reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
+            with ThreadPoolExecutor(1) as compiler:  # A failure shows again at the first epoch.
+                if evaluate and lower and _compiles_beside_evaluation():
+                    compiler.submit(lower(state).compile)
+                reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
 
         while not (schedule.is_over(step) or reached or status.signal):
             began = time.monotonic() - self.clock.seconds
@@ -127,3 +131,8 @@ class Loop:
             f"fault, above faults.max_share={self.counter.max_share}. Bad values were in: "
             f"{sources_in(status.counts)}. `surefoot explain` on this run finds the cause."
         )
+
+
+def _compiles_beside_evaluation() -> bool:
+    """A GPU times kernels as it compiles, so it must be idle, and hosts must compile in step."""
+    return jax.default_backend() == "cpu" and jax.process_count() == 1

@@ -1,6 +1,7 @@
 """What a run shows while it trains."""
 
 import sys
+import threading
 import time
 from typing import Self
 
@@ -24,6 +25,7 @@ class CompileClock:
 
     def __init__(self) -> None:
         self._spans: list[tuple[float, float]] = []
+        self._lock = threading.Lock()
 
     def __enter__(self) -> Self:
         jax.monitoring.register_event_time_span_listener(self._on_span)
@@ -34,13 +36,17 @@ class CompileClock:
 
     @property
     def seconds(self) -> float:
-        return sum(end - start for start, end in self._spans)
+        with self._lock:
+            return sum(end - start for start, end in self._spans)
 
     def _on_span(self, event: str, start_time: float, end_time: float, **kwargs: str | int) -> None:
         if event.startswith("/jax/core/compile/"):
-            while self._spans and self._spans[-1][0] >= start_time:  # Traces nest.
-                self._spans.pop()
-            self._spans.append((start_time, end_time))
+            with self._lock:
+                # Traces nest, and two threads' compiles overlap.
+                while self._spans and self._spans[-1][1] >= start_time:
+                    start, end = self._spans.pop()
+                    start_time, end_time = min(start, start_time), max(end, end_time)
+                self._spans.append((start_time, end_time))
 
 
 class Progress:

@@ -155,12 +155,13 @@ def _require_alike(config: ConfigDict, env: Env, obs_shapes: Shapes, eval_env: E
 
 
 def _started(algorithm: Algorithm, job: Job, last: Checkpoint | None) -> Trainer:
-    state, epoch = algorithm.start(job)
+    trainer = algorithm.start(job)
+    state = trainer.state
     if last and job.params:
         state = resuming.resumed(algorithm, job, state, last, job.params)
     elif job.params:
         state = resuming.with_params(algorithm, job, state, job.params)
-    return Trainer(devices.placed(state), epoch)
+    return trainer._replace(state=devices.placed(state))
 
 
 def _evaluator(job: Job, eval_env: Env) -> Evaluator:

@@ -6,7 +6,7 @@ runs up to the first call of it. So the networks, the optimizer and the learning
 
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -23,7 +23,7 @@ _TAKING = threading.Lock()
 
 
 class Epoch(NamedTuple):
-    run: EpochFn
+    run: jax.stages.Wrapped
     arguments: tuple[PyTree, ...]  # Of its first call: the whole initial state.
 
 
@@ -52,7 +52,7 @@ def take_epoch(
             return mapped
 
         def first_call(*state: PyTree) -> tuple[PyTree, ...]:
-            raise _Reached(Epoch(mapped, state))
+            raise _Reached(Epoch(cast(jax.stages.Wrapped, mapped), state))
 
         return first_call
 

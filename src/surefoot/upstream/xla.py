@@ -10,12 +10,14 @@ from collections.abc import Callable
 from typing import TypeAlias, TypeVar
 
 import jax
+import jaxlib
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from surefoot.upstream.private import private
 
 # For "results do not match the reference", mildest first. Each includes those before it.
 AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
+OLDER_CPU_EMITTERS = "--xla_cpu_use_fusion_emitters=false"
 T = TypeVar("T")
 Device: TypeAlias = jax.Device  # type: ignore[name-defined]
 
@@ -38,6 +40,14 @@ def accepts(flags: list[str]) -> bool:
     environment = os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
     probe = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     return probe.returncode == 0
+
+
+def prefer_older_cpu_emitters() -> None:
+    """They compile MJX sooner. Only for the release where that was measured: 0.12 lacks the flag."""
+    present = flags_in_force()
+    is_chosen = flag_name(OLDER_CPU_EMITTERS) in map(flag_name, present)
+    if jaxlib.__version__.startswith("0.10.") and not (is_chosen or backend_has_started()):
+        os.environ["XLA_FLAGS"] = " ".join([*present, OLDER_CPU_EMITTERS])
 
 
 def has_tf32(device: Device) -> bool:

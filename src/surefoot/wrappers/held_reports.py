@@ -1,8 +1,9 @@
 """Keeps an unroll's incidents on the device, with no branch, until it ends."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,30 +16,65 @@ from surefoot.physics.worlds import rows, select
 Facts = dict[str, PyTree]  # What `Monitor` knows of one step.
 
 
+class Column(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # For one env.
+    dtype: str
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Suspects:
-    """The inputs of the first few envs that had an incident. Rows past `count` are empty."""
+    """The inputs of the first few envs that had an incident. Rows past `count` are empty.
+
+    There is one table for each dtype, because each costs a GPU a kernel on every step.
+    """
 
     count: jax.Array
-    index: jax.Array
-    fault: jax.Array
-    overflow: jax.Array
-    evidence: dict[str, jax.Array]
+    who: jax.Array  # Each one's index, fault mask and overflow mask.
+    tables: dict[str, jax.Array]
+    columns: tuple[Column, ...] = dataclasses.field(metadata={"static": True})
+
+    def has_room_for(self, evidence: dict[str, jax.Array]) -> bool:
+        """The room was made before any action was seen, for a vector of floats."""
+        return all(
+            name in evidence
+            and evidence[name].shape[1:] == shape
+            and is_float(evidence[name]) == is_float(self.tables[dtype])
+            for name, shape, dtype in self.columns
+        )
 
     def with_step(self, facts: Facts) -> Self:
         """Adds the envs with a fault, and the busiest of the first step that only overflowed."""
-        fault, overflow, room = facts["fault"], facts["overflow"], len(self.index)
-        adds_overflow = ((overflow != 0) & (fault == 0)).any() & ~self.overflow.any()
-        order = most_telling(facts, min(room, len(fault)))
-        found = (fault != 0).sum(dtype=jnp.int32) + adds_overflow
-        rank = jnp.arange(room) - self.count
-        index = rows(order, rank)
-        evidence = {k: facts["evidence"][k].astype(x.dtype) for k, x in self.evidence.items()}
-        new = (index, *rows((fault, overflow, evidence), index))
-        old = (self.index, self.fault, self.overflow, self.evidence)
-        kept = select((rank >= 0) & (rank < found), new, old)
-        return type(self)(jnp.minimum(self.count + found, room), *kept)
+        fault, overflow, room = facts["fault"], facts["overflow"], len(self.who)
+        faults_so_far = jnp.cumsum(fault != 0, dtype=jnp.int32)
+        rank, faults = jnp.arange(room) - self.count, faults_so_far[-1]
+        index = (faults_so_far <= rank[:, None]).sum(axis=1, dtype=jnp.int32)  # With no sort.
+        found = faults
+        if facts["demand"]:  # Only Warp overflows.
+            load = jnp.where(fault == 0, load_of(facts), 0)
+            index = jnp.where(rank < faults, index, jnp.argmax(load).astype(jnp.int32))
+            found += load.any() & ~self.who[:, 2].any()
+
+        def table(dtype: str) -> jax.Array:
+            own = [rows(facts["evidence"][x.name], index) for x in self.columns if x.dtype == dtype]
+            return jnp.concatenate([x.reshape(room, -1).astype(dtype) for x in own], axis=1)
+
+        who = jnp.stack([index, *rows((fault, overflow), index)], axis=1)
+        new = (who, {dtype: table(dtype) for dtype in self.tables})
+        who, tables = select((rank >= 0) & (rank < found), new, (self.who, self.tables))
+        return type(self)(jnp.minimum(self.count + found, room), who, tables, self.columns)
+
+    def reports(self, num_envs: int) -> Iterator[Facts]:
+        """On the host. Each is for `FaultRecorder.save`, as if of a step of its own."""
+        for row, (index, fault, overflow) in enumerate(self.who[: self.count]):
+            evidence, ends = {}, dict.fromkeys(self.tables, 0)
+            for name, shape, dtype in self.columns:
+                start, ends[dtype] = ends[dtype], ends[dtype] + math.prod(shape)
+                evidence[name] = self.tables[dtype][row, start : ends[dtype]].reshape(1, *shape)
+            is_its = np.arange(num_envs) == index
+            masks = {"fault": is_its * fault, "overflow": is_its * overflow}
+            yield masks | {"index": [index], "evidence": evidence}
 
 
 @jax.tree_util.register_dataclass
@@ -47,39 +83,36 @@ class HeldReports:
     """The masks have a row for each step, or one for all where nobody listens."""
 
     step: jax.Array
-    fault: jax.Array
-    overflow: jax.Array
+    masks: jax.Array  # By row: each env's fault, and each env's overflow.
     episodes: jax.Array
     demand: dict[str, jax.Array]  # The peak, over the steps that overflowed.
     suspects: Suspects | None
     step_by_step: bool = dataclasses.field(metadata={"static": True})
 
+    @property
+    def fault(self) -> jax.Array:
+        return self.masks[:, 0]
+
+    @property
+    def overflow(self) -> jax.Array:
+        return self.masks[:, 1]
+
     def has_room_for(self, facts: Facts) -> bool:
-        """The room was made before any action was seen, for a vector of floats."""
-        given, room = facts.get("evidence", {}), self.suspects.evidence if self.suspects else {}
-        return all(
-            name in given
-            and given[name].shape[1:] == x.shape[1:]
-            and is_float(given[name]) == is_float(x)
-            for name, x in room.items()
-        )
+        return self.suspects is None or self.suspects.has_room_for(facts["evidence"])
 
     def with_step(self, facts: Facts) -> Self:
-        row = jnp.minimum(self.step, len(self.fault) - 1)
-
-        def noted(log: jax.Array, new: jax.Array) -> jax.Array:
-            old = jax.lax.dynamic_index_in_dim(log, row, keepdims=False)
-            return jax.lax.dynamic_update_index_in_dim(log, old | new, row, 0)
+        row = jnp.minimum(self.step, len(self.masks) - 1)
+        masks = jnp.stack([facts["fault"], facts["overflow"]])
+        masks |= jax.lax.dynamic_index_in_dim(self.masks, row, keepdims=False)
+        ended = facts["episodes"].sum(dtype=jnp.int32)
 
         def peak(old: jax.Array, new: jax.Array) -> jax.Array:
             return jnp.maximum(old, jnp.where(facts["overflow"].any(), new.max(), 0))
 
-        ended = facts["episodes"].sum(dtype=jnp.int32)
         return dataclasses.replace(
             self,
             step=self.step + 1,
-            fault=noted(self.fault, facts["fault"]),
-            overflow=noted(self.overflow, facts["overflow"]),
+            masks=jax.lax.dynamic_update_index_in_dim(self.masks, masks, row, 0),
             episodes=jax.lax.dynamic_update_index_in_dim(self.episodes, ended, row, 0),
             demand=jax.tree.map(peak, self.demand, facts["demand"]),
             suspects=self.suspects and self.suspects.with_step(facts),
@@ -91,21 +124,8 @@ class HeldReports:
         first = np.argmax(overflow.any(axis=1))
         return [
             Incident(fault[t], overflow[t], int(self.episodes[t]), advice if t == first else None)
-            for t in np.flatnonzero((fault | overflow).any(axis=1))
+            for t in np.flatnonzero(np.any(self.masks, axis=(1, 2)))
         ]
-
-    def suspects_one_by_one(self) -> Iterator[Facts]:
-        """On the host. Each is a report for `FaultRecorder.save`, as if of a step of its own."""
-        if (found := self.suspects) is None:
-            return
-        for row in range(found.count):
-            is_its = np.arange(self.fault.shape[1]) == found.index[row]
-            yield {
-                "index": found.index[row : row + 1],
-                "fault": is_its * found.fault[row],
-                "overflow": is_its * found.overflow[row],
-                "evidence": {name: x[row : row + 1] for name, x in found.evidence.items()},
-            }
 
 
 def blank(facts: Facts, steps: int, room: int, step_by_step: bool) -> HeldReports:
@@ -114,20 +134,21 @@ def blank(facts: Facts, steps: int, room: int, step_by_step: bool) -> HeldReport
     def zeros(*shape: int) -> jax.Array:
         return jnp.zeros(shape, jnp.int32)
 
-    suspects, envs = None, facts["fault"].shape[0]
+    suspects = None
     if "evidence" in facts:
-        evidence = {
-            k: jnp.zeros((room, *x.shape[1:]), x.dtype) for k, x in facts["evidence"].items()
+        columns = tuple(Column(k, x.shape[1:], x.dtype.name) for k, x in facts["evidence"].items())
+        tables = {
+            dtype: jnp.zeros(
+                (room, sum(math.prod(x.shape) for x in columns if x.dtype == dtype)), dtype
+            )
+            for dtype in sorted({x.dtype for x in columns})
         }
-        suspects = Suspects(zeros(), zeros(room), zeros(room), zeros(room), evidence)
+        suspects = Suspects(zeros(), zeros(room, 3), tables, columns)
+    masks = zeros(steps, 2, *facts["fault"].shape)
     demand = {name: zeros() for name in facts["demand"]}
-    masks = (zeros(steps, envs), zeros(steps, envs))
-    return HeldReports(zeros(), *masks, zeros(steps), demand, suspects, step_by_step)
+    return HeldReports(zeros(), masks, zeros(steps), demand, suspects, step_by_step)
 
 
-def most_telling(facts: Facts, count: int) -> jax.Array:
-    """The envs with a fault, and then those that overflowed."""
-    # A full contact buffer marks every env, so the busiest is the one worth keeping.
-    load = jnp.where(facts["overflow"] != 0, 1 + facts["demand"].get("rows", 0), 0)
-    interest = jnp.where(facts["fault"] != 0, jnp.iinfo(jnp.int32).max, load)
-    return jax.lax.top_k(interest, count)[1]
+def load_of(facts: Facts) -> jax.Array:
+    """A full contact buffer marks every env, so the busiest is the one worth a record."""
+    return jnp.where(facts["overflow"] != 0, 1 + facts["demand"].get("rows", 0), 0)

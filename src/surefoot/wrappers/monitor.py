@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Container
 from numbers import Integral
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -112,7 +113,9 @@ class Monitor(Wrapper, builtin=True):
         foreign = [key for key in state.info if key not in episode_keys and key not in known]
         inner = without_info(state, *foreign)
         actions = getattr(self, "action_size", None)
-        action = jnp.zeros((size, int(actions) if isinstance(actions, Integral) else 0), float)
+        if self._recorder and not isinstance(actions, Integral):
+            return state
+        action = jnp.zeros((size, cast(int, actions) if self._recorder else 0), float)
         facts = jax.eval_shape(self._facts, inner, action, inner)
         held = held_reports.blank(facts, rows, FaultRecorder.PER_UNROLL, step_by_step)
         return with_info(state, **{_HELD.name: varying_like(held, state.done)})
@@ -149,7 +152,9 @@ class Monitor(Wrapper, builtin=True):
         """Runs on the device, so that only a few envs' states travel to the host."""
         if not self._recorder:
             return facts
-        index = held_reports.most_telling(facts, min(len(facts["fault"]), self._recorder.PER_STEP))
+        load = held_reports.load_of(facts)
+        interest = jnp.where(facts["fault"] != 0, jnp.iinfo(jnp.int32).max, load)
+        index = jax.lax.top_k(interest, min(len(interest), self._recorder.PER_STEP))[1]
         evidence = jax.tree.map(lambda x: x[index], facts["evidence"])
         return facts | {"index": index, "evidence": evidence}
 
@@ -163,8 +168,8 @@ class Monitor(Wrapper, builtin=True):
 
     def _receive_unroll(self, capacity: dict[str, int], held: HeldReports) -> None:
         demand, advice = self._demand_and_advice(np.asarray(held.overflow), held.demand, capacity)
-        if self._recorder:
-            for report in held.suspects_one_by_one():
+        if self._recorder and held.suspects:
+            for report in held.suspects.reports(held.masks.shape[-1]):
                 own_demand = demand if report["overflow"].any() else None
                 self._recorder.save(self.env, self._settings, report, own_demand)
         if self._listener:

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import rows
-from surefoot.upstream import xla
+from surefoot.upstream import jaxprs, xla
 
 # Resets the envs at the given indices (None for starts that suit any env), with a key for each.
 Draw = Callable[[jax.Array, jax.Array | None], PyTree]
 Slots = jax.Array | None  # The slot that each env takes, or None for its own.
+_LONG_LOOP = 10
 
 
 class Pool(NamedTuple):
@@ -59,13 +60,14 @@ class Queue:
     def stocked(self, pool: Pool, time_outs: jax.Array, draw: Draw, mend: Mend) -> Pool:
         """Has a start for each of the `time_outs`, and for three quarters of the envs besides.
 
-        A quarter is made at a time, so that no start is thrown away while episodes are long.
+        A quarter is made at a time, which throws none away and needs little memory. But a small
+        batch takes a GPU as long as a large one, so dear starts are all made once a quarter is left.
         """
         size = len(pool.used)
-        width = _sub_batch(size, 4)
-        used = pool.used.sum(dtype=jnp.int32)
-        is_busy = 2 * used >= size
-        tolerated = jnp.where(is_busy, 0, jnp.maximum(size // 4 - time_outs, 0))
+        width = size if _is_dear(draw, pool.keys, None) else _sub_batch(size, 4)
+        slack = 3 * size // 4 if width == size else size // 4
+        is_busy = pool.used.sum() >= 2 * width
+        tolerated = jnp.where(is_busy, 0, jnp.maximum(slack - time_outs.sum(), 0))
 
         def refill_last(pool: Pool) -> Pool:
             first = jnp.maximum(pool.used.sum(dtype=jnp.int32) - width, 0)
@@ -117,16 +119,30 @@ class PerEnv:
         return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), pool, made)
 
     def stocked(self, pool: Pool, time_outs: jax.Array, draw: Draw, mend: Mend) -> Pool:
-        """Has a start for every env, since none can borrow another's."""
+        """Has a start for every env, since none can borrow another's.
+
+        Dear starts wait for a whole sub-batch, unless their env is among the `time_outs`.
+        """
+        size = len(pool.used)
+        width = _sub_batch(size, 4)
+        fewest = width if _is_dear(draw, pool.keys, jnp.arange(size, dtype=jnp.int32)) else 1
         return xla.rare_loop(
-            lambda pool: pool.used.any(),
-            lambda pool: mend(self.refill(pool, pool.used, draw)),
+            lambda pool: self.is_short(pool, time_outs) | (pool.used.sum() >= fewest),
+            lambda pool: mend(self.refill(pool, time_outs, draw)),
             pool,
         )
 
     def take(self, pool: Pool, done: jax.Array, turn: jax.Array | None = None) -> Taken:
         is_reused = False if turn is None else pool.used & done
         return Taken(pool._replace(used=pool.used | done), None, is_reused)
+
+
+def _is_dear(draw: Draw, keys: jax.Array, index: jax.Array | None) -> bool:
+    """Whether a reset loops for long, as one does that lets the physics settle."""
+    width = _sub_batch(len(keys), 4)  # As in most refills, which can then reuse the trace.
+    program = jax.make_jaxpr(draw)(*jax.tree.map(lambda x: x[:width], (keys, index)))
+    written, run = jaxprs.operations(program)
+    return run > _LONG_LOOP * written
 
 
 def _sub_batch(size: int, parts: int) -> int:

@@ -227,9 +227,9 @@ class AutoReset(Wrapper, builtin=True):
     def _stocked(self, supply: Queue | PerEnv, state: State, steps: int) -> State:
         pool, last_slots = state.info[_OWN]
         state = self._as_the_env_expects(state, pool.starts, last_slots)  # Those slots may change.
-        time_outs = jnp.int32(0)
+        time_outs = jnp.zeros_like(pool.used)
         if self._episode:
-            time_outs = self._episode.times_out_within(state, steps).sum(dtype=jnp.int32)
+            time_outs = self._episode.times_out_within(state, steps)
         pool = supply.stocked(pool, time_outs, self._drawing(state, pool), self._mended_pool)
         return with_info(state, **{_OWN: (pool, jnp.full_like(last_slots, -1))})
 
