@@ -3,22 +3,22 @@
 python benchmarks/learning.py train cartpole benchmarks/learning_curves
 python benchmarks/learning.py report benchmarks/learning_curves docs/learning.png
 
-Every policy is evaluated in the same way: deterministically, on the clean env, under `wrap`.
+Every policy is evaluated in the same way: deterministically, on the clean env, under `wrap`, and on
+the 64 starts that belong to its seed.
 """
 
 import argparse
 import functools
 import json
-import math
 from pathlib import Path
 from typing import Any
 
+import curves
 import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
 from brax.training.agents.ppo import networks as ppo_networks
-from brax.training.agents.ppo import train as ppo
 from mujoco_playground import wrapper as playground
 from overhead import UsualRecipe
 
@@ -27,8 +27,7 @@ from surefoot.config import sources
 from surefoot.core import plotting
 from surefoot.core.state import without
 from surefoot.train import runtime
-from surefoot.train.evaluator import Evaluator
-from surefoot.upstream import warp
+from surefoot.upstream import warp, xla
 
 SEEDS, FAULT_RATE = 5, 0.01
 _CARTPOLE = sources.read_source("cartpole_ppo")
@@ -85,41 +84,18 @@ def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
     )
     conditions = [(name, False) for name in WRAPPERS]
     conditions += [(name, True) for name, (_, with_faults) in WRAPPERS.items() if with_faults]
-    eval_env = surefoot.wrap(env, eval_length, starts="cached")
-    normalize = ppo.running_statistics.normalize
-    nets = factory(env.observation_size, env.action_size, preprocess_observations_fn=normalize)
-    make_policy = functools.partial(ppo_networks.make_inference_fn(nets), deterministic=True)
-    evaluator = Evaluator(
-        eval_env, lambda x, obs, key: make_policy(x)(obs, key)[0], 64, eval_length
-    )
-    stream = [jax.random.PRNGKey(0)]
-    per_update = settings["batch_size"] * settings["num_minibatches"] * settings["unroll_length"]
-    updates = math.ceil(settings["num_timesteps"] / (settings["num_evals"] - 1) / per_update)
+    judge = curves.Judge(env, factory, 64, eval_length)
+    arguments = without(settings, {"env"}) | {"normalize_observations": True}
 
     folder.mkdir(parents=True, exist_ok=True)
     for number in only or range(len(conditions)):
         name, faulty = conditions[number]
         wrapped = WRAPPERS[name][0](Sporadic(env, train_length) if faulty else env, train_length)
-        returns: list[list[float]] = []
-
-        def evaluate(_step: int, _make_policy: Any, params: Any, returns: Any = returns) -> None:
-            stream[0], key = jax.random.split(stream[0])
-            summary = evaluator.summary(jax.device_get(params), key)
-            returns[-1].append(summary["eval/episode_reward"])
-
-        for seed in range(SEEDS):
-            returns.append([])
-            arguments = without(settings, {"env"}) | {"normalize_observations": True, "seed": seed}
-            arguments |= {"run_evals": False, "policy_params_fn": evaluate}
-            # Brax builds its evaluator even when it does not run it.
-            arguments |= {"eval_env": eval_env, "episode_length": eval_length}
-            try:
-                ppo.train(wrapped, wrap_env=False, network_factory=factory, **arguments)
-            except AssertionError:  # Brax's last check, that the parameters are replicated.
-                print(f"{name}, seed {seed}: the parameters are NaN")
+        by_seed = [judge.curve(wrapped, seed, **arguments) for seed in range(SEEDS)]
         jax.clear_caches()  # Each program holds memory maps, of which a process has only so many.
+        returns = [[point.score for point in curve] for curve in by_seed]
         result = {"task": task, "wrapper": name, "faulty": faulty, "returns": returns}
-        result["steps_per_eval"] = updates * per_update  # Brax rounds up to whole updates.
+        result["steps_per_eval"] = by_seed[0][1].step
         (folder / f"{task}-{number}.json").write_text(json.dumps(result))
         print(task, name, faulty, np.round([curve[-1] for curve in returns], 1), flush=True)
 
@@ -179,6 +155,7 @@ def main() -> None:
     if options.command == "report":
         report(options.folder, options.picture)
         return
+    xla.prefer_older_cpu_emitters()
     runtime.use_compilation_cache()
     warp.hide_kernel_log()
     harness.print_machine()
