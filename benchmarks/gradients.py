@@ -96,11 +96,9 @@ def run(rounds: int, num_envs: int | None) -> None:
 
     with jax.default_matmul_precision("highest"):
         programs = {
-            name: harness.Program(gradient_of(model, *variant), *inputs)
+            name: harness.Program(gradient_of(model, *variant), *inputs, is_timed=True)
             for name, variant in VARIANTS.items()
         }
-    for program in programs.values():
-        program.wait()
     times = harness.interleaved(
         {name: lambda p=p: harness.seconds_of(p.run, *inputs)[0] for name, p in programs.items()},
         rounds,

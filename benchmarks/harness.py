@@ -1,32 +1,43 @@
 """What the benchmarks share: compiling, interleaved timing and tables."""
 
-import itertools
 import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from surefoot.core import storage
 
+PAGE = Path(__file__).resolve().parent.parent / "docs/benchmarks.md"
 _COMPILERS = ThreadPoolExecutor(4)
 
 
 class Program:
-    """A function that is traced at once, and compiled in the background where cores are spare."""
+    """A function that is traced at once. Unless its `compile_seconds` count, it is compiled in the
+    background, while the next is traced.
+    """
 
-    def __init__(self, fn: Callable[..., Any], *args: Any, donate: bool = False) -> None:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *args: Any,
+        donate: bool = False,
+        options: dict[str, Any] | None = None,
+        is_timed: bool = False,
+    ) -> None:
         start = time.perf_counter()
-        lowered = jax.jit(fn, donate_argnums=(0,) if donate else ()).lower(*args)
+        if not hasattr(fn, "lower"):
+            fn = jax.jit(fn, donate_argnums=(0,) if donate else ())
+        lowered = fn.lower(*args)
         self._tracing = time.perf_counter() - start
         self.out_types = lowered.out_info
-        self._compiled = _COMPILERS.submit(seconds_of, lowered.compile)
-        if cores() <= 2:
+        self._compiled = _COMPILERS.submit(seconds_of, lowered.compile, options)
+        if is_timed:
             self.wait()
 
     def wait(self) -> Any:
@@ -37,7 +48,11 @@ class Program:
 
     @property
     def compile_seconds(self) -> float:
-        return self._tracing + self._compiled.result()[0]
+        return self._tracing + self.xla_seconds
+
+    @property
+    def xla_seconds(self) -> float:
+        return self._compiled.result()[0]
 
     @property
     def peak_bytes(self) -> int:
@@ -57,14 +72,21 @@ def seconds_of(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def interleaved(samplers: dict[str, Callable[[], float]], rounds: int) -> dict[str, np.ndarray]:
+def interleaved(
+    samplers: dict[str, Callable[[], float]],
+    rounds: int,
+    wait_for_turn: Callable[[], object] = lambda: None,
+) -> dict[str, np.ndarray]:
     """Samples each in turn, in a new order every round, after one round to warm up."""
+    for sample in samplers.values():
+        sample()
+    wait_for_turn()
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     order = np.random.default_rng(0)
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name in order.permutation(list(samplers)):
             samples[name].append(samplers[name]())
-    return {name: np.array(values[1:]) for name, values in samples.items()}
+    return {name: np.array(values) for name, values in samples.items()}
 
 
 def spread(values: np.ndarray) -> str:
@@ -73,13 +95,38 @@ def spread(values: np.ndarray) -> str:
     return f"{median:.2f} ({low:.2f}-{high:.2f})"
 
 
+class Table(NamedTuple):
+    title: str
+    header: Sequence[str]
+    rows: list[list[Any]]
+
+    def markdown(self) -> str:
+        rows = [self.header, ["---"] * len(self.header), *self.rows]
+        return "\n".join([f"{self.title}\n", *(f"| {' | '.join(map(str, x))} |" for x in rows)])
+
+
+def joined(tables: Iterable[Table]) -> list[Table]:
+    """Makes one table of those with the same title."""
+    by_title: dict[str, Table] = {}
+    for table in tables:
+        by_title.setdefault(table.title, table._replace(rows=[])).rows.extend(table.rows)
+    return list(by_title.values())
+
+
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    print(f"\n{title}\n")
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print(f"\n{Table(title, header, list(map(list, rows))).markdown()}", flush=True)
 
 
-def print_machine() -> None:
+def publish(name: str, text: str) -> None:
+    """Rewrites what the benchmarks' page has between the two marks of this name."""
+    begin, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    before, _, rest = PAGE.read_text().partition(begin)
+    if end not in rest:
+        raise SystemExit(f"{PAGE} has no {begin} and {end}, between which these tables go.")
+    PAGE.write_text(f"{before}{begin}\n{text}\n{end}{rest.partition(end)[2]}")
+
+
+def machine() -> str:
     device = jax.devices()[0].device_kind
     if device == "cpu":
         info = Path("/proc/cpuinfo")
@@ -87,4 +134,8 @@ def print_machine() -> None:
         names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
         device = f"{names[0] if names else platform.processor()}, {cores()} cores"
     shown = ("python", "jax", "mujoco", "warp-lang", "brax", "playground")
-    print(f"{device}; " + ", ".join(f"{name} {storage.versions()[name]}" for name in shown))
+    return f"{device}; " + ", ".join(f"{name} {storage.versions()[name]}" for name in shown)
+
+
+def print_machine() -> None:
+    print(machine())

@@ -1,7 +1,8 @@
-"""The cost of `surefoot.wrap`, beside bare physics and Playground's wrappers."""
+"""The cost of a step under `surefoot.wrap`, beside bare physics and Playground's wrappers."""
 
+import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import harness
@@ -10,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from brax.envs.wrappers.training import VmapWrapper
 from jax.flatten_util import ravel_pytree
+from mujoco.mjx.warp.types import GraphMode
 from mujoco_playground import wrapper as playground
 
 import surefoot
 from surefoot.physics.worlds import per_world
+from surefoot.train.fault_counter import FaultCounter
 from surefoot.upstream import envs, warp
 
 
@@ -21,24 +24,19 @@ class Case(NamedTuple):
     env: str
     cpu_envs: int
     gpu_envs: int
-    episode_length: int
-    steps_per_call: int
-    calls: int  # For each sample, which spans an episode and so includes the refills.
-    falls: bool = False
+    unroll_length: int  # As Playground tuned it.
+    unrolls: int  # In an episode, and so in a sample, which includes the refills.
+
+    @property
+    def episode_length(self) -> int:
+        return self.unroll_length * self.unrolls
 
 
 CASES = {
-    "cartpole": Case("CartpoleBalance", 1024, 8192, 200, 50, 4),
-    "cheetah": Case("CheetahRun", 32, 2048, 1000, 100, 10),
-    "humanoid": Case("HumanoidStand", 32, 2048, 1000, 20, 4, falls=True),
-    "go1": Case("Go1JoystickFlatTerrain", 32, 4096, 100, 50, 2),
+    "cartpole": Case("CartpoleBalance", 1024, 8192, 30, 7),
+    "cheetah": Case("CheetahRun", 32, 2048, 30, 33),
+    "go1": Case("Go1JoystickFlatTerrain", 32, 4096, 20, 5),
 }
-
-
-class EndsOnFall(playground.Wrapper):
-    def step(self, state: Any, action: jax.Array) -> Any:
-        state = self.env.step(state, action)
-        return state.replace(done=(state.data.qpos[2] < 0.8).astype(state.done.dtype))
 
 
 class UsualRecipe(playground.Wrapper):
@@ -51,31 +49,41 @@ class UsualRecipe(playground.Wrapper):
         return state.replace(obs=obs, reward=reward, done=jnp.maximum(state.done, bad))
 
 
-BARE, CACHED = "Bare physics", "Playground cached"
+def _as_in_the_commands(env: Any, length: int) -> Any:
+    listener = FaultCounter(1, 1.0).on_incident
+    folder = tempfile.mkdtemp()
+    return surefoot.wrap(env, length, refill="unroll", record_faults=folder, on_incident=listener)
+
+
+BARE, CACHED, FULL_RESET, RECIPE = "Bare physics", "Cached", "`full_reset`", "Recipe"
+STEP, UNROLL, RECORDS = '`"step"`', '`"unroll"`', "With records"
+FAULTY, OWN_LOOP = "A fault every step", "Your own loop"
 VARIANTS: dict[str, Callable[[Any, int], Any]] = {
     BARE: lambda env, _: VmapWrapper(env),
     CACHED: playground.wrap_for_brax_training,
-    "Playground full_reset": lambda env, length: playground.wrap_for_brax_training(
-        env, length, full_reset=True
-    ),
-    "Playground with the NaN recipe": lambda env, length: playground.wrap_for_brax_training(
-        UsualRecipe(env), length
-    ),
-    "Surefoot": surefoot.wrap,
-    "Surefoot with fault records": lambda env, length: surefoot.wrap(
-        env, length, record_faults=tempfile.mkdtemp()
-    ),
+    FULL_RESET: functools.partial(playground.wrap_for_brax_training, full_reset=True),
+    RECIPE: lambda env, length: playground.wrap_for_brax_training(UsualRecipe(env), length),
+    STEP: functools.partial(surefoot.wrap, refill="step"),
+    UNROLL: functools.partial(surefoot.wrap, refill="unroll"),
+    RECORDS: _as_in_the_commands,
+    FAULTY: _as_in_the_commands,
+    OWN_LOOP: surefoot.wrap,
 }
+MAIN = (BARE, CACHED, STEP, UNROLL)
 
 
 class Runner:
-    """Steps one variant as a trainer would: state donated, transitions and totals kept."""
+    """Steps one variant as PPO would: state donated, transitions and totals kept."""
 
-    def __init__(self, env: Any, case: Case, num_envs: int, restarts: bool) -> None:
-        self._case, self._restarts = case, restarts
+    def __init__(self, variant: str, env: Any, case: Case, num_envs: int, **compiling: Any) -> None:
+        env = VARIANTS[variant](env, case.episode_length)
+        self._case, self._restarts = case, variant == BARE
         self._keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
-        shape = (case.steps_per_call, num_envs, env.action_size)
-        self._actions = jax.random.uniform(jax.random.PRNGKey(1), shape, minval=-1, maxval=1)
+        shape = (case.unrolls, case.unroll_length, num_envs, env.action_size)
+        actions = np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
+        if variant == FAULTY:
+            actions[:, :, 0] = np.nan
+        self._actions = list(map(jnp.asarray, actions))
 
         def reset(keys: jax.Array) -> Any:
             state = env.reset(keys)
@@ -91,99 +99,135 @@ class Runner:
             ]
             return state, (state.done, state.obs, state.reward, totals)
 
-        self.reset = harness.Program(reset, self._keys)
-        self._state = None
-        self.rollout = harness.Program(
-            lambda state, actions: jax.lax.scan(step, state, actions),
-            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.reset.out_types),
-            self._actions,
-            donate=True,
-        )
-        self._calls = 0
-        self.episodes_per_env: list[float] = []
+        def unroll(state: Any, actions: jax.Array) -> Any:
+            if variant == OWN_LOOP or not isinstance(env, surefoot.AutoReset):
+                return jax.lax.scan(step, state, actions)
+            state, kept = jax.lax.scan(step, env.begin_unroll(state, len(actions)), actions)
+            return env.end_unroll(state), kept
 
-    def start(self) -> None:
-        self.rollout.wait()
-        self._state = jax.block_until_ready(self.reset.run(self._keys))
+        # Every variant gets the float32 matmuls that are Surefoot's default.
+        with jax.default_matmul_precision("highest"):
+            self._reset = harness.Program(reset, self._keys, is_timed="is_timed" in compiling)
+            like = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._reset.out_types
+            )
+            self.unroll = harness.Program(unroll, like, self._actions[0], donate=True, **compiling)
+        self._state, self._calls, self.episodes = None, 0, 0
 
-    def time_reset(self) -> float:
-        return harness.seconds_of(self.reset.run, self._keys)[0]
+    @property
+    def own_bytes(self) -> int:
+        """The peak without the transitions, which are the learner's."""
+        kept = jax.tree.leaves(self.unroll.out_types[1])
+        return self.unroll.peak_bytes - sum(x.size * x.dtype.itemsize for x in kept)
 
-    def time_call(self) -> float:
+    @property
+    def episode_length(self) -> float:
+        return self._calls * self._case.unroll_length * len(self._keys) / max(self.episodes, 1)
+
+    @property
+    def reused_share(self) -> float:
+        return self._state.info["reused_starts"].sum() / max(self.episodes, 1)
+
+    def time_unroll(self) -> float:
+        turn = self._calls % self._case.unrolls
         # Bare physics never resets, so it is put back, untimed, to stay in like states.
-        if self._restarts and (self._calls % self._case.calls == 0 or self._case.falls):
-            self._state = jax.block_until_ready(self.reset.run(self._keys))
+        if self._state is None or (self._restarts and turn == 0):
+            self._state = jax.block_until_ready(self._reset.run(self._keys))
         self._calls += 1
-        seconds, result = harness.seconds_of(self.rollout.run, self._state, self._actions)
+        seconds, result = harness.seconds_of(self.unroll.run, self._state, self._actions[turn])
         self._state, (done, *_) = result
-        self.episodes_per_env.append(float(np.sum(done)) / len(self._keys))
+        self.episodes += int(np.sum(done))
         return seconds
 
 
-def sized(case: Case, num_envs: int | None) -> tuple[Case, int]:
-    """Fits a case to the device."""
-    num_envs = num_envs or (case.gpu_envs if jax.default_backend() == "gpu" else case.cpu_envs)
-    if jax.default_backend() == "gpu" and not case.falls:  # Or launching a call would show.
-        case = case._replace(steps_per_call=case.steps_per_call * case.calls, calls=1)
-    return case, num_envs
+def num_envs_of(case: Case) -> int:
+    return case.gpu_envs if jax.default_backend() == "gpu" else case.cpu_envs
 
 
 def load(case: Case, impl: str, num_envs: int) -> Any:
     env = surefoot.envs.load(case.env, impl, placeholder_meshes=True, num_envs=num_envs)
     if impl == "warp":  # Printing is not what is being timed.
         envs.set_model(env, warp.with_warnings(env.mjx_model, 0))
-    return EndsOnFall(env) if case.falls else env
+    return env
 
 
-def runner_for(variant: str, env: Any, case: Case, num_envs: int) -> Runner:
-    # Every variant gets the float32 matmuls that are Surefoot's default.
-    with jax.default_matmul_precision("highest"):
-        wrapped = VARIANTS[variant](env, case.episode_length)
-        return Runner(wrapped, case, num_envs, restarts=variant == BARE)
-
-
-def run(name: str, impl: str, rounds: int, num_envs: int | None, only: list[str] | None) -> None:
-    case, num_envs = sized(CASES[name], num_envs)
-    env = load(case, impl, num_envs)
-    runners, scales = {}, {"reset": 1.0}
-    for variant in VARIANTS:
-        if only and variant not in (BARE, CACHED) and not any(map(variant.endswith, only)):
-            continue
-        # Every step of `full_reset` costs the same, so with a dear reset a few will do.
-        short = name == "cheetah" and variant.endswith("full_reset")
-        own = case._replace(steps_per_call=1) if short else case
-        runners[variant] = runner_for(variant, env, own, num_envs)
-        scales[variant] = case.steps_per_call / own.steps_per_call
+def episode_times(
+    runners: dict[str, Runner], case: Case, rounds: int, **turn: Any
+) -> dict[str, np.ndarray]:
+    """They take turns unroll by unroll, so that a noisy moment hits them all."""
     for runner in runners.values():
-        runner.start()
-    # The variants take turns call by call, so that a noisy moment hits them all.
-    samplers = {variant: runner.time_call for variant, runner in runners.items()}
-    samplers["reset"] = runners[BARE].time_reset
-    calls = harness.interleaved(samplers, rounds * case.calls)
-    times = {
-        name: scales[name] * x.reshape(rounds, case.calls).sum(axis=1) for name, x in calls.items()
-    }
+        runner.unroll.wait()
+    samplers = {name: runner.time_unroll for name, runner in runners.items()}
+    calls = harness.interleaved(samplers, rounds * case.unrolls, **turn)
+    return {name: x.reshape(rounds, case.unrolls).sum(axis=1) for name, x in calls.items()}
 
-    steps = case.steps_per_call * case.calls
-    ended = np.mean(runners.get("Surefoot", runners[CACHED]).episodes_per_env[1:])
-    resets = ended * case.calls
-    floor = times[BARE] + ended * times["reset"]
-    cached_bytes = runners[CACHED].rollout.peak_bytes
-    harness.print_table(
-        f"{case.env}{' (ending on a fall)' * case.falls} on {impl}: {num_envs} envs, "
-        f"episodes of {steps / resets:.0f} steps",
-        ["", "us a step", "Over cached", "Over floor", "Compile, s", "Peak MB", "Over cached's"],
-        [
+
+def run(
+    name: str,
+    impl: str,
+    rounds: int,
+    variants: Sequence[str] = tuple(VARIANTS),
+    num_envs: int | None = None,
+    **turn: Any,
+) -> list[harness.Table]:
+    case = CASES[name]
+    num_envs = num_envs or num_envs_of(case)
+    env = load(case, impl, num_envs)
+    runners = {variant: Runner(variant, env, case, num_envs) for variant in variants}
+    times = episode_times(runners, case, rounds, **turn)
+    label, cached = f"{case.env}, {impl}", runners[CACHED]
+
+    def over_cached(variant: str) -> str:
+        return harness.spread(times[variant] / times[CACHED]) if variant in times else ""
+
+    def memory(variant: str) -> str:
+        if (runner := runners.get(variant)) is None:
+            return ""
+        whole = runner.unroll.peak_bytes / cached.unroll.peak_bytes
+        return f"{runner.own_bytes / cached.own_bytes:.2f}, {whole:.2f}"
+
+    ours, others = (STEP, UNROLL, RECORDS, FAULTY, OWN_LOOP), (BARE, FULL_RESET, RECIPE)
+    milliseconds = 1e3 * np.median(times[CACHED]) / case.episode_length
+    sizes = [f"{num_envs:,}", f"{runners[UNROLL].episode_length:.0f}", rounds]
+    return [
+        harness.Table(
+            "Surefoot's time, over that of Playground's cached wrapper:",
+            ["Env", *ours],
+            [[label, *map(over_cached, ours)]],
+        ),
+        harness.Table(
+            "The same runs' sizes, and the others' time over the cached wrapper's:",
+            ["Env", "Envs", "Episode", "Rounds", "Reused starts", "Cached, ms a step", *others],
             [
-                variant,
-                f"{1e6 * np.median(times[variant]) / steps:.0f}",
-                harness.spread(times[variant] / times[CACHED]),
-                harness.spread(times[variant] / floor),
-                f"{runner.reset.compile_seconds + runner.rollout.compile_seconds:.0f}",
-                f"{runner.rollout.peak_bytes / 1e6:.1f}",
-                # A shorter rollout keeps fewer transitions, so its memory is not comparable.
-                f"{runner.rollout.peak_bytes / cached_bytes:.3f}" if scales[variant] == 1 else "-",
-            ]
-            for variant, runner in runners.items()
-        ],
-    )
+                [
+                    *(label, *sizes, f"{runners[UNROLL].reused_share:.1%}", f"{milliseconds:.1f}"),
+                    *map(over_cached, others),
+                ]
+            ],
+        ),
+        harness.Table(
+            "Memory over the cached wrapper's, first without the transitions and then with them:",
+            ["Env", "Cached, MB", STEP, UNROLL, RECORDS, OWN_LOOP],
+            [
+                [
+                    label,
+                    f"{cached.own_bytes / 1e6:.1f}, {cached.unroll.peak_bytes / 1e6:.1f}",
+                    *map(memory, (STEP, UNROLL, RECORDS, OWN_LOOP)),
+                ]
+            ],
+        ),
+    ]
+
+
+def graph_modes(rounds: int, num_envs: int | None = None, **turn: Any) -> list[harness.Table]:
+    """How Warp turns its step into a CUDA graph. On a CPU, the modes are all alike."""
+    case = CASES["go1"]
+    num_envs = num_envs or num_envs_of(case)
+    runners = {}
+    for mode in (GraphMode.WARP, GraphMode.WARP_STAGED, GraphMode.WARP_STAGED_EX):
+        env = load(case, "warp", num_envs)
+        envs.set_model(env, env.mjx_model.tree_replace({"opt._impl.graph_mode": mode}))
+        runners[mode.name] = Runner(UNROLL, env, case, num_envs)
+    times = episode_times(runners, case, rounds, **turn)
+    rows = [[f"`{name}`", harness.spread(x / times["WARP"])] for name, x in times.items()]
+    return [harness.Table(f"Warp's graph modes on {case.env}:", ["", "Time over `WARP`"], rows)]

@@ -40,3 +40,17 @@ def run(rounds: int, num_envs: int | None) -> None:
             for x in results
         ],
     )
+
+
+def real_and_emulated(num_envs: int) -> list[harness.Table]:
+    """Whether the emulation that `surefoot check` uses on a CPU drifts as TF32 hardware does."""
+    env = surefoot.envs.load("Linkage", "jax")
+    real, emulated = (
+        precisions.compare(env, num_envs, STEPS, rounds=0, always_emulates=x) for x in (False, True)
+    )
+    rows = [
+        [x.label, f"{x.drift:.1e}", f"{x.final_drift:.1e}", f"{x.fault_rate:.1%}"]
+        for x in (real[0], emulated[0], real[1])
+    ]
+    header = ["", f"At step {precisions.DRIFT_STEPS}", f"At step {STEPS}", "Envs with a fault"]
+    return [harness.Table(f"Drift from float64 on {num_envs:,} linkages:", header, rows)]

@@ -1,49 +1,85 @@
-"""Runs Surefoot's benchmarks on whatever device is present, and prints Markdown tables.
+"""Runs the CPU's benchmarks, prints their tables and writes them into docs/benchmarks.md.
 
-python benchmarks/run.py                        # everything
-python benchmarks/run.py cartpole --impl jax    # one table
+python benchmarks/run.py                      # step, update and startup, within 20 minutes
+python benchmarks/run.py emitters cheetah     # others, by name
+python benchmarks/run.py step --rounds 2      # other sizes are only printed
 """
 
 import argparse
+import warnings
 
+import emitters
 import gradients
 import harness
+import jax
 import overhead
 import precision
 import scaling
 import startup
+import updates
 
-from surefoot.upstream import warp
+from surefoot.upstream import warp, xla
 
-SECTIONS = (*overhead.CASES, "scaling", "gradients", "precision", "startup")
+DEFAULT = ("step", "update", "startup")
+PUBLISHED = (*DEFAULT, "emitters", "cheetah")
+SECTIONS = (*PUBLISHED, "scaling", "gradients", "precision")
+_ON_WARP = (*overhead.MAIN, overhead.RECORDS, overhead.OWN_LOOP)
+# The backend, the rounds and the variants that fit the time.
+_STEPS = (
+    ("cartpole", "jax", 21, tuple(overhead.VARIANTS)),
+    ("cartpole", "warp", 7, _ON_WARP),
+    ("go1", "jax", 15, overhead.MAIN),
+    ("go1", "warp", 5, overhead.MAIN),
+)
+
+
+def tables_of(section: str, rounds: int | None, num_envs: int | None) -> list[harness.Table]:
+    if section == "step":
+        return harness.joined(
+            table
+            for case, impl, own_rounds, variants in _STEPS
+            for table in overhead.run(case, impl, rounds or own_rounds, variants, num_envs)
+        )
+    if section == "cheetah":
+        return overhead.run(section, "jax", rounds or 7, overhead.MAIN, num_envs)[:2]
+    if section == "update":
+        return updates.run(updates.CARTPOLE, rounds or 40)
+    if section == "startup":
+        return [startup.run(rounds or 1)]
+    if section == "emitters":
+        return emitters.run(rounds or 15)
+    if section == "scaling":
+        return scaling.run(rounds or 7, num_envs)
+    (gradients if section == "gradients" else precision).run(rounds or 15, num_envs)
+    return []  # These print their own, for their own pages.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Surefoot's benchmarks.")
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
-    parser.add_argument("--impl", choices=("jax", "warp"), help="default: both")
-    parser.add_argument("--rounds", type=int, default=15)
+    parser = argparse.ArgumentParser(description="Surefoot's benchmarks. For a GPU, see gpu.py.")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}")
+    parser.add_argument("--rounds", type=int, help="default: each section's own")
     parser.add_argument("--num-envs", type=int, help="default: sized for the device")
-    parser.add_argument("--only", nargs="+", help="wrappers to time, by the end of their names")
     options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
+    sections = options.sections or DEFAULT
+    if unknown := set(sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()!r}")
+    if options.num_envs and (fixed := {"update", "startup", "emitters"} & set(sections)):
+        parser.error(f"--num-envs does not apply to {fixed.pop()}; name the other sections")
 
+    if not {"gradients", "precision"} & set(sections):
+        xla.prefer_older_cpu_emitters()  # As the commands do.
     warp.hide_kernel_log()
+    warnings.filterwarnings("ignore", ".*placeholder meshes")
     harness.print_machine()
-    for section in options.sections or SECTIONS:
-        if section == "gradients":
-            gradients.run(options.rounds, options.num_envs)
-        elif section == "precision":
-            precision.run(options.rounds, options.num_envs)
-        elif section == "startup":
-            startup.run()
-        else:
-            for impl in [options.impl] if options.impl else ["jax", "warp"]:
-                if section == "scaling":
-                    scaling.run(impl, options.rounds, options.num_envs)
-                else:
-                    overhead.run(section, impl, options.rounds, options.num_envs, options.only)
+    is_standard = jax.default_backend() == "cpu" and not (options.rounds or options.num_envs)
+    for section in sections:
+        text = "\n\n".join(
+            x.markdown() for x in tables_of(section, options.rounds, options.num_envs)
+        )
+        print(f"\n{text}", flush=True)
+        if is_standard and section in PUBLISHED:
+            harness.publish(f"cpu {section}", f"{text}\n\n{harness.machine()}.")
+        jax.clear_caches()  # Each program holds memory maps, of which a process has only so many.
 
 
 if __name__ == "__main__":

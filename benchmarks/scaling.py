@@ -4,29 +4,24 @@ import harness
 import overhead
 
 FACTOR = 10
-VARIANTS = (overhead.BARE, "Surefoot")
+VARIANTS = (overhead.BARE, overhead.STEP)
 
 
-def run(impl: str, rounds: int, num_envs: int | None) -> None:
-    case, few = overhead.sized(overhead.CASES["cartpole"], num_envs)
+def run(rounds: int, num_envs: int | None) -> list[harness.Table]:
+    case = overhead.CASES["cartpole"]
+    few = num_envs or overhead.num_envs_of(case)
     runners = {}
     for size in (few, FACTOR * few):
-        env = overhead.load(case, impl, size)
+        env = overhead.load(case, "jax", size)
         for variant in VARIANTS:
-            runners[f"{variant} {size}"] = overhead.runner_for(variant, env, case, size)
-    for runner in runners.values():
-        runner.start()
-    calls = harness.interleaved({k: r.time_call for k, r in runners.items()}, rounds * case.calls)
-    times = {name: x.reshape(rounds, case.calls).sum(axis=1) for name, x in calls.items()}
+            runners[f"{variant} {size}"] = overhead.Runner(variant, env, case, size)
+    times = overhead.episode_times(runners, case, rounds)
 
     rows = []
     for variant in VARIANTS:
         small, large = f"{variant} {few}", f"{variant} {FACTOR * few}"
-        memory = runners[large].rollout.peak_bytes / runners[small].rollout.peak_bytes
+        memory = runners[large].unroll.peak_bytes / runners[small].unroll.peak_bytes
         time = times[large] / times[small]
-        rows.append([variant, harness.spread(time / FACTOR), f"{memory / FACTOR:.3f}"])
-    harness.print_table(
-        f"{case.env} on {impl}: the cost of one env among {FACTOR * few}, over one among {few}",
-        ["", "Time", "Peak memory"],
-        rows,
-    )
+        rows.append([variant, harness.spread(time / FACTOR), f"{memory / FACTOR:.2f}"])
+    title = f"The cost of one cartpole among {FACTOR * few:,}, over that of one among {few:,}:"
+    return [harness.Table(title, ["", "Time", "Peak memory"], rows)]

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import mujoco
 import mujoco_playground as playground
 import numpy as np
+from brax.training import acting
+from jax.extend.core import jaxprs_in_params
 from mujoco import mjx
 
 import surefoot
@@ -201,3 +203,43 @@ class Drifter:
         return state.replace(
             data=x, obs=self.scale * x, reward=reward, info=state.info | {"gain": gain}
         )
+
+
+def unrolls(env, actions, seed=0, fields=()):
+    """Collects through Brax, from actions shaped (unrolls, steps, envs, size).
+
+    Returns the first state, the state after each unroll, and the transitions in one time axis.
+    """
+
+    def collect(state, actions):
+        # Brax's policy is told no time, but each step's key is the one after the last.
+        def next_key(key, _):
+            own, following = jax.random.split(key)
+            return following, own
+
+        key = jax.random.PRNGKey(0)
+        by_step = jax.lax.scan(next_key, key, length=len(actions))[1]
+
+        def policy(_obs, key):
+            return actions[jnp.argmax((by_step == key).all(axis=1))], {}
+
+        state, data = acting.generate_unroll(env, state, policy, key, len(actions), fields)
+        return state, (state, data)
+
+    @jax.jit
+    def run(rng, actions):
+        first = env.reset(rng)
+        states, data = jax.lax.scan(collect, first, actions)[1]
+        return first, states, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), data)
+
+    result = jax.block_until_ready(run(keys(actions.shape[2], seed), actions))
+    jax.effects_barrier()
+    return result
+
+
+def equations(program):
+    """Every equation of a jaxpr, and of those within it."""
+    for eqn in getattr(program, "jaxpr", program).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)

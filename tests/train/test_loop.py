@@ -4,6 +4,7 @@ import json
 import re
 import signal
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from commands import LEVELS, RETURN, Forked, arguments, error_of, log_of, train
 import surefoot
 from surefoot.algorithms.base import Budget
 from surefoot.train.fault_counter import FaultCounter
-from surefoot.train.progress import Progress
+from surefoot.train.progress import CompileClock, Progress
 from surefoot.train.schedule import Schedule
 from surefoot.wrappers import Incident
 
@@ -80,3 +81,35 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys):
     progress.close()
     shown = "return 7.0, training return 5.0, faults 2, 1,234 steps/s, compile 9 s"
     assert re.search(rf"\r 50%.*{shown}", capsys.readouterr().out)
+
+
+def test_compiles_that_overlap_are_timed_once():
+    clock = CompileClock()
+    for start, end in [(1, 2), (0, 3), (5, 6), (4, 8), (7, 9)]:
+        clock._on_span("/jax/core/compile/backend_compile_duration", start, end)
+    assert clock.seconds == 8
+
+
+def test_the_epoch_compiles_once_and_beside_the_first_evaluation(tmp_path):
+    def note(event, _seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration"):
+            threads.append(threading.current_thread() is threading.main_thread())
+            names.append(fun_name)
+
+    threads, names = [], []
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        train(tmp_path, "ppo", num_timesteps=640)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert threads.count(False) == 1
+    assert names[threads.index(False) :].count(names[threads.index(False)]) == 1
+
+
+def test_refill_between_unrolls_counts_every_fault_and_every_reused_start(tmp_path):
+    flags = {"faults__inject__rate": 1.0, "faults__inject__within": 1, "faults__max_share": 1.0}
+    flags |= {"faults__inject__source": "obs", "num_timesteps": 640}
+    line = train(tmp_path, "ppo", refill="unroll", **flags)[-1]
+    assert line["training/faults"] == line["step"] == 640
+    assert line["training/reused_starts"] == 640 - 2 * 32
+    assert len(list((tmp_path / "faults").glob("*.npz"))) == 10

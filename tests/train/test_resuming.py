@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import LEVELS, PLANTED, arguments, error_of, log_of, resume, train, without_times
-from toys import Slider, assert_same
+from toys import Slider, assert_same, physics_skipped
 
 from surefoot.cli import main
 from surefoot.config.layering import layered
@@ -171,3 +171,16 @@ def test_another_env_or_algorithm_is_refused(run, capsys):
     assert "This config is for toy" in error_of(resume(run, algorithm="ppo"), capsys)
     command = arguments(run.parent / "next", "ppo", init_from=run)
     assert "trained with algorithm=toy" in error_of(command, capsys)
+
+
+@physics_skipped()
+def test_a_checkpoint_whose_starts_hold_all_of_data_resumes_with_its_envs(tmp_path, capsys):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("surefoot.wrappers.autoreset.stored.needed_by", lambda *_: None)
+        stop_after(2, arguments(tmp_path, env=PLANTED))
+    before = set(whole_state(tmp_path)[2])
+    assert main(resume(tmp_path)) == 0
+    assert not capsys.readouterr().err
+    assert "envs/info/autoreset/0/starts/physics/_impl/crb" in before - set(
+        whole_state(tmp_path)[2]
+    )

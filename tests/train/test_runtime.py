@@ -11,6 +11,7 @@ from commands import Forked, Fresh
 from jax._src import distributed
 
 import surefoot
+from surefoot.cli import main
 from surefoot.train import memory, runtime
 
 
@@ -127,3 +128,22 @@ def test_running_out_of_memory_names_what_to_lower():
 def test_a_joined_process_does_not_swallow_sigterm():
     child = Forked(script=Path(__file__).with_name("joins_and_is_terminated.py"))
     child.finish(status=-signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    ("version", "own", "expected"),
+    [
+        ("0.10.2", "--a=1", "--a=1 --xla_cpu_use_fusion_emitters=false"),
+        ("0.10.2", "--xla_cpu_use_fusion_emitters=true", "--xla_cpu_use_fusion_emitters=true"),
+        ("0.12.0", "--a=1", "--a=1"),
+    ],
+)
+def test_a_command_takes_the_older_emitters_where_they_exist_unless_told_otherwise(
+    version, own, expected, monkeypatch
+):
+    monkeypatch.setattr("jaxlib.__version__", version)
+    monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
+    monkeypatch.setattr("surefoot.train.launch.launch", lambda *_, **__: None)
+    monkeypatch.setenv("XLA_FLAGS", own)
+    assert main(["ppo", "--config", "cartpole_ppo"]) == 0
+    assert os.environ["XLA_FLAGS"] == expected

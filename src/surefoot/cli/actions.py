@@ -18,6 +18,7 @@ def train(options: Namespace) -> None:
     from surefoot.train.launch import launch
     from surefoot.train.runtime import Cluster
 
+    _compile_sooner()
     launch(
         options.command,
         options.config,
@@ -33,6 +34,7 @@ def evaluate(options: Namespace) -> None:
     from surefoot.policy import evaluation
     from surefoot.runs import checkpoints
 
+    _compile_sooner()
     checkpoint = checkpoints.find(options.run, options.checkpoint)
     flags = {"impl": options.impl, "precision": options.precision}
     overrides = _given(flags | {"num_eval_envs": options.episodes}) | options.overrides
@@ -68,6 +70,7 @@ def explain(options: Namespace) -> None:
     from surefoot.policy import dropped_gradients
     from surefoot.train import runtime
 
+    _compile_sooner()
     records = explanation.find_records(options.path)
     say = _progress(options)
     report = None
@@ -90,6 +93,7 @@ def check(options: Namespace) -> int:
     from surefoot.config import sources
     from surefoot.train import preflight, runtime
 
+    _compile_sooner()
     settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
     say = _progress(options)
@@ -121,6 +125,13 @@ def list_envs(_options: Namespace) -> None:
         note = "needs Menagerie, or placeholder_meshes" if entry.needs_assets else ""
         note = note if entry.tested else "needs Menagerie; untested"
         print(f"{entry.name:<38}{entry.suite:<18}{note}".rstrip())
+
+
+def _compile_sooner() -> None:
+    """Only a command owns its process. A caller of `fit` has other programs to compile."""
+    from surefoot.upstream import xla
+
+    xla.prefer_older_cpu_emitters()
 
 
 def _given(flags: Settings) -> Settings:

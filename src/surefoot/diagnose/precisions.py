@@ -62,12 +62,14 @@ def compare(
     rounds: int = 3,
     bounds: Bounds | None = None,
     runaways: bool = True,
+    *,
+    always_emulates: bool = False,
 ) -> list[PolicyResult]:
     """Returns the cheapest policy first. The env must be on the JAX backend."""
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
     random = np.random.default_rng(0)
     actions = random.uniform(-1, 1, (steps, num_envs, env.action_size)).astype(np.float32)
-    emulates = not variants.device_has_tf32()
+    emulates = always_emulates or not variants.device_has_tf32()
     start = jax.jit(Batch(TerminateOnFault(Precision(env), bounds, runaways=runaways)).reset)(keys)
 
     programs = {}

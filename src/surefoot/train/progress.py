@@ -16,6 +16,7 @@ _RARE_COUNTS = {
     log_keys.RUNAWAYS: "runaways",
     log_keys.LEFT_OUT: "rows left out",
     log_keys.OVERFLOWS: "overflows",
+    log_keys.REUSED_STARTS: "reused starts",
     log_keys.DROPPED: "dropped gradients",
 }
 

@@ -43,7 +43,7 @@ def accepts(flags: list[str]) -> bool:
 
 
 def prefer_older_cpu_emitters() -> None:
-    """They compile MJX sooner. Only for the release where that was measured: 0.12 lacks the flag."""
+    """They compile MJX sooner. That was measured on jaxlib 0.10, and 0.12 lacks the flag."""
     present = flags_in_force()
     is_chosen = flag_name(OLDER_CPU_EMITTERS) in map(flag_name, present)
     if jaxlib.__version__.startswith("0.10.") and not (is_chosen or backend_has_started()):

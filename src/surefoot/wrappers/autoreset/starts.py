@@ -61,7 +61,7 @@ class Queue:
         """Has a start for each of the `time_outs`, and for three quarters of the envs besides.
 
         A quarter is made at a time, which throws none away and needs little memory. But a small
-        batch takes a GPU as long as a large one, so dear starts are all made once a quarter is left.
+        batch takes a GPU as long as a large one, so dear ones are all made when a quarter is left.
         """
         size = len(pool.used)
         width = size if _is_dear(draw, pool.keys, None) else _sub_batch(size, 4)

@@ -13,7 +13,7 @@ from surefoot.physics.reads import Fields
 
 Refill = Literal["auto", "step", "unroll"]
 
-UNROLL = InfoKey("unroll", Lifetime.ENV)
+UNROLL = InfoKey("autoreset_unroll", Lifetime.ENV)
 REUSED = InfoKey("reused_starts", Lifetime.ENV)
 
 
