@@ -19,14 +19,12 @@ from surefoot.wrappers.autoreset import stored
 
 
 def fields_read(env):
-    state = jax.eval_shape(env.reset, keys(1)[0])
-    found = []
+    def analyze(key):
+        state = env.reset(key)
+        read = reads.fields_read(lambda x: env.step(x, jnp.zeros(1)), state)
+        return dict.fromkeys(read & set(named_leaves(per_world(state.data))))
 
-    def analyze(state):
-        found.append(reads.fields_read(lambda x: env.step(x, jnp.zeros(1)), state))
-
-    jax.eval_shape(analyze, state)
-    return found[0] & set(named_leaves(per_world(state.data)))
+    return set(jax.eval_shape(analyze, keys(1)[0]))
 
 
 class Peeking(Planted):
@@ -130,11 +128,13 @@ def test_trajectories_and_public_fields_equal_those_of_the_full_select(impl, mon
     actions = np.random.default_rng(0).uniform(-1, 1, (4, 3, 4, 1)).astype(np.float32)
     actions[0, 1, 0] = actions[1, 2, 1] = actions[2, 0, 2] = 2  # These fill the physics with NaN.
 
+    starts = "fresh" if impl == "warp" else "cached"  # On JAX, fresh ones take minutes to compile.
+
     def collect():
-        return unrolls(surefoot.wrap(env, 4, refill="step"), actions, fields=("fault",))
+        return unrolls(surefoot.wrap(env, 4, starts=starts), actions, fields=("fault",))
 
     first, states, data = collect()
-    _, by_step = rollout(surefoot.wrap(env, 4), actions.reshape(12, 4, 1))
+    _, by_step = rollout(surefoot.wrap(env, 4, starts=starts), actions.reshape(12, 4, 1))
     monkeypatch.setattr(stored, "needed_by", lambda *_: None)
     whole_first, whole, expected = collect()
 

@@ -130,20 +130,30 @@ def test_a_joined_process_does_not_swallow_sigterm():
     child.finish(status=-signal.SIGTERM)
 
 
+OLDER = "--xla_cpu_use_fusion_emitters=false"
+
+
 @pytest.mark.parametrize(
-    ("version", "own", "expected"),
+    ("command", "version", "own", "expected"),
     [
-        ("0.10.2", "--a=1", "--a=1 --xla_cpu_use_fusion_emitters=false"),
-        ("0.10.2", "--xla_cpu_use_fusion_emitters=true", "--xla_cpu_use_fusion_emitters=true"),
-        ("0.12.0", "--a=1", "--a=1"),
+        ("ppo --config cartpole_ppo", "0.10.2", "--a=1", f"--a=1 {OLDER}"),
+        ("ppo --config cartpole_ppo", "0.10.2", f"{OLDER[:-5]}true", f"{OLDER[:-5]}true"),
+        ("ppo --config cartpole_ppo", "0.12.0", "", ""),
+        ("ppo --config cartpole_ppo --config.num_timesteps=1e8", "0.10.2", "", ""),
+        ("ppo --config CheetahRun", "0.10.2", "", ""),
+        ("sac --config CheetahRun --trial", "0.10.2", "", OLDER),
+        ("check BoxDrop", "0.10.2", "", OLDER),
     ],
 )
-def test_a_command_takes_the_older_emitters_where_they_exist_unless_told_otherwise(
-    version, own, expected, monkeypatch
+def test_short_commands_take_the_older_emitters_where_they_exist_unless_told_otherwise(
+    command, version, own, expected, monkeypatch
 ):
+    def configured(_settings):
+        raise surefoot.SurefootError("The flags are settled.")
+
     monkeypatch.setattr("jaxlib.__version__", version)
     monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
-    monkeypatch.setattr("surefoot.train.launch.launch", lambda *_, **__: None)
+    monkeypatch.setattr(runtime, "configured", configured)
     monkeypatch.setenv("XLA_FLAGS", own)
-    assert main(["ppo", "--config", "cartpole_ppo"]) == 0
+    assert main(command.split()) == 2
     assert os.environ["XLA_FLAGS"] == expected

@@ -1,5 +1,7 @@
 """Brax's APG, which follows the gradient of the reward through the physics."""
 
+import math
+
 import numpy as np
 from brax.training.agents.apg import train as apg
 from brax.training.agents.apg.networks import APGNetworks, make_apg_networks
@@ -56,6 +58,7 @@ class APG(Algorithm):
         not_keys=brax_trainers.NOT_KEYS,
     )
     budget_key = "policy_updates"
+    short_run = math.inf  # Compiling sooner does not slow a gradient through the physics.
 
     def settle(self, config: ConfigDict) -> None:
         if len(config.adam_b) != 2:

@@ -17,6 +17,7 @@ from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.upstream import playground
 
 Metrics = dict[str, jax.Array]
 
@@ -68,6 +69,13 @@ class Algorithm(abc.ABC):
 
     schema: ClassVar[Schema]
     budget_key: ClassVar[str]  # The key that makes a run longer.
+    short_run: ClassVar[float] = 10_000  # The largest value of that key for which `is_short`.
+
+    def is_short(self, given: Settings) -> bool:
+        """Whether these settings make a run that gains more from compiling soon than it loses."""
+        key, tuned = self.budget_key, playground.tuned(self.schema.algorithm, str(given.get("env")))
+        own = self.schema.keys[key]
+        return own.checked(key, given.get(key, tuned.get(key, own.default))) <= self.short_run
 
     def resolve(
         self,

@@ -125,6 +125,7 @@ class PPO(Algorithm):
         not_keys=brax_trainers.NOT_KEYS,
     )
     budget_key = "num_timesteps"
+    short_run = 10_000_000  # Compiling sooner slows a small learner by a sixth.
 
     def settle(self, config: ConfigDict) -> None:
         if config.normalize_observations_mode == "auto":  # Brax freezes only an "ema".

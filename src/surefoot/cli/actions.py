@@ -18,7 +18,6 @@ def train(options: Namespace) -> None:
     from surefoot.train.launch import launch
     from surefoot.train.runtime import Cluster
 
-    _compile_sooner()
     launch(
         options.command,
         options.config,
@@ -128,7 +127,6 @@ def list_envs(_options: Namespace) -> None:
 
 
 def _compile_sooner() -> None:
-    """Only a command owns its process. A caller of `fit` has other programs to compile."""
     from surefoot.upstream import xla
 
     xla.prefer_older_cpu_emitters()

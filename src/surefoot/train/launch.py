@@ -18,6 +18,7 @@ from surefoot.core.nested import Settings
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.runs import checkpoints, run_folder
 from surefoot.train import runtime, training
+from surefoot.upstream import xla
 
 
 def fit(
@@ -83,6 +84,8 @@ def launch(
         raise SurefootError(f"{missing}Give --config a config file or an env's name.")
     chosen = algorithms.named(algorithm)
     settings = _layered(stored, source, (chosen.schema.trial if trial else {}) | overrides)
+    if chosen.is_short(settings):  # Not in `fit`, whose caller has other programs to compile.
+        xla.prefer_older_cpu_emitters()
 
     with runtime.configured(settings):
         runtime.join(cluster or runtime.Cluster())
