@@ -19,6 +19,9 @@ class Point(NamedTuple):
     score: float
 
 
+Listener = Callable[[list[Point]], None]  # Of the curve so far.
+
+
 class Judge:
     """Scores deterministically under `wrap`. The starts follow from the seed and nothing else."""
 
@@ -34,13 +37,16 @@ class Judge:
             self._env, lambda x, obs, key: policy_of(x)(obs, key)[0], num_envs, episode_length
         )
 
-    def curve(self, wrapped: Any, seed: int, **settings: Any) -> list[Point]:
+    def curve(
+        self, wrapped: Any, seed: int, on_point: Listener = lambda _: None, **settings: Any
+    ) -> list[Point]:
         points, began = [], [time.perf_counter()]
 
         def score(step: int, _make_policy: Any, params: Any) -> None:
             params, now = jax.device_get(params), time.perf_counter()
             summary = self._evaluator.summary(params, jax.random.PRNGKey(seed))
             points.append(Point(int(step), now - began[0], summary["eval/episode_reward"]))
+            on_point(points)
             began[0] += time.perf_counter() - now
 
         settings |= {"run_evals": False, "policy_params_fn": score, "seed": seed}

@@ -29,8 +29,9 @@ import updates
 
 from surefoot.upstream import warp
 
-JOBS = ("cartpole", "go1", "go1-ppo", "g1-ppo", "drift", "graph-modes")
-READY_BY, DONE_BY = 400, 570  # Seconds.
+# In the order of their turns. The experiments come last, and each can fail alone.
+JOBS = ("drift", "go1-ppo", "go1", "cartpole", "g1-ppo", "graph-modes", "learner", "evaluation")
+READY_BY, DONE_BY = 390, 580  # Seconds.
 
 
 def tables_of(job: str, trial: bool, wait_for_turn: Callable[[], object]) -> list[harness.Table]:
@@ -43,7 +44,12 @@ def tables_of(job: str, trial: bool, wait_for_turn: Callable[[], object]) -> lis
         return precision.real_and_emulated(num_envs or 1024)
     if job == "graph-modes":
         return overhead.graph_modes(rounds, num_envs, **turn)
-    return updates.run(updates.ROBOTS[job == "g1-ppo"], rounds, trial, **turn)
+    task = updates.Task(updates.ROBOTS[job == "g1-ppo"], trial)
+    if job == "learner":
+        return updates.learner_changes(task, rounds, on_gpu=True, **turn)
+    if job == "evaluation":
+        return updates.evaluation_in_a_thread(task, -(-rounds // 3), **turn)
+    return updates.under_each_wrapper(task, rounds, **turn)
 
 
 def work(job: str, folder: Path, trial: bool) -> None:

@@ -57,10 +57,11 @@ def _as_in_the_commands(env: Any, length: int) -> Any:
 
 BARE, CACHED, FULL_RESET, RECIPE = "Bare physics", "Cached", "`full_reset`", "Recipe"
 STEP, UNROLL, RECORDS = '`"step"`', '`"unroll"`', "With records"
-FAULTY, OWN_LOOP = "A fault every step", "Your own loop"
+FAULTY, OWN_LOOP, AGAIN = "A fault every step", "Your own loop", "Cached again"
 VARIANTS: dict[str, Callable[[Any, int], Any]] = {
     BARE: lambda env, _: VmapWrapper(env),
     CACHED: playground.wrap_for_brax_training,
+    AGAIN: playground.wrap_for_brax_training,  # What is left of chance.
     FULL_RESET: functools.partial(playground.wrap_for_brax_training, full_reset=True),
     RECIPE: lambda env, length: playground.wrap_for_brax_training(UsualRecipe(env), length),
     STEP: functools.partial(surefoot.wrap, refill="step"),
@@ -186,7 +187,7 @@ def run(
         whole = runner.unroll.peak_bytes / cached.unroll.peak_bytes
         return f"{runner.own_bytes / cached.own_bytes:.2f}, {whole:.2f}"
 
-    ours, others = (STEP, UNROLL, RECORDS, FAULTY, OWN_LOOP), (BARE, FULL_RESET, RECIPE)
+    ours, others = (STEP, UNROLL, RECORDS, FAULTY, OWN_LOOP), (AGAIN, BARE, FULL_RESET, RECIPE)
     milliseconds = 1e3 * np.median(times[CACHED]) / case.episode_length
     sizes = [f"{num_envs:,}", f"{runners[UNROLL].episode_length:.0f}", rounds]
     return [

@@ -3,11 +3,12 @@
 python benchmarks/robots.py benchmarks/robot_curves
 python benchmarks/robots.py benchmarks/robot_curves --only go1-surefoot --seeds 0 1 2
 
-Each run is saved as it ends, and one that the folder already has is not run again. The plot,
+Each curve is saved as it grows, and one that the folder has whole is not run again. The plot,
 curves.png in that folder, has all of them. Both wrappers get Playground's tuned settings.
 """
 
 import argparse
+import functools
 import json
 import os
 import warnings
@@ -22,7 +23,7 @@ import updates
 from mujoco_playground import wrapper as playground
 
 import surefoot
-from surefoot.core import plotting
+from surefoot.core import plotting, storage
 from surefoot.core.state import without
 from surefoot.upstream import warp
 
@@ -32,7 +33,7 @@ RUNS = [f"{robot}-{wrapper}" for robot in ROBOTS for wrapper in WRAPPERS]
 TARGETS = {"go1": 25.0}
 
 
-def train(run: str, seed: int, trial: bool) -> list[curves.Point]:
+def train(run: str, seed: int, trial: bool, on_point: curves.Listener) -> list[curves.Point]:
     robot, wrapper = run.split("-")
     task = updates.Task(ROBOTS[robot], trial)
     settings = without(task.settings, {"episode_length"})
@@ -46,7 +47,7 @@ def train(run: str, seed: int, trial: bool) -> list[curves.Point]:
     count = settings["num_eval_envs"]
     _load_warps_kernels(task)
     judge = curves.Judge(task.load(count), task.factory, count, task.settings["episode_length"])
-    return judge.curve(env, seed, **settings)
+    return judge.curve(env, seed, on_point, **settings)
 
 
 def _load_warps_kernels(task: updates.Task) -> None:
@@ -55,6 +56,11 @@ def _load_warps_kernels(task: updates.Task) -> None:
     keys = jax.random.split(jax.random.PRNGKey(0), 1)
     step = jax.vmap(lambda key: env.step(env.reset(key), jax.numpy.zeros(env.action_size)))
     jax.block_until_ready(jax.jit(step)(keys))
+
+
+def _save(path: Path, is_whole: bool, points: list[curves.Point]) -> None:
+    saved = {"machine": harness.machine(), "is_whole": is_whole, "points": points}
+    storage.write_atomically(path, json.dumps(saved).encode())
 
 
 def report(folder: Path) -> None:
@@ -74,7 +80,11 @@ def report(folder: Path) -> None:
         if robot in TARGETS:
             first = next((x for x in points if x.score >= TARGETS[robot]), None)
             reached = f"{first.seconds:.0f} s, {first.step:,} steps" if first else "Never"
-        totals = [f"{scores[-1]:.1f}", f"{seconds[-1]:.0f}", saved["machine"].partition(";")[0]]
+        totals = [
+            f"{scores[-1]:.1f}" + " (cut short)" * (not saved["is_whole"]),
+            f"{seconds[-1]:.0f}",
+            saved["machine"].partition(";")[0],
+        ]
         rows.append([ROBOTS[robot], wrapper, seed, reached, *totals])
     plotting.legend(panels[0, 0], [(line, name) for name, line in entries.items()])
     plotting.save_figure(figure, folder / "curves.png")
@@ -93,11 +103,14 @@ def main() -> None:
         parser.error('JAX finds no GPU. Install ".[cuda]", or try it here with --trial')
     warp.hide_kernel_log()
     warnings.filterwarnings("ignore", ".*placeholder meshes")
+    if options.trial:  # Or a real run would later be taken for done.
+        options.folder /= "trial"
     options.folder.mkdir(parents=True, exist_ok=True)
     for run, seed in ((run, seed) for seed in options.seeds for run in options.only):
-        if not (path := options.folder / f"{run}-{seed}.json").exists():
-            points = train(run, seed, options.trial)
-            path.write_text(json.dumps({"machine": harness.machine(), "points": points}))
+        path = options.folder / f"{run}-{seed}.json"
+        if not (path.exists() and json.loads(path.read_text())["is_whole"]):
+            points = train(run, seed, options.trial, functools.partial(_save, path, False))
+            _save(path, True, points)
             jax.clear_caches()  # Or the next run would be spared some tracing.
     report(options.folder)
 

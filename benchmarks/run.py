@@ -43,7 +43,10 @@ def tables_of(section: str, rounds: int | None, num_envs: int | None) -> list[ha
     if section == "cheetah":
         return overhead.run(section, "jax", rounds or 7, overhead.MAIN, num_envs)[:2]
     if section == "update":
-        return updates.run(updates.CARTPOLE, rounds or 40)
+        task = updates.Task(updates.CARTPOLE)
+        tables = updates.under_each_wrapper(task, rounds or 100)
+        tables += updates.learner_changes(task, rounds or 100, on_gpu=False)
+        return harness.joined(tables + updates.evaluation_in_a_thread(task, rounds or 15))
     if section == "startup":
         return [startup.run(rounds or 1)]
     if section == "emitters":

@@ -17,6 +17,7 @@ from mujoco_playground import wrapper as playground
 
 import surefoot
 from surefoot.config import sources
+from surefoot.core.errors import one_line
 from surefoot.core.nested import unflatten
 from surefoot.core.state import without
 from surefoot.train import devices
@@ -38,7 +39,7 @@ COMMAND_BUFFERS = {
         "xla_gpu_command_buffer_unroll_loops": True,
     },
 }
-_THEIRS, _OURS, _LEARNING = "Playground's wrapper", "`surefoot.wrap`", "Learning alone"
+_THEIRS, _OURS = "Playground's wrapper", "`surefoot.wrap`"
 _EPOCH = 8  # Updates, as in the commands.
 
 
@@ -129,38 +130,89 @@ def minibatches_unrolled(factor: int) -> Iterator[None]:
         raise RuntimeError("Brax's PPO no longer scans a minibatch_step.")
 
 
-def run(name: str, rounds: int, trial: bool = False, **turn: Any) -> list[harness.Table]:
-    task = Task(name, trial)
-    idle = playground.wrap_for_brax_training(Idle(task.env))
-    updates = {
-        _THEIRS: Update(task, task.wrapped(playground.wrap_for_brax_training)),
-        _OURS: Update(task, task.wrapped(surefoot.wrap)),
-        _LEARNING: Update(task, idle),
-    }
-    with minibatches_unrolled(8):
-        updates["Eight minibatches unrolled"] = Update(task, idle)
-    if jax.default_backend() == "gpu" or trial:
-        updates |= {x: Update(task, idle, options=o) for x, o in COMMAND_BUFFERS.items()}
-    evaluate = _evaluation(task, updates[_OURS])
+def _ours(task: Task) -> Update:
+    # Staggered, or no time limit would fall within the few updates that are timed.
+    return Update(task, task.wrapped(surefoot.wrap, stagger=True))
+
+
+def _learning(task: Task, **compiling: Any) -> Update:
+    return Update(task, playground.wrap_for_brax_training(Idle(task.env)), **compiling)
+
+
+def _times(updates: dict[str, Update], rounds: int, **turn: Any) -> dict[str, np.ndarray]:
     for update in updates.values():
         update.program.wait()
+    return harness.interleaved({name: x.time for name, x in updates.items()}, rounds, **turn)
+
+
+def under_each_wrapper(task: Task, rounds: int, **turn: Any) -> list[harness.Table]:
+    theirs = Update(task, task.wrapped(playground.wrap_for_brax_training))
+    times = _times({_THEIRS: theirs, _OURS: _ours(task), "idle": _learning(task)}, rounds, **turn)
+    learning = times.pop("idle")
+    rows = [
+        [
+            *(f"`{task.name}`", name, f"{task.steps_per_update / np.median(own):,.0f}"),
+            harness.spread(times[_THEIRS] / own),
+            *(f"{1e3 * np.median(x):.0f} ms" for x in (own - learning, learning)),
+        ]
+        for name, own in times.items()
+    ]
+    header = [
+        "Settings",
+        "Wrapper",
+        "Steps a second",
+        "Over Playground's",
+        "Collecting",
+        "Learning",
+    ]
+    return [harness.Table("One update of Brax's PPO:", header, rows)]
+
+
+def learner_changes(task: Task, rounds: int, on_gpu: bool, **turn: Any) -> list[harness.Table]:
+    updates, refused = {"plain": _learning(task)}, []
+    with minibatches_unrolled(8):
+        updates["Eight minibatches unrolled"] = _learning(task)
+    for name, options in COMMAND_BUFFERS.items() if on_gpu else ():
+        update = _learning(task, options=options)
+        try:
+            update.time()
+            updates[name] = update
+        except jax.errors.JaxRuntimeError as error:  # Not every release of XLA takes them.
+            refused.append([name, f"Refused: {one_line(error)[:100]}"])
+    times = _times(updates, rounds, **turn)
+    plain = times.pop("plain")
+    rows = [[name, f"{harness.spread(x / plain)} of the learning"] for name, x in times.items()]
+    return _changes(task, rows + refused)
+
+
+def evaluation_in_a_thread(task: Task, rounds: int, **turn: Any) -> list[harness.Table]:
+    update = _ours(task)
+    evaluate = _evaluation(task, update)
 
     def epoch() -> float:
-        return sum(updates[_OURS].time() for _ in range(_EPOCH))
+        return sum(update.time() for _ in range(_EPOCH))
 
-    def epoch_beside_evaluation() -> None:
+    def both() -> None:
         with ThreadPoolExecutor(1) as thread:
             evaluation = thread.submit(evaluate)
             epoch()
             evaluation.result()
 
-    times = harness.interleaved({x: update.time for x, update in updates.items()}, rounds, **turn)
     samplers = {
         "epoch": epoch,
         "evaluation": lambda: harness.seconds_of(evaluate)[0],
-        "both": lambda: harness.seconds_of(epoch_beside_evaluation)[0],
+        "both": lambda: harness.seconds_of(both)[0],
     }
-    return _tables(task, times, harness.interleaved(samplers, -(-rounds // 8)))
+    times = harness.interleaved(samplers, rounds, **turn)
+    steps = task.settings["num_timesteps"] / (task.settings["num_evals"] - 1)
+    in_turn = times["epoch"] * steps / (_EPOCH * task.steps_per_update) + times["evaluation"]
+    left = 1 - (times["epoch"] + times["evaluation"] - times["both"]) / in_turn
+    return _changes(task, [["Evaluating in a thread", f"{harness.spread(left)} of the training"]])
+
+
+def _changes(task: Task, rows: list[list[str]]) -> list[harness.Table]:
+    rows = [[f"`{task.name}`", *row] for row in rows]
+    return [harness.Table("Ways to shorten it:", ["Settings", "Change", "Time"], rows)]
 
 
 def _evaluation(task: Task, update: Update) -> Callable[[], object]:
@@ -179,44 +231,3 @@ def _evaluation(task: Task, update: Update) -> Callable[[], object]:
     evaluate = functools.partial(evaluator.episodes, params, jax.random.PRNGKey(0))
     evaluate()
     return evaluate
-
-
-def _tables(
-    task: Task, times: dict[str, np.ndarray], epochs: dict[str, np.ndarray]
-) -> list[harness.Table]:
-    label, learning = f"`{task.name}`", times[_LEARNING]
-    steps_between = task.settings["num_timesteps"] / (task.settings["num_evals"] - 1)
-    between = np.median(times[_OURS]) * steps_between / task.steps_per_update
-    between += np.median(epochs["evaluation"])
-    saved = epochs["epoch"] + epochs["evaluation"] - epochs["both"]
-    shorter = [
-        [label, name, f"{harness.spread(x / learning)} of the learning"]
-        for name, x in without(times, (_THEIRS, _OURS, _LEARNING)).items()
-    ]
-    overlapped = f"{harness.spread(1 - saved / between)} of the training"
-    return [
-        harness.Table(
-            "One update of Brax's PPO:",
-            [
-                "Settings",
-                "Wrapper",
-                "Steps a second",
-                "Over Playground's",
-                "Collecting",
-                "Learning",
-            ],
-            [
-                [
-                    *(label, name, f"{task.steps_per_update / np.median(times[name]):,.0f}"),
-                    harness.spread(times[_THEIRS] / times[name]),
-                    *(f"{1e3 * np.median(x):.0f} ms" for x in (times[name] - learning, learning)),
-                ]
-                for name in (_THEIRS, _OURS)
-            ],
-        ),
-        harness.Table(
-            "Ways to shorten it:",
-            ["Settings", "Change", "Time"],
-            [*shorter, [label, "Evaluating in a thread, beside the updates", overlapped]],
-        ),
-    ]

@@ -116,7 +116,9 @@ def test_any_ends_keep_the_books_and_every_reuse_is_counted(randomize, ends):
     first, states, data = collector("unroll", randomize)(ends)
     _, in_step, expected = collector("step", randomize)(ends)
     goals = goals_of(first, data)
-    assert len(goals) - len(set(goals)) == states.info["reused_starts"][-1].sum()
+    reused = states.info["reused_starts"][-1].sum()
+    assert len(goals) - len(set(goals)) == reused
+    assert data.extras["state_extras"]["episode_metrics"]["reused_starts"].sum() == reused
     assert not in_step.info["reused_starts"].any()
 
     assert_same(data.discount, expected.discount)
@@ -198,10 +200,73 @@ def test_a_bad_start_from_the_stock_is_a_fault_and_reaches_nobody():
     assert data.next_observation[..., 0].min() >= 0.2
 
 
-def test_a_wrapper_outside_keeps_the_branch_and_says_so():
-    env = surefoot.Wrapper(surefoot.wrap(Counter(), refill="unroll"))
-    with pytest.warns(SurefootWarning, match="Wrapper is outside surefoot.wrap"):
-        assert branches_in_unroll(env)
+@pytest.mark.parametrize("settling", [0, 10_000], ids=["cheap", "dear"])
+def test_an_envs_own_bad_start_is_one_fault_and_is_soon_replaced(settling):
+    class Unlucky(Marked):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return state.replace(obs=jnp.where(state.obs[0] == unlucky, jnp.nan, state.obs))
+
+    def collect():
+        env = surefoot.wrap(Unlucky(settling), randomization_fn=masses, refill="unroll")
+        actions = jnp.zeros((3, 5, 16, 1)).at[0, 0, 3].set(1).at[2, 0, 3].set(1)
+        return unrolls(env, actions, fields=("fault",))
+
+    unlucky = -1
+    unlucky = collect()[2].next_observation[0, 3, 0]
+    _, states, data = collect()
+    assert np.argwhere(data.extras["state_extras"]["fault"]).tolist() == [[1, 3]]
+    assert states.info["reused_starts"][:, 3].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("randomization_fn", [None, masses])
+def test_in_x64_mode_the_state_keeps_its_types(randomization_fn, x64, tmp_path):
+    options = {"refill": "unroll", "record_faults": tmp_path, "randomization_fn": randomization_fn}
+    actions = jnp.zeros((2, 3, 4, 1)).at[1, 1, 2].set(jnp.nan)
+    _, _, data = unrolls(surefoot.wrap(Marked(), 3, **options), actions, fields=BOOKS)
+    assert data.discount[:, 2].tolist() == [1, 1, 0, 1, 0, 1]
+    assert len(list(tmp_path.glob("*.npz"))) == 1
+
+
+def test_it_works_under_shard_map_with_typed_keys_and_passes_gradients(tmp_path):
+    def total(refill, scale, rng):
+        options = {"refill": refill, "record_faults": tmp_path, "differentiable": True}
+        env = surefoot.wrap(Slider(), 5, **options)
+        state = env.begin_unroll(env.reset(rng), 5)
+        step = lambda state, _: (new := env.step(state, scale * state.obs), new.reward)  # noqa: E731
+        state, rewards = jax.lax.scan(step, state, length=5)
+        return rewards.sum(axis=0) + 0 * env.end_unroll(state).reward
+
+    def gradient(refill):
+        mesh = jax.sharding.Mesh(jax.devices()[:1], ("i",))
+        specs = {"mesh": mesh, "in_specs": (jax.P(), jax.P("i")), "out_specs": jax.P("i")}
+        sharded = jax.shard_map(functools.partial(total, refill), **specs)
+        rng = jax.random.split(jax.random.key(0), 4)
+        return float(jax.jit(jax.grad(lambda scale: sharded(scale, rng).sum()))(0.001))
+
+    assert gradient("unroll") == pytest.approx(gradient("step"), rel=1e-5) != 0
+
+
+class Custom(surefoot.AutoReset):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: surefoot.Wrapper(surefoot.wrap(Counter(), refill="unroll")), "Wrapper is outside"),
+        (lambda: Custom(Counter(), refill="unroll"), "Custom is outside"),
+        (
+            lambda: surefoot.AutoReset(
+                surefoot.Wrapper(surefoot.Monitor(Counter(), print)), refill="unroll"
+            ),
+            "Monitor directly inside",
+        ),
+    ],
+)
+def test_a_stack_that_must_keep_a_branch_says_so(make, message):
+    with pytest.warns(SurefootWarning, match=message):
+        assert branches_in_unroll(make(), fields=())
 
 
 def test_a_trainer_without_unrolls_says_so():

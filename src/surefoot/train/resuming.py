@@ -13,6 +13,7 @@ from surefoot.algorithms.base import Algorithm, Job, TrainState
 from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
 from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.info import InfoKey
 from surefoot.core.state import without
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.envs import objects
@@ -21,11 +22,18 @@ from surefoot.runs import checkpoints
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import devices
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
-from surefoot.wrappers.autoreset.unrolls import REUSED
+from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
-_ADDED = (growth.GROWTH, growth.USUAL_SPEED, runaways.MEMORY, FIRST_VALUES, FAULTS_IN_A_ROW, REUSED)
+_ADDED: tuple[InfoKey, ...] = (
+    growth.GROWTH,
+    growth.USUAL_SPEED,
+    runaways.MEMORY,
+    FIRST_VALUES,
+    FAULTS_IN_A_ROW,
+)
+_ADDED += (REUSED, AWAITS)
 _STORED_PHYSICS = "envs/info/autoreset/0/starts/physics/_impl/"
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 

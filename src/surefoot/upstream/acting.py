@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import jax
+import jax.numpy as jnp
 
 from surefoot.core.env import Env, State
 from surefoot.core.state import without
@@ -39,6 +40,8 @@ class Unrolling(Protocol):
     def unrolls_through(self, outer: Sequence[Env], state: State) -> bool: ...
 
     def begin_unroll(self, state: State, steps: int, *, only_first_episodes: bool) -> State: ...
+
+    def running_counts(self, state: State) -> tuple[str, ...]: ...
 
     def end_unroll(self, state: State) -> State: ...
 
@@ -73,8 +76,16 @@ def _bracketed(collect: _Collect) -> _Collect:
             given["unroll_length"],
             only_first_episodes=callers.is_braxs_evaluation(),
         )
-        last, transitions = collect(**given | {"env_state": first})
-        return env.end_unroll(last), transitions
+        asked = tuple(given.get("extra_fields", ()))
+        counts = env.running_counts(first) if "episode_metrics" in asked else ()
+        added = [field for field in counts if field not in asked]
+        last, rows = collect(**given | {"env_state": first, "extra_fields": (*asked, *added)})
+        reported = rows.extras["state_extras"]
+        for name in counts:  # Brax logs its mean over the steps that end an episode.
+            gains = jnp.diff(reported[name], axis=0, prepend=first.info[name][None])
+            reported["episode_metrics"].setdefault(name, gains.astype(jnp.float32))
+        extras = rows.extras | {"state_extras": without(reported, added)}
+        return env.end_unroll(last), rows._replace(extras=extras)
 
     return hooked
 

@@ -28,10 +28,10 @@ from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
 from surefoot.wrappers.held_reports import Facts, HeldReports
 
-__all__ = ["REPORTS_SENT", "Incident", "Monitor"]
+__all__ = ["HELD", "Incident", "Monitor"]
 
 REPORTS_SENT = InfoKey("reports_sent", Lifetime.ENV)  # Of faults, and of overflows.
-_HELD = InfoKey("held_reports", Lifetime.ENV)
+HELD = InfoKey("held_reports", Lifetime.ENV)
 _MOST_HELD = 2**24  # Steps times envs.
 
 
@@ -58,7 +58,7 @@ class Monitor(Wrapper, builtin=True):
         self._recorder = recorder
         self._settings = settings or {}
         self._first_overflow = threading.Lock()
-        self.declare_info(InfoKey("episodes_ended", Lifetime.ENV), REPORTS_SENT, _HELD)
+        self.declare_info(InfoKey("episodes_ended", Lifetime.ENV), REPORTS_SENT, HELD)
         if recorder:
             self.declare_info(START_KEY, HISTORY)
 
@@ -79,7 +79,7 @@ class Monitor(Wrapper, builtin=True):
 
     def step_unreported(self, state: State, action: jax.Array) -> tuple[State, HostCall | None]:
         """Steps, and leaves it to the caller to send the report, once. A held one is not given."""
-        own = {key: state.info[key] for key in (REPORTS_SENT.name, _HELD.name) if key in state.info}
+        own = {key: state.info[key] for key in (REPORTS_SENT.name, HELD.name) if key in state.info}
         recorders = FaultRecorder.INFO_KEYS if self._recorder else ()
         new = with_info(super().step(without_info(state, *own, *recorders), action), **own)
         facts = self._facts(state, action, new)
@@ -88,8 +88,8 @@ class Monitor(Wrapper, builtin=True):
         is_incident = (facts["fault"] | facts["overflow"]).any()
         new = with_info(new, episodes_ended=jnp.where(is_incident, 0, facts["episodes"]))
 
-        if (held := own.get(_HELD.name)) and held.has_room_for(facts):
-            return with_info(new, **{_HELD.name: held.with_step(facts)}), None
+        if (held := own.get(HELD.name)) and held.has_room_for(facts):
+            return with_info(new, **{HELD.name: held.with_step(facts)}), None
         new, due = self._due(new, facts["fault"], facts["overflow"])
         receive = functools.partial(self._receive_step, _capacity(new))
         send = functools.partial(call_when, due, receive, facts, self._condensed)
@@ -118,13 +118,13 @@ class Monitor(Wrapper, builtin=True):
         action = jnp.zeros((size, cast(int, actions) if self._recorder else 0), float)
         facts = jax.eval_shape(self._facts, inner, action, inner)
         held = held_reports.blank(facts, rows, FaultRecorder.PER_UNROLL, step_by_step)
-        return with_info(state, **{_HELD.name: varying_like(held, state.done)})
+        return with_info(state, **{HELD.name: varying_like(held, state.done)})
 
     def send_reports(self, state: State) -> State:
         """Calls the host once, if anything was held."""
-        if (held := state.info.get(_HELD.name)) is None:
+        if (held := state.info.get(HELD.name)) is None:
             return state
-        state, due = self._due(without_info(state, _HELD.name), held.fault, held.overflow)
+        state, due = self._due(without_info(state, HELD.name), held.fault, held.overflow)
         call_when(due, functools.partial(self._receive_unroll, _capacity(state)), held)
         return state
 

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+from surefoot.core.env import State
+from surefoot.core.state import with_info
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import rows, select
 from surefoot.upstream import xla
@@ -31,3 +33,10 @@ def with_evidence(healthy: PyTree, drawn: PyTree, traits: Traits) -> PyTree:
     """Makes each stand-in take one step, which ends with the fault of the start it replaced."""
     evidence = {k: v for k, v in drawn["info"].items() if k in traits.identifying_start}
     return healthy | {"info": healthy["info"] | evidence}
+
+
+def without_repeated_fault(state: State, is_reused: jax.Array | bool) -> State:
+    """A bad start is one fault. Given again, its stand-in runs on like any other used start."""
+    if "start_fault" not in state.info:
+        return state
+    return with_info(state, start_fault=jnp.where(is_reused, 0, state.info["start_fault"]))

@@ -57,8 +57,8 @@ class Queue:
         keys, reset_keys = _split(pool.keys)
         return Pool(draw(reset_keys, None), keys, jnp.zeros_like(pool.used))
 
-    def stocked(self, pool: Pool, time_outs: jax.Array, draw: Draw, mend: Mend) -> Pool:
-        """Has a start for each of the `time_outs`, and for three quarters of the envs besides.
+    def stocked(self, pool: Pool, will_end: jax.Array, draw: Draw, mend: Mend) -> Pool:
+        """Has a start for each env that `will_end`, and for three quarters of the envs besides.
 
         A quarter is made at a time, which throws none away and needs little memory. But a small
         batch takes a GPU as long as a large one, so dear ones are all made when a quarter is left.
@@ -67,7 +67,7 @@ class Queue:
         width = size if _is_dear(draw, pool.keys, None) else _sub_batch(size, 4)
         slack = 3 * size // 4 if width == size else size // 4
         is_busy = pool.used.sum() >= 2 * width
-        tolerated = jnp.where(is_busy, 0, jnp.maximum(slack - time_outs.sum(), 0))
+        tolerated = jnp.where(is_busy, 0, jnp.maximum(slack - will_end.sum(), 0))
 
         def refill_last(pool: Pool) -> Pool:
             first = jnp.maximum(pool.used.sum(dtype=jnp.int32) - width, 0)
@@ -118,17 +118,17 @@ class PerEnv:
         target = jnp.where(urgency[index] >= (1 if self._ahead else 2), index, size)
         return jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), pool, made)
 
-    def stocked(self, pool: Pool, time_outs: jax.Array, draw: Draw, mend: Mend) -> Pool:
+    def stocked(self, pool: Pool, will_end: jax.Array, draw: Draw, mend: Mend) -> Pool:
         """Has a start for every env, since none can borrow another's.
 
-        Dear starts wait for a whole sub-batch, unless their env is among the `time_outs`.
+        Dear starts wait for a whole sub-batch, unless their env `will_end` in this unroll.
         """
         size = len(pool.used)
         width = _sub_batch(size, 4)
         fewest = width if _is_dear(draw, pool.keys, jnp.arange(size, dtype=jnp.int32)) else 1
         return xla.rare_loop(
-            lambda pool: self.is_short(pool, time_outs) | (pool.used.sum() >= fewest),
-            lambda pool: mend(self.refill(pool, time_outs, draw)),
+            lambda pool: self.is_short(pool, will_end) | (pool.used.sum() >= fewest),
+            lambda pool: mend(self.refill(pool, will_end, draw)),
             pool,
         )
 

@@ -15,6 +15,7 @@ Refill = Literal["auto", "step", "unroll"]
 
 UNROLL = InfoKey("autoreset_unroll", Lifetime.ENV)
 REUSED = InfoKey("reused_starts", Lifetime.ENV)
+AWAITS = InfoKey("awaits_start", Lifetime.ENV)  # It has reused its own, since the unroll began.
 
 
 @jax.tree_util.register_static

@@ -21,14 +21,14 @@ from surefoot.upstream.contract import regularized
 from surefoot.upstream.sharding import varying_like
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.autoreset import stored, trainer_settings, unrolls
-from surefoot.wrappers.autoreset.bad_starts import stand_ins, with_evidence
+from surefoot.wrappers.autoreset.bad_starts import stand_ins, with_evidence, without_repeated_fault
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES, first_entries, mended
 from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue, Slots
-from surefoot.wrappers.autoreset.unrolls import REUSED, UNROLL, Refill, Unroll
+from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED, UNROLL, Refill, Unroll
 from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
 from surefoot.wrappers.episode import Episode
-from surefoot.wrappers.monitor import Monitor
+from surefoot.wrappers.monitor import HELD, Monitor
 from surefoot.wrappers.terminate import FAULT
 
 Starts = Literal["fresh", "cached"]
@@ -84,6 +84,7 @@ class AutoReset(Wrapper, builtin=True):
         inner = list(envs.layers(self.env))
         self._batch = next((x for x in inner if isinstance(x, Batch)), None)
         self._episode = next((x for x in inner if isinstance(x, Episode)), None)
+        self._is_monitored = any(isinstance(x, Monitor) for x in inner)
         self._monitor = env if isinstance(env, Monitor) and envs.is_builtin(env) else None
         # What one env's step reads is all that is read, unless another wrapper sees the batch.
         batch = self._monitor.env if self._monitor else self.env
@@ -100,6 +101,7 @@ class AutoReset(Wrapper, builtin=True):
             self._supply = Cache()
         elif self._has_curriculum or self._fixed:
             self._supply = PerEnv(ahead=not self._has_curriculum)
+            self.declare_info(AWAITS)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
@@ -127,6 +129,8 @@ class AutoReset(Wrapper, builtin=True):
         own = (pool, jnp.full(size, -1, jnp.int32))
         state = with_info(state, final_obs=jax.tree.map(jnp.copy, state.obs), **{_OWN: own})
         state = with_info(state, **{REUSED.name: jnp.zeros(size, jnp.int32)})
+        if isinstance(self._supply, PerEnv):
+            state = with_info(state, **{AWAITS.name: jnp.zeros(size, bool)})
         if self._filters:
             actions = getattr(self, "action_size", None)  # Only SAC needs it, as a number.
             memory = runaway_filter.blank(
@@ -153,10 +157,15 @@ class AutoReset(Wrapper, builtin=True):
         done = xla.computed_once(ended.done != 0)
         ended, pool = self._attended(ended, pool, done, report, unroll)
         supply = Cache() if unroll.starts == "replayed" else self._supply
-        turn = carried_over[REUSED.name].sum() if unroll.starts == "stocked" else None
+        is_stocked = unroll.starts == "stocked"
+        turn = carried_over[REUSED.name].sum(dtype=jnp.int32) if is_stocked else None
         pool, slots, is_reused = supply.take(pool, done, turn)
-        carried_over[REUSED.name] += is_reused
         state = self._restarted(ended, pool.starts, done, slots, unroll.restores)
+        if is_stocked:
+            carried_over[REUSED.name] += is_reused
+            if AWAITS.name in carried_over:
+                carried_over[AWAITS.name] |= is_reused
+            state = without_repeated_fault(state, is_reused)
         taken = jnp.arange(len(done), dtype=jnp.int32) if slots is None else slots
         own = (pool, jnp.where(done, taken, -1))
         return with_info(state, **carried_over | {"final_obs": ended.obs, _OWN: own})
@@ -190,6 +199,12 @@ class AutoReset(Wrapper, builtin=True):
             keys = state.info[_OWN][0].starts["info"]
             # A listener that did not ask for unrolls hears of each step, as it does on a CPU.
             state = self._monitor.hold_reports(state, steps, keys, self._refill == "auto")
+        if self._refill == "unroll" and self._is_monitored and HELD.name not in state.info:
+            trainer_settings.warn(
+                'Despite refill="unroll", incidents are reported from the step. To wait, they need '
+                "Monitor directly inside AutoReset, for records an integer action_size, and for "
+                "on_incident at most 2**24 steps times envs."
+            )
         return with_info(state, **{UNROLL.name: unroll})
 
     def end_unroll(self, state: State) -> State:
@@ -211,12 +226,17 @@ class AutoReset(Wrapper, builtin=True):
             return False
         # It may read the physics after a reset, or step more than once.
         unknown = [type(x).__name__ for x in outer if not envs.only_keeps_books(x)]
+        unknown += [] if envs.is_builtin(self) else [type(self).__name__]
         if unknown and self._refill == "unroll":
             trainer_settings.warn(
                 f'{unknown[0]} is outside surefoot.wrap, so with refill="unroll" starts are still '
                 'made in the step. Put that wrapper inside, or pass refill="auto".'
             )
-        return not unknown and envs.is_builtin(self)
+        return not unknown
+
+    def running_counts(self, state: State) -> tuple[str, ...]:
+        """The `info` entries that count what happens in this unroll, for Brax to log."""
+        return (REUSED.name,) if state.info[UNROLL.name].starts == "stocked" else ()
 
     def _outlasts_the_pool(self, steps: int) -> bool:
         """Whether time limits alone would end more episodes than there are starts."""
@@ -227,10 +247,13 @@ class AutoReset(Wrapper, builtin=True):
     def _stocked(self, supply: Queue | PerEnv, state: State, steps: int) -> State:
         pool, last_slots = state.info[_OWN]
         state = self._as_the_env_expects(state, pool.starts, last_slots)  # Those slots may change.
-        time_outs = jnp.zeros_like(pool.used)
+        will_end = nobody = jnp.zeros_like(pool.used)
         if self._episode:
-            time_outs = self._episode.times_out_within(state, steps)
-        pool = supply.stocked(pool, time_outs, self._drawing(state, pool), self._mended_pool)
+            will_end = self._episode.times_out_within(state, steps)
+        if AWAITS.name in state.info:  # Or a start that ends at once would be replayed for long.
+            will_end |= state.info[AWAITS.name]
+            state = with_info(state, **{AWAITS.name: varying_like(nobody, will_end)})
+        pool = supply.stocked(pool, will_end, self._drawing(state, pool), self._mended_pool)
         return with_info(state, **{_OWN: (pool, jnp.full_like(last_slots, -1))})
 
     def _attended(
