@@ -156,3 +156,24 @@ def test_trajectories_and_public_fields_equal_those_of_the_full_select(impl, mon
         sum(x.nbytes for x in jax.tree.leaves(x.info["autoreset"])) for x in (first, whole_first)
     )
     assert lean < 0.7 * full
+
+
+def test_a_gradient_passes_through_scratch_and_a_bad_start_leaves_no_nan_there():
+    class Scribbling(Planted):
+        def reset(self, rng):
+            state = super().reset(rng)
+            return self.scribbled(state, state.data.qpos[0])
+
+        def step(self, state, action):
+            return self.scribbled(state, action[0])
+
+        def scribbled(self, state, value):
+            crb = jnp.full_like(state.data._impl.crb, value)
+            return state.replace(data=state.data.tree_replace({"_impl.crb": crb}))
+
+    env = surefoot.wrap(Scribbling("reset"))
+    state = jax.jit(env.reset)(keys(8))
+    assert state.info["fault"].any()
+    assert_finite(state.data)
+    gradient = jax.grad(lambda action: env.step(state, action).data._impl.crb[:, 0, 0].sum())
+    assert_same(jax.jit(gradient)(jnp.zeros((8, 1))), np.ones((8, 1)))

@@ -40,9 +40,6 @@ class Taken(NamedTuple):
 class Cache:
     """Every env replays its first start."""
 
-    def is_short(self, pool: Pool, done: jax.Array) -> jax.Array:
-        return jnp.zeros((), bool)
-
     def take(self, pool: Pool, done: jax.Array, turn: jax.Array | None = None) -> Taken:
         return Taken(pool, None, False)
 

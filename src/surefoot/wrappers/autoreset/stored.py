@@ -62,5 +62,4 @@ def finite(scratch: PyTree) -> PyTree:
 
 
 def without_nans(start: PyTree, physics: PyTree) -> PyTree:
-    """Makes the scratch finite. On JAX, XLA fuses that with the code that fills it."""
     return filled_from(finite(scratch(start, physics)), physics)

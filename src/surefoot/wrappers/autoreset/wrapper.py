@@ -11,19 +11,19 @@ import jax.numpy as jnp
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError, require_choice, require_count, suggest
 from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
-from surefoot.core.trees import PyTree, is_float
+from surefoot.core.state import physics_of, with_info, with_physics, without_info
+from surefoot.core.trees import PyTree
 from surefoot.faults import runaways as runaway_filter
-from surefoot.physics.reads import Fields
-from surefoot.physics.worlds import filled_from, per_world, restricted, rows, select
-from surefoot.upstream import acting, envs, warp, xla
+from surefoot.physics.worlds import filled_from, restricted, rows
+from surefoot.upstream import acting, envs, xla
 from surefoot.upstream.contract import regularized
 from surefoot.upstream.sharding import varying_like
 from surefoot.upstream.traits import traits_of
-from surefoot.wrappers.autoreset import stored, trainer_settings, unrolls
+from surefoot.wrappers.autoreset import rare_work, stored, trainer_settings, unrolls
 from surefoot.wrappers.autoreset.bad_starts import stand_ins, with_evidence, without_repeated_fault
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES, first_entries, mended
-from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue, Slots
+from surefoot.wrappers.autoreset.restarts import as_the_env_expects, restarted, start_of
+from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED, UNROLL, Refill, Unroll
 from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch
@@ -115,13 +115,14 @@ class AutoReset(Wrapper, builtin=True):
                     + suggest(key, state.info)
                 )
         size = len(state.done)
-        starts = varying_like(self._start_of(state), rng)
+        starts = varying_like(start_of(state, self._traits), rng)
         needed = stored.needed_by(self._single_env, state)
         starts["physics"] = stored.only(starts["physics"], needed, and_public=True)
         if "start_fault" in state.info:
             drawn, starts = starts, stand_ins(starts)  # A cache must not replay the fault.
             is_bad = state.info["start_fault"] != 0
-            state = self._restarted(state, with_evidence(starts, drawn, self._traits), is_bad, None)
+            state = self._restarted(state, with_evidence(starts, drawn, self._traits), is_bad)
+            state = with_physics(state, stored.without_nans(starts["physics"], physics_of(state)))
         starts = jax.tree.map(jnp.copy, starts)  # Brax donates both the state and the pool.
         # The pool begins used up, so that `reset` is traced and compiled here only once.
         keys = jax.vmap(lambda key: jax.random.fold_in(key, _RESET_STREAM))(rng)
@@ -146,7 +147,7 @@ class AutoReset(Wrapper, builtin=True):
         unroll: Unroll = state.info.get(UNROLL.name, Unroll())
         carried_over = {key: state.info[key] for key in self._new_keys if key in state.info}
         state = without_info(state, _OWN, "final_obs", *carried_over)
-        state = self._as_the_env_expects(state, pool.starts, last_slots)
+        state = as_the_env_expects(state, pool.starts, last_slots, self._traits)
         if isinstance(self.env, Wrapper) and not self._shields:
             ended, report = self.env.step_unreported(state, action)
         else:
@@ -160,7 +161,8 @@ class AutoReset(Wrapper, builtin=True):
         is_stocked = unroll.starts == "stocked"
         turn = carried_over[REUSED.name].sum(dtype=jnp.int32) if is_stocked else None
         pool, slots, is_reused = supply.take(pool, done, turn)
-        state = self._restarted(ended, pool.starts, done, slots, unroll.restores)
+        starts = pool.starts | {"physics": stored.only(pool.starts["physics"], unroll.restores)}
+        state = self._restarted(ended, starts if slots is None else rows(starts, slots), done)
         if is_stocked:
             carried_over[REUSED.name] += is_reused
             if AWAITS.name in carried_over:
@@ -246,7 +248,7 @@ class AutoReset(Wrapper, builtin=True):
 
     def _stocked(self, supply: Queue | PerEnv, state: State, steps: int) -> State:
         pool, last_slots = state.info[_OWN]
-        state = self._as_the_env_expects(state, pool.starts, last_slots)  # Those slots may change.
+        state = as_the_env_expects(state, pool.starts, last_slots, self._traits)  # Before they go.
         will_end = nobody = jnp.zeros_like(pool.used)
         if self._episode:
             will_end = self._episode.times_out_within(state, steps)
@@ -259,45 +261,20 @@ class AutoReset(Wrapper, builtin=True):
     def _attended(
         self, ended: State, pool: Pool, done: jax.Array, report: HostCall | None, unroll: Unroll
     ) -> tuple[State, Pool]:
-        """Does what few steps need: refills the pool, sends the report and clears Warp's NaNs.
-
-        A GPU stalls at every branch, so all hide behind one. The branches are loops, because
-        `lax.cond` becomes "always" under an outer `vmap`.
-        """
-        supply = self._supply if unroll.starts == "refilled" else Cache()
-        physics, draw = physics_of(ended), self._drawing(ended, pool)
-
-        def refilled(pool: Pool) -> Pool:
-            if isinstance(supply, Cache):
-                return pool
-            return xla.rare_loop(
+        supply, physics, refilling = self._supply, physics_of(ended), None
+        if unroll.starts == "refilled" and not isinstance(supply, Cache):
+            draw = self._drawing(ended, pool)
+            refilling = rare_work.Refilling(
                 lambda pool: supply.is_short(pool, done),
                 lambda pool: self._mended_pool(supply.refill(pool, done, draw)),
-                pool,
             )
-
-        scratch = None
-        if unroll.restores is None and self._clears_rarely(physics):
-            scratch = stored.scratch(pool.starts["physics"], physics)
-        clears = bool(jax.tree.leaves(scratch))
-        if not clears and (report is None or isinstance(supply, Cache)):
-            if report:
-                report.send()
-            return ended, refilled(pool)
-
-        def attend(carry: tuple[jax.Array, Pool, PyTree]) -> tuple[jax.Array, Pool, PyTree]:
-            if report:
-                report.send()
-            return ~carry[0], refilled(carry[1]), stored.finite(carry[2])
-
-        pending = supply.is_short(pool, done) | (report.due if report else False)
-        pending |= ended.info["fault"].any() if clears else False
-        _, pool, scratch = xla.rare_loop(lambda carry: carry[0], attend, (pending, pool, scratch))
-        return (with_physics(ended, filled_from(scratch, physics)) if clears else ended), pool
-
-    def _clears_rarely(self, physics: PyTree) -> bool:
-        """On Warp, looking for NaNs in the scratch would be a pass over all of it."""
-        return warp.is_warp_data(physics) and FAULT in self._traits.info_keys
+        # In an unroll, nobody sees the scratch until `end_unroll` has cleared it.
+        scratch = None if unroll.restores else stored.scratch(pool.starts["physics"], physics)
+        fault = ended.info[FAULT.name] if FAULT in self._traits.info_keys else None
+        pool, scratch = rare_work.attend(pool, refilling, report, scratch, fault)
+        if scratch is not None:
+            ended = with_physics(ended, filled_from(scratch, physics))
+        return ended, pool
 
     def _drawing(self, state: State, pool: Pool) -> Draw:
         keys = self._fixed + (self._keep if self._has_curriculum else ())
@@ -309,7 +286,8 @@ class AutoReset(Wrapper, builtin=True):
             if self._batch and (index is not None or self._single_env is not None):
                 view = self._batch.continuing_from({} if index is None else rows(carried, index))
                 env = envs.with_layer(env, self._batch, view)
-            start = self._start_of(regularized(env.reset(rng)) if self._shields else env.reset(rng))
+            new = regularized(env.reset(rng)) if self._shields else env.reset(rng)
+            start = start_of(new, self._traits)
             start["physics"] = restricted(start["physics"], pool.starts["physics"])
             return varying_like(start, rng)
 
@@ -322,62 +300,9 @@ class AutoReset(Wrapper, builtin=True):
             starts=with_evidence(stand_ins(pool.starts), pool.starts, self._traits)
         )
 
-    def _start_of(self, state: State) -> dict[str, PyTree]:
-        """The part of a freshly reset state that a new episode takes. No gradient flows into it."""
-        start = {
-            "physics": physics_of(state),
-            "obs": state.obs,
-            "info": without(state.info, self._traits.outliving_reset),
-            "reward": state.reward,
-            "metrics": state.metrics,
-        }
-        return jax.lax.stop_gradient(per_world(start))
-
-    def _restarted(
-        self,
-        state: State,
-        starts: PyTree,
-        done: jax.Array,
-        slots: Slots,
-        fields: Fields | None = None,
-    ) -> State:
-        start = starts | {"physics": stored.only(starts["physics"], fields)}
-        start = start if slots is None else rows(start, slots)
-        physics = stored.restored(done, start["physics"], physics_of(state))
-        if fields is None and not self._clears_rarely(physics):
-            physics = stored.without_nans(start["physics"], physics)
-        info = {key: state.info[key] for key in start["info"]}
-        fresh = filled_from((start["obs"], start["info"]), (state.obs, info))
-        obs, new_info = select(done, fresh, (state.obs, info))
-        spoiled = start["info"].get("start_fault", 0) != 0
-        for key in sorted(set(self._keep) & set(info)):
-            kept = jax.tree.map(_unless_nan, jax.lax.stop_gradient(info[key]), new_info[key])
-            kept = select(done, kept, info[key])
-            is_hooks = self._has_curriculum and self._batch and key in self._batch.hook_keys
-            new_info[key] = select(spoiled, kept, new_info[key]) if is_hooks else kept
-        return with_physics(state, physics).replace(obs=obs, info=state.info | new_info)
-
-    def _as_the_env_expects(self, state: State, starts: PyTree, slots: jax.Array) -> State:
-        """Finishes the last step's resets, in the fields that had to describe the ended episode.
-
-        Most envs overwrite their reward and metrics without reading them, and XLA then drops this.
-        """
-        restarted = slots >= 0
-        current = (state.reward, {key: state.metrics[key] for key in starts["metrics"]})
-        fresh = filled_from(rows((starts["reward"], starts["metrics"]), slots), current)
-        reward, metrics = select(restarted, fresh, current)
-        cleared = {
-            key: select(restarted, jnp.zeros_like(state.info[key]), state.info[key])
-            for key in sorted(self._traits.restarting_at_zero)
-            if key in state.info
-        }
-        return with_info(state, **cleared).replace(
-            reward=reward, done=jnp.zeros_like(state.done), metrics=state.metrics | metrics
-        )
-
-
-def _unless_nan(leaf: jax.Array, fallback: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(leaf), fallback, leaf) if is_float(leaf) else leaf
+    def _restarted(self, state: State, start: PyTree, done: jax.Array) -> State:
+        hook_keys = self._batch.hook_keys if self._batch and self._has_curriculum else ()
+        return restarted(state, start, done, self._keep, hook_keys)
 
 
 def _names(keep: Iterable[str]) -> tuple[str, ...]:
