@@ -221,14 +221,16 @@ def run(
 
 
 def graph_modes(rounds: int, num_envs: int | None = None, **turn: Any) -> list[harness.Table]:
-    """How Warp turns its step into a CUDA graph. On a CPU, the modes are all alike."""
+    """How Warp turns its step into a CUDA graph. The first mode is MJX's default."""
     case = CASES["go1"]
     num_envs = num_envs or num_envs_of(case)
-    runners = {}
-    for mode in (GraphMode.WARP, GraphMode.WARP_STAGED, GraphMode.WARP_STAGED_EX):
+    runners, modes = {}, (GraphMode.WARP, GraphMode.WARP_STAGED, GraphMode.WARP_STAGED_EX)
+    if jax.default_backend() == "cpu":  # It has no graphs, and refuses those modes.
+        modes = (GraphMode.JAX, GraphMode.NONE)
+    for mode in modes:
         env = load(case, "warp", num_envs)
         envs.set_model(env, env.mjx_model.tree_replace({"opt._impl.graph_mode": mode}))
         runners[mode.name] = Runner(UNROLL, env, case, num_envs)
     times = episode_times(runners, case, rounds, **turn)
-    rows = [[f"`{name}`", harness.spread(x / times["WARP"])] for name, x in times.items()]
-    return [harness.Table(f"Warp's graph modes on {case.env}:", ["", "Time over `WARP`"], rows)]
+    rows = [[f"`{name}`", harness.spread(x / times[modes[0].name])] for name, x in times.items()]
+    return [harness.Table(f"Warp's graph modes on {case.env}:", ["", "Time"], rows)]

@@ -27,7 +27,7 @@ _ON_WARP = (*overhead.MAIN, overhead.RECORDS, overhead.OWN_LOOP)
 # The backend, the rounds and the variants that fit the time.
 _STEPS = (
     ("cartpole", "jax", 21, tuple(overhead.VARIANTS)),
-    ("cartpole", "warp", 7, _ON_WARP),
+    ("cartpole", "warp", 9, _ON_WARP),
     ("go1", "jax", 15, overhead.MAIN),
     ("go1", "warp", 5, overhead.MAIN),
 )
