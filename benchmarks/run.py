@@ -6,7 +6,10 @@ python benchmarks/run.py step --rounds 2      # other sizes are only printed
 """
 
 import argparse
+import multiprocessing
+import os
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 
 import emitters
 import gradients
@@ -28,25 +31,50 @@ _ON_WARP = (*overhead.MAIN, overhead.RECORDS, overhead.OWN_LOOP)
 _STEPS = (
     ("cartpole", "jax", 21, tuple(overhead.VARIANTS)),
     ("cartpole", "warp", 9, _ON_WARP),
-    ("go1", "jax", 15, overhead.MAIN),
+    ("go1", "jax", 21, overhead.MAIN),
     ("go1", "warp", 5, overhead.MAIN),
 )
 
 
+def _steps_on(impl: str, core: int | None, rounds: int | None, num_envs: int | None) -> list:
+    if core is not None:
+        os.sched_setaffinity(0, {core})
+    _quieten()
+    return [
+        overhead.run(case, impl, rounds or own_rounds, variants, num_envs)
+        for case, backend, own_rounds, variants in _STEPS
+        if backend == impl
+    ]
+
+
+def _steps(rounds: int | None, num_envs: int | None) -> list[harness.Table]:
+    """Each backend gets a process and a core. On two, XLA's hand-overs swamp a small step."""
+    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [None]
+    spawn, at_once = multiprocessing.get_context("spawn"), min(len(allowed), 2)
+    with ProcessPoolExecutor(at_once, spawn, max_tasks_per_child=1) as pool:
+        jobs = [
+            pool.submit(_steps_on, impl, core, rounds, num_envs)
+            for impl, core in (("jax", allowed[0]), ("warp", allowed[-1]))
+        ]
+        by_case = zip(*(job.result() for job in jobs), strict=True)
+    return harness.joined(table for case in by_case for tables in case for table in tables)
+
+
+def _quieten() -> None:
+    warp.hide_kernel_log()
+    warnings.filterwarnings("ignore", ".*placeholder meshes")
+
+
 def tables_of(section: str, rounds: int | None, num_envs: int | None) -> list[harness.Table]:
     if section == "step":
-        return harness.joined(
-            table
-            for case, impl, own_rounds, variants in _STEPS
-            for table in overhead.run(case, impl, rounds or own_rounds, variants, num_envs)
-        )
+        return _steps(rounds, num_envs)
     if section == "cheetah":
         return overhead.run(section, "jax", rounds or 7, overhead.MAIN, num_envs)[:2]
     if section == "update":
         task = updates.Task(updates.CARTPOLE)
-        tables = updates.under_each_wrapper(task, rounds or 100)
-        tables += updates.learner_changes(task, rounds or 100, on_gpu=False)
-        return harness.joined(tables + updates.evaluation_in_a_thread(task, rounds or 15))
+        tables = updates.under_each_wrapper(task, rounds or 60)
+        tables += updates.learner_changes(task, rounds or 60, on_gpu=False)
+        return harness.joined(tables + updates.evaluation_in_a_thread(task, rounds or 9))
     if section == "startup":
         return [startup.run(rounds or 1)]
     if section == "emitters":
@@ -71,8 +99,7 @@ def main() -> None:
 
     if not {"gradients", "precision"} & set(sections):
         xla.prefer_older_cpu_emitters()  # As the commands do.
-    warp.hide_kernel_log()
-    warnings.filterwarnings("ignore", ".*placeholder meshes")
+    _quieten()
     harness.print_machine()
     is_standard = jax.default_backend() == "cpu" and not (options.rounds or options.num_envs)
     for section in sections:
