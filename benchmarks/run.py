@@ -1,7 +1,7 @@
 """Runs the CPU's benchmarks, prints their tables and writes them into docs/benchmarks.md.
 
 python benchmarks/run.py                      # step, update and startup, within 20 minutes
-python benchmarks/run.py emitters cheetah     # others, by name
+python benchmarks/run.py emitters             # others, by name
 python benchmarks/run.py step --rounds 2      # other sizes are only printed
 """
 
@@ -24,8 +24,8 @@ import updates
 from surefoot.upstream import warp, xla
 
 DEFAULT = ("step", "update", "startup")
-PUBLISHED = (*DEFAULT, "emitters", "cheetah")
-SECTIONS = (*PUBLISHED, "scaling", "gradients", "precision")
+PUBLISHED = (*DEFAULT, "emitters")
+SECTIONS = (*PUBLISHED, "cheetah", "scaling", "gradients", "precision")
 _ON_WARP = (*overhead.MAIN, overhead.RECORDS, overhead.OWN_LOOP)
 # The backend, the rounds and the variants that fit the time.
 _STEPS = (
@@ -78,7 +78,7 @@ def tables_of(section: str, rounds: int | None, num_envs: int | None) -> list[ha
     if section == "startup":
         return [startup.run(rounds or 1)]
     if section == "emitters":
-        return emitters.run(rounds or 15)
+        return emitters.run(rounds or 7)
     if section == "scaling":
         return scaling.run(rounds or 7, num_envs)
     (gradients if section == "gradients" else precision).run(rounds or 15, num_envs)
