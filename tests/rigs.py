@@ -35,7 +35,7 @@ class Tethered:
     def reset(self, rng):
         sizes = {"naconmax": 32, "njmax": 32} if self.impl == "warp" else {}
         data = mjx.make_data(self.mj_model, impl=self.impl, **sizes)
-        noise = jax.random.uniform(rng, (7,), minval=-0.3, maxval=0.3)
+        noise = jax.random.randint(rng, (7,), -300, 300) / 1024  # Exact, however XLA fuses it.
         data = data.replace(
             qpos=data.qpos.at[7].set(noise[0]),
             qvel=noise,
@@ -43,7 +43,7 @@ class Tethered:
             mocap_pos=data.mocap_pos + noise[2],
             qfrc_applied=noise,
             qfrc_inverse=noise,  # Nothing reads this or writes it.
-            geom_xpos=data.geom_xpos.at[0, 2].set(0.01 * noise[3]),  # On Warp, it moves the floor.
+            geom_xpos=data.geom_xpos.at[0, 2].set(noise[3] / 128),  # On Warp, it moves the floor.
         )
         data = mjx.forward(self.mjx_model, data)
         return playground.State(data, data.sensordata, jnp.zeros(()), jnp.zeros(()), {}, {})

@@ -140,8 +140,10 @@ def test_trajectories_and_public_fields_equal_those_of_the_full_select(impl, mon
 
     assert np.count_nonzero(expected.extras["state_extras"]["fault"]) == 3
     assert whole.done.any() and not whole.done.all()
-    # Warp's kernels are the same in every program. XLA fuses MJX's differently in each.
-    tolerance = 0 if impl == "warp" else 1e-4
+    # Warp's kernels are the same in every program. XLA rounds its own code differently in each.
+    tolerance = 1e-6 if impl == "warp" else 1e-4
+    if impl == "warp":
+        assert_same((data.next_observation, by_step.obs), (expected.next_observation,) * 2)
     for actual, wanted in [
         ((data.next_observation, data.reward), (expected.next_observation, expected.reward)),
         ((by_step.obs, by_step.reward), (expected.next_observation, expected.reward)),
