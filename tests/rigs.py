@@ -10,7 +10,7 @@ XML = """<mujoco><option timestep="0.004" iterations="2" ls_iterations="4" {opti
   <worldbody>
     <geom type="plane" size="2 2 1" contype="0"/><site name="hook" pos="0 0 1"/>
     <body mocap="true" pos="1 0 .2"><geom size=".1" contype="0" conaffinity="0"/></body>
-    <body name="base" pos="0 0 .09" gravcomp=".3"><freejoint/>
+    <body name="base" pos="0 0 .06" gravcomp=".3"><freejoint/>
       <geom size=".1" conaffinity="0"/><site name="imu" size=".2"/><camera mode="track"/>
       <body name="arm" pos=".2 0 0"><joint name="hinge" range="-1 1" frictionloss=".1"/>
         <geom size=".05" contype="0" conaffinity="0"/><site name="tip" pos=".1 0 0"/></body>
