@@ -6,6 +6,8 @@ import mujoco
 import mujoco_playground as playground
 from mujoco import mjx
 
+from surefoot.upstream import warp
+
 XML = """<mujoco><option timestep="0.004" iterations="2" ls_iterations="4" {options}>{flag}</option>
   <worldbody>
     <geom type="plane" size="2 2 1" contype="0"/><site name="hook" pos="0 0 1"/>
@@ -28,6 +30,7 @@ class Tethered:
     action_size = 1
 
     def __init__(self, impl, options="", flag="", peek=lambda data: 0.0):
+        warp.repair_large_scalars()  # Some tests step it bare.
         self.impl, self.peek = impl, peek
         self.mj_model = mujoco.MjModel.from_xml_string(XML.format(options=options, flag=flag))
         self.mjx_model = mjx.put_model(self.mj_model, impl=impl)
