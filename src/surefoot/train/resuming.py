@@ -13,7 +13,6 @@ from surefoot.algorithms.base import Algorithm, Job, TrainState
 from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
 from surefoot.core.errors import SurefootError, SurefootWarning
-from surefoot.core.info import InfoKey
 from surefoot.core.state import without
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.envs import objects
@@ -26,14 +25,15 @@ from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
-_ADDED: tuple[InfoKey, ...] = (
+_ADDED = (
     growth.GROWTH,
     growth.USUAL_SPEED,
     runaways.MEMORY,
     FIRST_VALUES,
     FAULTS_IN_A_ROW,
+    REUSED,
+    AWAITS,
 )
-_ADDED += (REUSED, AWAITS)
 _STORED_PHYSICS = "envs/info/autoreset/0/starts/physics/_impl/"
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
