@@ -45,12 +45,8 @@ def evaluate(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     from surefoot.policy import export
-    from surefoot.policy.loading import load_policy
 
-    policy = load_policy(options.run, options.checkpoint)
-    path = options.out or policy.checkpoint.run / "policy.onnx"
-    difference = export.export(policy, path)
-    print(f"Wrote {path}, from step {policy.step:,}. It is within {difference:.1e} of JAX.")
+    print(export.export_run(options.run, options.checkpoint, options.out, options.overrides))
 
 
 def plot(options: Namespace) -> None:

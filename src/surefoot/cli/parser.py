@@ -80,7 +80,8 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     )
     sub.add_argument("--json", action="store_true")
 
-    sub = command("export", actions.export, "Write a run's policy as ONNX, and check it.")
+    summary = "Write a run's policy as ONNX, and check it."
+    sub = command("export", actions.export, summary, takes_overrides=True)
     _add_run_arguments(sub)
     sub.add_argument("--out", type=_path, metavar="FILE", help="default: RUN/policy.onnx")
 

@@ -10,7 +10,9 @@ from numpy.typing import ArrayLike
 from surefoot.core import storage
 from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
-from surefoot.policy.loading import Policy
+from surefoot.core.nested import Settings
+from surefoot.policy.loading import Policy, load_policy
+from surefoot.runs import checkpoints
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto, TensorProto
@@ -24,6 +26,16 @@ _ACTIVATIONS = {
     "softplus": "Softplus",
     "tanh": "Tanh",
 }
+
+
+def export_run(run: Path, which: checkpoints.Which, out: Path | None, overrides: Settings) -> str:
+    """Does what `surefoot export` does, and returns what it prints."""
+    if overrides:
+        raise SurefootError(f"export does not take --config.{next(iter(overrides))}.")
+    policy = load_policy(run, which)
+    path = out or policy.checkpoint.run / "policy.onnx"
+    difference = export(policy, path)
+    return f"Wrote {path}, from step {policy.step:,}. It is within {difference:.1e} of JAX."
 
 
 def export(policy: Policy, path: Path) -> float:
