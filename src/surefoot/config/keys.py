@@ -24,7 +24,7 @@ _ENV = {
         ("auto", *IMPLS),
         restarts_envs=True,
     ),
-    "placeholder_meshes": Key(False, "Load G1 or Go1 offline, with stand-ins for their meshes."),
+    "placeholder_meshes": Key(False, "Load a robot offline, with stand-ins for its meshes."),
     "assets": Key(None, "A clone of MuJoCo Menagerie. Without it, one is downloaded.", kind=str),
     "precision": Key("float32", "Of the physics.", POLICIES, restarts_envs=True),
     "randomization": Key(

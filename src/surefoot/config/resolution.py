@@ -15,8 +15,8 @@ from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
-from surefoot.envs import loading, objects, randomizer, user_files
-from surefoot.envs.catalogue import look_up
+from surefoot.envs import loading, objects, parents, randomizer, user_files
+from surefoot.envs.catalogue import look_up, randomizer_of_object
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import require_possible
 from surefoot.upstream import envs, playground
@@ -93,9 +93,15 @@ def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
         return user_files.find_class(config.randomization_fn)
     if own.env is None:
         return randomizer(config.env, config.assets)
-    if name := objects.loaded_name(own.env):
-        return randomizer(name, config.assets)
-    return getattr(own.env, "domain_randomize", None)
+    return randomizer_of_object(own.env, config.assets)
+
+
+def parent_of(given: Settings, own: Objects = NO_OBJECTS) -> str | None:
+    """The env of Playground's whose tuned settings apply. `given` has `env_overrides` grouped."""
+    if own.env is not None:
+        return parents.of_object(own.env)
+    name = given.get("env")
+    return parents.of_name(name, given["env_overrides"]) if isinstance(name, str) else None
 
 
 def _count_of_env(key: str, value: float) -> int:
@@ -108,11 +114,10 @@ def _count_of_env(key: str, value: float) -> int:
 
 
 def _tuned(schema: Schema, given: Settings, own: Objects) -> Settings:
-    name = given.get("env") if own.env is None else objects.loaded_name(own.env)
     skipped = {*_NOT_TAKEN_FROM_PLAYGROUND}
     if own.env is not None or "action_repeat" in given["env_overrides"]:
         skipped.add("action_repeat")
-    tuned = nested.flatten(playground.tuned(schema.algorithm, str(name)))
+    tuned = nested.flatten(playground.tuned(schema.algorithm, str(parent_of(given, own))))
     if tuned and schema.algorithm == "ppo":
         tuned["num_timesteps"] = playground.ppo_steps_spent(tuned)
     return {key: value for key, value in tuned.items() if key not in skipped}
@@ -180,5 +185,5 @@ def _settle_randomization(config: ConfigDict, own: Objects) -> None:
     elif not has_randomizer:
         raise SurefootError(
             f"{config.env} has no randomizer. Set randomization=off, or give your env's class a "
-            "static method `domain_randomize(model, rng)`."
+            "static method `domain_randomize(model, rng)`, or its file such a function."
         )

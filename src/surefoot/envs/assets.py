@@ -2,23 +2,17 @@
 
 import contextlib
 import os
-import re
-import struct
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-import mujoco
-import numpy as np
 from mujoco_playground import MjxEnv
 
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
-from surefoot.envs import menagerie
-from surefoot.upstream import playground
-
-_ROBOTS = {"G1": "g1", "Go1": "go1"}
-_INERTIAL_FIELDS = ("body_mass", "body_inertia", "body_ipos", "body_iquat")
+from surefoot.envs import menagerie, stand_ins
+from surefoot.envs.stand_ins import require_visual_only
+from surefoot.upstream import envs, playground
 
 
 class _LacksAssets(SurefootError):
@@ -27,7 +21,38 @@ class _LacksAssets(SurefootError):
 
 def robot_with_placeholders(name: str) -> str | None:
     """Returns the robot of an env whose meshes are known to be visual only."""
-    return next((robot for prefix, robot in _ROBOTS.items() if name.startswith(prefix)), None)
+    registered = playground.registrations().get(name)
+    robot = playground.robot_of(registered.cls) if registered else None
+    return robot.partition(".")[2] if robot in stand_ins.ROBOTS else None
+
+
+def build_variant(
+    name: str,
+    robot: str | None,
+    build: Callable[[], MjxEnv],
+    placeholder_meshes: bool,
+    folder: str | os.PathLike | None,
+) -> MjxEnv:
+    """Builds a user's env, which may use a robot's assets or bring its own."""
+    if placeholder_meshes:
+        return _on_stand_ins(name, robot, build)
+    if folder is None:
+        try:
+            return build()
+        except (FileNotFoundError, ValueError) as error:
+            if robot is None or not _is_missing_file(error):
+                raise
+    return build_with_assets(name, build, folder)
+
+
+def for_looking_up(robot: str | None, folder: str | None) -> AbstractContextManager[None]:
+    """Lets a randomizer load its robot again, as the hands' do to find bodies by name."""
+    if folder is not None:
+        return playground.menagerie_at(Path(folder).expanduser().absolute())
+    known = stand_ins.ROBOTS.get(robot or "")
+    if known is None or (playground.menagerie_folder() / known.folder).is_dir():
+        return contextlib.nullcontext()
+    return stand_ins.in_place()
 
 
 def build_with_assets(
@@ -58,7 +83,7 @@ def _build_from(path: Path, name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
         with playground.menagerie_at(path.absolute()):
             env = build()
     except (FileNotFoundError, ValueError) as error:
-        if isinstance(error, ValueError) and "file" not in str(error).lower():
+        if not _is_missing_file(error):
             raise
         message = f"{path} lacks assets that {name} needs ({one_line(error)}). {_ways_out()}"
         raise _LacksAssets(message) from error
@@ -72,69 +97,48 @@ def _build_from(path: Path, name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
     return env
 
 
+def _is_missing_file(error: Exception) -> bool:
+    """MuJoCo raises a ValueError for one, as for any other mistake in an XML."""
+    is_mujocos = not isinstance(error, SurefootError) and "file" in str(error).lower()
+    return isinstance(error, FileNotFoundError) or is_mujocos
+
+
 def _ways_out() -> str:
     return (
         f"Clone {playground.MENAGERIE_URL}, run `git checkout {playground.menagerie_commit()}` in "
-        "it, and name that folder as `assets`; G1 and Go1 also load with placeholder_meshes=True."
+        "it, and name that folder as `assets`; most robots also load with placeholder_meshes=True."
     )
 
 
 def build_with_placeholders(name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
-    """Builds G1 or Go1 with a tetrahedron for each mesh, and checks that physics ignores them."""
-    robot = robot_with_placeholders(name)
-    if robot is None:
+    """Builds a robot with a tetrahedron for each mesh, and checks that physics ignores them."""
+    return _on_stand_ins(name, playground.robot_of(playground.registrations()[name].cls), build)
+
+
+def _on_stand_ins(name: str, robot: str | None, build: Callable[[], MjxEnv]) -> MjxEnv:
+    if robot in stand_ins.WHY_NOT:
         raise SurefootError(
-            f"placeholder_meshes works for G1 and Go1 only; the physics of {name} may depend on "
-            "its real assets. Turn it off to download them, or name their folder as `assets`."
+            f"{name} cannot load with placeholder_meshes: {stand_ins.WHY_NOT[robot]}. Turn it off "
+            "to download the real assets, or name their folder as `assets`."
         )
-    with _placeholders(robot, size=0.01):
+    with stand_ins.in_place():
         env = build()
-    with _placeholders(robot, size=0.03):
-        other = build()
-    require_visual_only(env.mj_model, other.mj_model)
-    warnings.warn(
-        f"{name} is using placeholder meshes. The physics is exact, but it will not look right.",
-        SurefootWarning,
-        stacklevel=1,
-    )
-    return env
-
-
-def require_visual_only(model: mujoco.MjModel, with_other_meshes: mujoco.MjModel) -> None:
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[[*model.pair_geom1, *model.pair_geom2]] = True
-    # A primitive that is fitted to a mesh has its `dataid` too.
-    uses_mesh = (model.geom_dataid >= 0) & (model.geom_type != int(mujoco.mjtGeom.mjGEOM_HFIELD))
-    resized = (model.geom_size != with_other_meshes.geom_size).any(axis=1)
-    culprits = [
-        f"geom {model.geom(i).name or i}" for i in np.flatnonzero(collides & (uses_mesh | resized))
-    ] + [
-        field
-        for field in _INERTIAL_FIELDS
-        if not np.array_equal(getattr(model, field), getattr(with_other_meshes, field))
-    ]
-    if culprits:
-        raise SurefootError(
-            f"Placeholder meshes would change the physics, through {', '.join(culprits)}. "
-            "Use the real assets."
+    model = envs.mj_model_of(env)
+    if model is None or not model.nmesh:
+        return env
+    with stand_ins.in_place(scale=3):
+        other = envs.mj_model_of(build())
+    if stand_ins.are_used(model, other):
+        require_visual_only(model, other)
+        if envs.config_of(env).get("vision"):
+            raise SurefootError(
+                f"With vision=True, the policy would see the placeholder meshes of {name}. Use "
+                "the real assets."
+            )
+        warnings.warn(
+            f"{name} is using placeholder meshes. The physics is exact, and a video shows the "
+            "collision shapes.",
+            SurefootWarning,
+            stacklevel=1,
         )
-
-
-@contextlib.contextmanager
-def _placeholders(robot: str, size: float) -> Iterator[None]:
-    xml = "".join(path.read_text() for path in playground.xml_folder(robot).glob("*.xml"))
-    names = {Path(file).name for file in re.findall(r'file="([^"]+\.stl)"', xml, re.IGNORECASE)}
-    with tempfile.TemporaryDirectory() as root, playground.menagerie_at(Path(root)):
-        folder = Path(root, f"unitree_{robot}", "assets")
-        folder.mkdir(parents=True)
-        for name in names:
-            (folder / name).write_bytes(_tetrahedron(size))
-        yield
-
-
-def _tetrahedron(size: float) -> bytes:
-    """A binary STL file."""
-    corners = size * np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])
-    faces = ((0, 2, 1), (0, 1, 3), (0, 3, 2), (1, 2, 3))
-    triangles = (struct.pack("<12fH", 0, 0, 0, *corners[list(face)].flat, 0) for face in faces)
-    return bytes(80) + struct.pack("<I", len(faces)) + b"".join(triangles)
+    return env

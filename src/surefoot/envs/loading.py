@@ -27,9 +27,9 @@ from surefoot.core.nested import Settings
 from surefoot.core.python_files import explained
 from surefoot.core.recipe import Snapshot
 from surefoot.envs import assets as robot_assets
-from surefoot.envs import objects, snapshots, source_files, user_files
+from surefoot.envs import objects, parents, snapshots, source_files, user_files
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
-from surefoot.upstream import brax_envs, envs, placement, playground, warp
+from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
 
 IMPLS = ("jax", "warp")
 _SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
@@ -40,7 +40,7 @@ def default_impl() -> str:
 
 
 def load(
-    name: str,
+    name: str | type[Env],
     impl: str | None = None,
     placeholder_meshes: bool = False,
     *,
@@ -51,16 +51,16 @@ def load(
     """Builds an env, ready for `wrap`.
 
     Args:
-        name: a name from `surefoot envs`, or `path/to/file.py:Class`. Such a class is given only
-            the arguments that its constructor takes.
+        name: a name from `surefoot envs`, `path/to/file.py:Class`, or a class. Your own class is
+            given only the arguments that its constructor takes.
         impl: "jax" or "warp". By default, Warp on a GPU and JAX otherwise.
-        placeholder_meshes: load G1 or Go1 offline, with stand-ins for their visual meshes.
+        placeholder_meshes: load a robot offline, with stand-ins for its visual meshes.
         assets: a clone of MuJoCo Menagerie. Without it, the first robot downloads one.
         num_envs: how many envs will share a device. It sizes the Warp contact buffer of an env
-            from the catalogue, unless `overrides` sets `naconmax`.
+            from the catalogue or a variant of one, unless it or `overrides` sets `naconmax`.
         **overrides: for the env's config, nested or with dotted keys, or for its constructor.
     """
-    if not isinstance(name, str):
+    if not isinstance(name, str | type):
         raise SurefootError(f"An env is named by text, such as 'CartpoleBalance'; got {name!r}.")
     if impl is not None:
         require_choice("impl", impl, IMPLS)
@@ -69,10 +69,19 @@ def load(
     placement.repair()
 
     cls: Callable[..., Env] | None = None
-    if user_files.is_file_name(name):
+    if isinstance(name, type):
+        cls, name = name, user_files.name_of(name) or objects.label(name)
+    elif user_files.is_file_name(name):
         cls = user_files.find_class(name)
+
+    if cls is not None:
+        build = functools.partial(_construct, cls, impl, overrides)
         with explained(f"Could not build {name}", name.rpartition(":")[0]):
-            env = _construct(cls, impl, overrides)
+            env = robot_assets.build_variant(
+                objects.short_name(name), playground.robot_of(cls), build, placeholder_meshes, assets
+            )
+        if (parent := parents.of_class(cls, overrides)) and _has_buffer_of(parent, env):
+            _size_as_tuned(env, parent, num_envs, overrides)
     elif (entry := look_up(name)).suite == "brax":
         if impl == "warp":
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
@@ -90,15 +99,14 @@ def load(
             env = robot_assets.build_with_placeholders(name, build)
         else:
             env = robot_assets.build_with_assets(name, build, assets)
-        # Playground sizes the buffer for the thousands of envs that it was tuned with.
-        if tuned_envs := playground.tuned("ppo", name).get("num_envs"):
-            per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
-            _size_contacts(env, per_env, num_envs, overrides)
+        if (parent := parents.of_name(name, overrides)) == name or _has_buffer_of(parent, env):
+            _size_as_tuned(env, str(parent), num_envs, overrides)
         if kept := envs.kept_by(env):
             vars(env)["keep"] = tuple(kept)
 
     if not (hasattr(env, "reset") and hasattr(env, "step")):
         raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
+    aero.move_to_warp(env)
     envs.repair(env)
     actual = envs.impl_of(env)
     if impl not in (None, actual) and envs.model_of(env) is not None:
@@ -107,7 +115,7 @@ def load(
     if actual == "warp":
         envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
     vars(env)["surefoot_recipe"] = {
-        "env": user_files.absolute_name(name),
+        "env": None if objects.is_label(name) else user_files.absolute_name(name),
         "impl": actual,
         "placeholder_meshes": placeholder_meshes,
         "assets": assets and os.path.abspath(os.path.expanduser(assets)),
@@ -115,7 +123,8 @@ def load(
         "overrides": overrides,
         "snapshot": _snapshot(env, name, cls, overrides),
     }
-    objects.note_as_loaded(env)
+    if not objects.is_label(name):
+        objects.note_as_loaded(env)
     return env
 
 
@@ -132,9 +141,27 @@ def _snapshot(env: Env, name: str, cls: Callable[..., Env] | None, overrides: Se
 
 
 def _from_playground(name: str, impl: str | None, overrides: Settings) -> Env:
-    config = _configured(registry.get_default_config(name), impl, overrides)
+    config = registry.get_default_config(name)
+    aero.add_backend_keys(playground.registrations()[name].cls, config)
+    config = _configured(config, impl, overrides)
     # Given twice, because some constructors write over their config before they apply overrides.
     return registry.load(name, config, _flat_overrides(config, overrides))
+
+
+def _has_buffer_of(parent: str | None, env: Env) -> bool:
+    """A variant that sets a size of its own keeps it."""
+    if parent is None:
+        return False
+    config = registry.get_default_config(parent)
+    aero.add_backend_keys(type(env), config)
+    return envs.config_of(env).get("naconmax") == config.get("naconmax")
+
+
+def _size_as_tuned(env: Env, name: str, num_envs: int | None, overrides: Settings) -> None:
+    """Playground sizes the buffer for the thousands of envs that it was tuned with."""
+    tuned_envs = playground.tuned("ppo", name)["num_envs"]
+    per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
+    _size_contacts(env, per_env, num_envs, overrides)
 
 
 def _size_contacts(env: Env, per_env: int, num_envs: int | None, overrides: Settings) -> None:
@@ -187,7 +214,11 @@ def _construct(cls: Callable[..., Env], impl: str | None, overrides: Settings) -
         arguments["impl"] = impl or default_impl()
 
     if (config := _default_config(cls, named)) is not None:
+        aero.add_backend_keys(cls, config)
         arguments["config"] = _configured(config, impl, rest)
+        if rest and "config_overrides" in named and playground.robot_of(cls):
+            # As in `_from_playground`: its parent may write over the config.
+            arguments["config_overrides"] = _flat_overrides(config, rest)
     elif "config_overrides" in named:
         arguments["config_overrides"] = nested.flatten(rest)
         if "impl" not in named:

@@ -1,12 +1,14 @@
 """Playground's registry, tuned settings and robot assets."""
 
 import contextlib
+import functools
 import io
 import math
+import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etils import epath
 from mujoco_playground import dm_control_suite, locomotion, manipulation, registry
@@ -16,13 +18,14 @@ from mujoco_playground.config import (
     manipulation_params,
 )
 
-from surefoot.core.env import RandomizationFn
+from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.nested import Settings
 from surefoot.upstream.patching import replaced
 from surefoot.upstream.paths import plainly_named
 from surefoot.upstream.private import private
 
-_ASSETS = "mujoco_playground._src.mjx_env"
+_SOURCE = "mujoco_playground._src"
+_ASSETS = f"{_SOURCE}.mjx_env"
 _SUITES = {
     "dm_control_suite": (dm_control_suite, dm_control_suite_params),
     "locomotion": (locomotion, locomotion_params),
@@ -30,6 +33,30 @@ _SUITES = {
 }
 MENAGERIE_URL = "https://github.com/google-deepmind/mujoco_menagerie.git"
 DOWNLOAD_ERRORS = (OSError, subprocess.CalledProcessError)
+
+
+class Registration(NamedTuple):
+    cls: Callable[..., Env]
+    arguments: Settings  # Those that tell it from other envs of its class.
+    is_stock: bool  # Playground's own, not one that a user has registered.
+
+
+def registrations() -> dict[str, Registration]:
+    found = {}
+    for suite in _SUITES:
+        for name, made in private(f"{_SOURCE}.{suite}:_envs", "variants of its envs").items():
+            is_partial = isinstance(made, functools.partial)
+            cls, arguments = (made.func, made.keywords) if is_partial else (made, {})
+            found[name] = Registration(cls, arguments, name in registry.ALL_ENVS)
+    return found
+
+
+def robot_of(cls: object) -> str | None:
+    """The package, such as "locomotion.go1", of the robot that a class derives from."""
+    for base in getattr(cls, "__mro__", ()):
+        if found := re.match(rf"{_SOURCE}\.((?:locomotion|manipulation)\.\w+)\.", base.__module__):
+            return found[1]
+    return None
 
 
 def suites() -> dict[str, str]:
@@ -80,8 +107,8 @@ def menagerie_at(folder: Path) -> Iterator[None]:
         yield
 
 
-def xml_folder(robot: str) -> Path:
-    return Path(_of_assets("ROOT_PATH")) / "locomotion" / robot / "xmls"
+def xml_folder(package: str) -> Path:
+    return Path(_of_assets("ROOT_PATH"), *package.split("."), "xmls")
 
 
 def _of_assets(name: str) -> Any:

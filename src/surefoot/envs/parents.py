@@ -1,0 +1,107 @@
+"""Which of Playground's envs a user's variant derives from, and so inherits from."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+
+from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.nested import Settings
+from surefoot.envs import objects, user_files
+from surefoot.upstream import envs, playground
+from surefoot.upstream.patching import replaced
+
+Builder = Callable[..., Env]  # An env's class, or a function that makes an env.
+_LIBRARIES = ("mujoco_playground", "brax", "surefoot")
+
+
+class _Reached(BaseException):
+    """Leaves a constructor where it calls its parent's."""
+
+
+def of_name(name: str, overrides: Settings) -> str | None:
+    """Playground's own envs are their own parents. `overrides` may choose a constructor's task."""
+    if user_files.is_file_name(name):
+        return of_class(user_files.find_class(name), overrides)
+    if (registered := playground.registrations().get(name)) is None:
+        return None
+    if registered.is_stock:
+        return name
+    has_defaults = bool(playground.tuned("ppo", name))  # One suite has them for any name.
+    return of_class(registered.cls, registered.arguments) or (name if has_defaults else None)
+
+
+def of_class(cls: Builder, overrides: Settings) -> str | None:
+    names = _sharing_nearest_class(cls)
+    if len(names) < 2:
+        return next(iter(names), None)
+    passed = _passed_to_parent(cls, names[next(iter(names))].cls, overrides)
+    return _likeliest(names, lambda key, value: passed.get(key) == value)
+
+
+def of_object(env: Env) -> str | None:
+    if (recipe := objects.loaded_recipe(env)) and recipe["env"]:
+        return of_name(recipe["env"], recipe["overrides"])
+    base = envs.innermost(env)
+    attributes = envs.attributes_of(base)
+
+    def has(key: str, value: object) -> bool:
+        return attributes.get(f"_{key}") == value or f"_{value}." in str(attributes.get("_xml_path"))
+
+    return _likeliest(_sharing_nearest_class(type(base)), has)
+
+
+def own_randomizer(
+    cls: Builder, named_in: ModuleType | None = None
+) -> tuple[bool, RandomizationFn | None]:
+    """Whether the user's code sets `domain_randomize`, and to what. None turns the parent's off."""
+    for owner in _owners(cls, named_in):
+        if "domain_randomize" in vars(owner):
+            return True, owner.domain_randomize
+    return False, None
+
+
+def _owners(cls: Builder, named_in: ModuleType | None) -> Iterator[Builder | ModuleType]:
+    """Each class, then the rest of its file's classes, then that file; nearest first."""
+    classes = getattr(cls, "__mro__", (cls,))
+    modules = [named_in, *map(inspect.getmodule, classes)]
+    for module in dict.fromkeys(x for x in modules if x is not None):
+        yield from (x for x in classes if inspect.getmodule(x) is module)
+        if module.__name__.partition(".")[0] not in _LIBRARIES:
+            yield module
+    yield from classes
+
+
+def _sharing_nearest_class(cls: Builder) -> dict[str, playground.Registration]:
+    """One class may serve several names, such as a flat terrain and a rough one."""
+    stock = {name: x for name, x in playground.registrations().items() if x.is_stock}
+    for base in getattr(cls, "__mro__", ()):
+        if names := {name: x for name, x in stock.items() if x.cls is base}:
+            return names
+    return {}
+
+
+def _likeliest(
+    names: Mapping[str, playground.Registration], has: Callable[[str, object], bool]
+) -> str | None:
+    def mismatches(name: str) -> int:
+        return sum(not has(key, value) for key, value in names[name].arguments.items())
+
+    return min(names, key=mismatches, default=None)
+
+
+def _passed_to_parent(cls: Builder, parent: Builder, overrides: Settings) -> Settings:
+    """Runs the constructor up to `super().__init__`, which is where the robot would be loaded."""
+    signature, passed = inspect.signature(parent), dict(overrides)
+
+    def spy(_self: Env, *args: object, **kwargs: object) -> None:
+        bound = signature.bind_partial(*args, **kwargs)
+        bound.apply_defaults()
+        passed.update(bound.arguments)
+        raise _Reached
+
+    taken = inspect.signature(cls).parameters
+    # A constructor that fails here fails again in `load`, which explains it.
+    with contextlib.suppress(_Reached, Exception), replaced(parent, "__init__", spy):
+        cls(**{key: value for key, value in overrides.items() if key in taken})
+    return passed
