@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from surefoot.policy.loading import load_policy
     from surefoot.train.launch import fit
     from surefoot.wrappers import (
+        ActionDelay,
         AutoReset,
         Batch,
         Bounds,
@@ -36,7 +37,11 @@ if TYPE_CHECKING:
         Incident,
         InjectFaults,
         Monitor,
+        ObservationDelay,
+        ObservationHistory,
+        ObservationNoise,
         Precision,
+        Pushes,
         ReportOverflow,
         Sanitize,
         TerminateOnFault,
@@ -47,6 +52,7 @@ if TYPE_CHECKING:
     )
 
 __all__ = [
+    "ActionDelay",
     "AutoReset",
     "Batch",
     "Bounds",
@@ -60,7 +66,11 @@ __all__ = [
     "InjectFaults",
     "Lifetime",
     "Monitor",
+    "ObservationDelay",
+    "ObservationHistory",
+    "ObservationNoise",
     "Precision",
+    "Pushes",
     "ReportOverflow",
     "Sanitize",
     "State",

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from typing import get_args
 
+from surefoot.config import wrappers
 from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, SHARE, Key, Range
 from surefoot.envs.loading import IMPLS
 from surefoot.physics.precision import POLICIES
@@ -57,7 +58,12 @@ _ENV = {
 }
 
 _RUN = {
-    "seed": Key(0, "Of all random numbers.", NON_NEGATIVE, restarts_envs=True),
+    "seed": Key(
+        0,
+        "Of all random numbers. Several, as in 0,1,2, train one run each, in RUN/seed0 and so on.",
+        NON_NEGATIVE,
+        restarts_envs=True,
+    ),
     "num_evals": Key(10, "Evenly spaced. With more than one, the first is before training.", COUNT),
     "num_eval_envs": Key(128, "Episodes in each evaluation.", COUNT),
     "deterministic_eval": Key(True, "Evaluate without exploration noise."),
@@ -135,7 +141,7 @@ _LOG = {
     "log.wandb_project": Key(None, "Copy the log to this Weights & Biases project.", kind=str),
 }
 
-SHARED: dict[str, Key] = _ENV | _RUN | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
+SHARED: dict[str, Key] = _ENV | wrappers.KEYS | _RUN | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
 STAGGER = Key(True, "Cut each env's first episode at a random time.", restarts_envs=True)
 TRIAL = {
     "num_envs": 8,

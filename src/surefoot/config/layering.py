@@ -3,13 +3,13 @@
 import json
 import os
 
-from surefoot.config import limits
+from surefoot.config import limits, wrappers
 from surefoot.config.sources import parsed
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.envs import objects
+from surefoot.envs import added_wrappers, objects
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.upstream import envs
 
@@ -27,6 +27,8 @@ def from_python(
     limits.require_small(settings)
     flat = nested.flatten(settings)
     flat = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
+    if env is not None and eval_env is None:  # Or the config's wrappers would go around that too.
+        env, flat = _with_wrappers_as_keys(env, flat)
     if isinstance(eval_env, str):
         flat["eval_env"], eval_env = eval_env, None
     if isinstance(randomization_fn, str):
@@ -39,6 +41,17 @@ def from_python(
             f"randomization_fn must be a function of `model` and `rng`; got {randomization_fn!r}."
         )
     return flat, Objects(env, eval_env, randomization_fn)
+
+
+def _with_wrappers_as_keys(env: Env, given: Settings) -> tuple[Env, Settings]:
+    """So that the run can build them again, and an evaluation can change them."""
+    inner, added = added_wrappers.peeled(env)
+    if not (keys := wrappers.as_settings(added)):
+        return env, given
+    for name in given:
+        if any(f"{name}.".startswith(f"{key}.") for key in keys):
+            raise SurefootError(f"{name} is also set by a wrapper around the env. Remove one.")
+    return inner, given | keys
 
 
 def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Settings:

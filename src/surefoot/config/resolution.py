@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from surefoot.config import limits
+from surefoot.config import limits, wrappers
 from surefoot.config.schema import Schema
 from surefoot.config.sources import parsed
 from surefoot.core import nested
@@ -45,12 +45,14 @@ def resolve(schema: Schema, given: Settings, own: Objects = NO_OBJECTS) -> Confi
     config = ConfigDict(nested.unflatten(values) | {"algorithm": schema.algorithm})
     _settle_backend(config, schema)
     _settle_paths(config)
+    wrappers.settle(config)
     _settle_randomization(config, own)
     return config.lock()
 
 
 def refuse_idle_keys(schema: Schema, config: ConfigDict) -> None:
     """Refuses a key that was set, and that would do nothing without another."""
+    wrappers.refuse_idle(config)
     values = schema.filled(config.to_dict())
     for name, key in schema.keys.items():
         if not key.only_with or values[name] == key.default:

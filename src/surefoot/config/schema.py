@@ -49,6 +49,8 @@ class Key:
         only_warns: without that it is not refused, because released configs may set it.
         shapes_policy: saved parameters only work with the value that they were trained with.
         restarts_envs: saved envs would hide a new value, so a resumed run starts its envs afresh.
+        without_key: where a dict holds a value that is given with no key. Such a dict is replaced,
+            not added to, when it is set as a whole.
     """
 
     default: Any
@@ -59,6 +61,7 @@ class Key:
     only_warns: bool = False
     shapes_policy: bool = False
     restarts_envs: bool = False
+    without_key: str | None = None
 
     def checked(self, name: str, value: object) -> Any:
         """Returns the value in the key's own type, or refuses it."""
@@ -91,7 +94,7 @@ class Key:
             notes.append(f"At most {limits.MAXIMA[name]:,}.")
         if self.only_with:
             notes.append("Only with {}={}.".format(*self.only_with))
-        suffix = ".KEY" if isinstance(self.default, dict) else ""
+        suffix = "[.KEY]" if self.without_key else ".KEY" if isinstance(self.default, dict) else ""
         text = textwrap.indent(textwrap.fill(" ".join(notes), 94, break_on_hyphens=False), " " * 6)
         return f"  --config.{name}{suffix}  (default: {default})\n{text}"
 
@@ -171,6 +174,10 @@ class Schema:
                 value = parsed(grouped.pop(inner))
                 if inner != name:
                     value = {inner.removeprefix(f"{name}."): value}
+                elif key.without_key:
+                    entries = {}
+                    if not isinstance(value, dict | None):
+                        value = {key.without_key: value}
                 elif not isinstance(value, dict | None):
                     raise SurefootError(f"Name a key inside {name}, as in {name}.KEY=VALUE.")
                 entries |= nested.flatten(value or {})

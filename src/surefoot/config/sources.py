@@ -18,7 +18,7 @@ from surefoot.core.python_files import existing_file, explained, found_path, imp
 FORMAT_VERSION = 1
 _NOT_SETTINGS = ("format_version", "versions")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_PATH_KEYS = ("env", "eval_env", "randomization_fn", "assets", "init_from")
+_PATH_KEYS = ("env", "eval_env", "randomization_fn", "assets", "init_from", "wrappers.own")
 _ESCAPE = r"[\b\f\n\r\t]"
 _LIKE_A_PATH = rf"[A-Za-z]:{_ESCAPE}\S.*|[^ ]*\.[A-Za-z]{{2,4}}"
 

@@ -5,10 +5,16 @@ from typing import TypedDict
 from surefoot.core.nested import Settings
 
 
+class AddedWrapper(TypedDict):
+    name: str  # Of one of the sim-to-real wrappers, or `path/to/file.py:Class`.
+    arguments: Settings
+
+
 class Additions(TypedDict, total=False):
     """What a config puts around an env."""
 
     physics: Settings  # The arguments of `TunePhysics`.
+    wrappers: list[AddedWrapper]  # Innermost first.
     inject: Settings  # Those of `InjectFaults`.
     num_envs: int | None
     largest_batch: int | None

@@ -21,7 +21,8 @@ def env_of(record: records.FaultRecord, given: Env | str | None, notes: list[str
     if "added_by_config" in recipe_of(given):
         return given
     # As `fit` was given it.
-    return recipes.with_additions(given, record.header.recipe.get("added_by_config", {}))
+    additions = record.header.recipe.get("added_by_config", {})
+    return recipes.with_additions(recipes.without_repeats(given, additions), additions)
 
 
 def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:

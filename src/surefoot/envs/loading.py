@@ -78,7 +78,11 @@ def load(
         build = functools.partial(_construct, cls, impl, overrides)
         with explained(f"Could not build {name}", name.rpartition(":")[0]):
             env = robot_assets.build_variant(
-                objects.short_name(name), playground.robot_of(cls), build, placeholder_meshes, assets
+                objects.short_name(name),
+                playground.robot_of(cls),
+                build,
+                placeholder_meshes,
+                assets,
             )
         if (parent := parents.of_class(cls, overrides)) and _has_buffer_of(parent, env):
             _size_as_tuned(env, parent, num_envs, overrides)

@@ -6,14 +6,14 @@ from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Additions, Recipe, Snapshot
-from surefoot.envs import snapshots
+from surefoot.envs import added_wrappers, snapshots
 from surefoot.envs.loading import load
 from surefoot.upstream import envs
 from surefoot.wrappers import InjectFaults, TunePhysics
 
 
 def build(recipe: Recipe) -> Env:
-    """Returns the single env, with its physics settings and injected faults."""
+    """Returns the single env, with its physics settings, wrappers and injected faults."""
     if (name := recipe["env"]) is None:
         raise SurefootError("its class is defined in a script or a notebook")
     env = _load(name, recipe, recipe.get("overrides", {}))
@@ -61,10 +61,22 @@ def with_additions(env: Env, additions: Additions) -> Env:
     num_envs, largest = additions.get("num_envs"), additions.get("largest_batch")
     if physics or envs.uses_warp(env):
         env = TunePhysics(env, num_envs=num_envs, largest_batch=largest, **physics)
+    env = added_wrappers.around(env, wrappers := additions.get("wrappers", []))
     if (inject := additions.get("inject", {})).get("rate"):
         env = InjectFaults(env, **inject)
     if env is not bare:
         vars(env)["surefoot_recipe"]["added_by_config"] = Additions(
-            physics=physics, inject=inject, num_envs=num_envs, largest_batch=largest
+            physics=physics,
+            wrappers=wrappers,
+            inject=inject,
+            num_envs=num_envs,
+            largest_batch=largest,
         )
     return env
+
+
+def without_repeats(env: Env, additions: Additions) -> Env:
+    """Of an env as `fit` was given it, whose outer sim-to-real wrappers became config keys."""
+    inner, own = added_wrappers.peeled(env)
+    names = {added["name"] for added in additions.get("wrappers", [])}
+    return inner if all(added["name"] in names for added in own) else env

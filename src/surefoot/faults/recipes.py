@@ -17,10 +17,16 @@ def recipe_of(env: Env) -> Recipe:
     """Says how to build the env again, and lists the user's wrappers, which cannot be rebuilt."""
     recipe: Recipe = {}
     skipped: list[str] = []
-    for layer in envs.layers(env):
+    layers = envs.layers(env)
+    for layer in layers:
+        for _ in range(vars(layer).get("surefoot_own_layers", 0)):  # Its recipe covers them.
+            next(layers)
         if own := vars(layer).get("surefoot_recipe"):
             physics = _nested(recipe.get("physics", {}), own.get("physics", {}))
+            wrappers = [*own.get("wrappers", []), *recipe.get("wrappers", [])]
             recipe |= own | ({"physics": physics} if physics else {})
+            if wrappers:
+                recipe["wrappers"] = wrappers
             if "env" in own:
                 return recipe | {"unknown_wrappers": skipped}
         elif not envs.is_builtin(layer):

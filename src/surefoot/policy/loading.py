@@ -12,7 +12,7 @@ from surefoot import algorithms
 from surefoot.algorithms import networks
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
-from surefoot.envs import objects
+from surefoot.envs import objects, recipes
 from surefoot.faults.detection import representable
 from surefoot.runs import checkpoints
 from surefoot.train import environments, recorded_envs
@@ -81,12 +81,13 @@ class Policy:
         return obs
 
     def make_env(self, env: Env | None = None) -> Env:
-        """Returns one unbatched env with the run's precision, guard and action repeat.
+        """Returns one unbatched env with the run's wrappers, precision, guard and action repeat.
 
         `env` is the one that `fit` was given, where the run cannot rebuild it.
         """
         recipe = environments.recipe(self.config, 1) | {"inject": {}}
         if env is not None:
+            env = recipes.without_repeats(env, recipe)
             recipe["env"] = objects.env_label(env)
         env = recorded_envs.single(recipe, env, recorded_envs.recorded_in(self.checkpoint))
         options = environments.guard_options(self.config)

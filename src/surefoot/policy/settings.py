@@ -5,7 +5,7 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, resolution
+from surefoot.config import keys, layering, resolution, wrappers
 from surefoot.config.schema import Needs, Schema
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError
@@ -41,6 +41,7 @@ def resolved(
     """`settings` come from `layered`, and `given` are the user's changes among them."""
     config = resolution.resolve(_for_evaluation(algorithm.schema), settings, own)
     algorithm.settle(config)
+    wrappers.refuse_idle(config, given)
     resuming.require_same_networks(algorithm, config, checkpoint)
     for name in resuming.changes(algorithm, config, checkpoint):
         if name in given and not _is_applied(name):

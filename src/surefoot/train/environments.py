@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from surefoot.config import sizes
+from surefoot.config import sizes, wrappers
 from surefoot.config.resolution import randomizer_of
 from surefoot.core.env import Env, Shapes
 from surefoot.core.errors import SurefootError
@@ -30,6 +30,7 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
         largest_batch=max(sizes.envs_per_device(config), config.num_eval_envs),
         overrides=config.env_overrides.to_dict(),
         physics=config.physics.to_dict(),
+        wrappers=wrappers.listed(config),
         inject=config.faults.inject.to_dict(),
     )
 

@@ -24,7 +24,7 @@ from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
-_ENV_SETTINGS = ("env_overrides", "physics.", "faults.inject.")
+_ENV_SETTINGS = ("env_overrides", "physics.", "wrappers.", "faults.inject.")
 _ADDED = (
     growth.GROWTH,
     growth.USUAL_SPEED,

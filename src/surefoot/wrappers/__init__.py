@@ -12,11 +12,19 @@ from surefoot.wrappers.monitor import Incident, Monitor
 from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
 from surefoot.wrappers.sanitize import Sanitize
+from surefoot.wrappers.sim_to_real import (
+    ActionDelay,
+    ObservationDelay,
+    ObservationHistory,
+    ObservationNoise,
+    Pushes,
+)
 from surefoot.wrappers.stack import staggered, wrap
 from surefoot.wrappers.terminate import TerminateOnFault
 from surefoot.wrappers.tune import TunePhysics
 
 __all__ = [
+    "ActionDelay",
     "AutoReset",
     "Batch",
     "Bounds",
@@ -27,7 +35,11 @@ __all__ = [
     "Incident",
     "InjectFaults",
     "Monitor",
+    "ObservationDelay",
+    "ObservationHistory",
+    "ObservationNoise",
     "Precision",
+    "Pushes",
     "ReportOverflow",
     "Sanitize",
     "TerminateOnFault",
