@@ -96,6 +96,7 @@ class APG(Algorithm):
         run, initial = trainers.take_epoch(
             apg.train,
             brax_trainers.OneObservation(job),
+            job.programs,
             policy_updates=job.updates_per_epoch,
             num_envs=trainers.PerDevice(sizes.envs_per_device(job.config)),
             **brax_trainers.arguments(job, _ARGUMENTS),

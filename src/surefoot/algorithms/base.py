@@ -18,6 +18,7 @@ from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.upstream import playground
+from surefoot.upstream.trainers import Programs
 
 Metrics = dict[str, jax.Array]
 
@@ -50,6 +51,7 @@ class Job(NamedTuple):
     seed: int
     updates_per_epoch: int
     params: Params | None  # Saved ones, which the loop puts in with `with_params` after `start`.
+    programs: Programs  # Of earlier jobs that differed only in their seed and `params`.
 
 
 class Trainer(NamedTuple):

@@ -33,7 +33,7 @@ NOT_KEYS = {
     "restore_params": "set init_from to a run, or resume it",
     "use_pmap_on_reset": "it changes no result",
     "use_float64": "set precision=float64",
-    "vision": "vision=True envs are not supported",
+    "vision": "only PPO has networks for images",
     "num_resets_per_eval": "every episode already starts fresh",
 }
 _SHARED_ARGUMENTS = ("action_repeat", "normalize_observations", "max_devices_per_host")

@@ -1,6 +1,7 @@
 """What the algorithms' networks share: their keys, their inputs and how a policy acts."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
@@ -21,7 +22,11 @@ from surefoot.core.trees import PyTree, cast_floats
 
 Params = dict[str, PyTree]  # "normalizer" and "policy", and any other networks' parameters.
 
-ACTIVATIONS = ("elu", "relu", "sigmoid", "softplus", "swish", "tanh")  # `export` knows each.
+ACTIVATIONS = (  # `export` knows each.
+    *("celu", "elu", "gelu", "hard_sigmoid", "hard_swish", "hard_tanh", "leaky_relu"),
+    *("log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "soft_sign", "softplus"),
+    *("swish", "tanh"),
+)
 UNSQUASHED = ("network_factory.distribution_type", "normal")
 _INITIALIZERS = (
     *(
@@ -101,14 +106,16 @@ def factory_arguments(config: ConfigDict) -> Settings:
 def shape_of(obs_shapes: Shapes, key: str, setting: str = "policy_obs_key") -> tuple[int]:
     """Returns the shape of the observation that a network reads."""
     if isinstance(obs_shapes, Mapping) and key not in obs_shapes:
+        hint = "Images need PPO with vision=true." if all(map(is_image, obs_shapes)) else ""
         raise SurefootError(
             f"network_factory.{setting} is {key!r}, but the env's observation has the keys "
-            f"{', '.join(obs_shapes)}. {suggest(key, obs_shapes)}"
+            f"{', '.join(obs_shapes)}. {hint or suggest(key, obs_shapes)}"
         )
     shape = obs_shapes[key] if isinstance(obs_shapes, Mapping) else obs_shapes
     if len(shape) != 1:
         raise SurefootError(
-            f"The networks take a flat observation; got shape {tuple(shape)}. Flatten it first."
+            f"The networks take a flat observation; got shape {tuple(shape)}. Flatten it first, or "
+            "name it pixels/NAME and train PPO with vision=true."
         )
     return (shape[0],)
 
@@ -117,16 +124,39 @@ def entry_of(obs: Observation, key: str) -> jax.Array:
     return obs[key] if isinstance(obs, Mapping) else obs
 
 
-def policy_params(params: Params, obs_key: str) -> Params:
-    """The policy's parameters, and the normalizer of the one observation that it reads."""
-    normalizer = params["normalizer"]
-    if isinstance(normalizer.mean, Mapping):
+def is_image(key: str) -> bool:
+    return key.startswith("pixels/")
+
+
+def policy_input(config: ConfigDict, obs: PyTree) -> PyTree:
+    """The part of an observation that the policy reads. With vision, that is a dict."""
+    key = config.network_factory.policy_obs_key
+    if config.get("vision") and isinstance(obs, Mapping):
+        return {name: x for name, x in obs.items() if is_image(name) or name == key}
+    return entry_of(obs, key)
+
+
+def policy_shapes(config: ConfigDict, obs_shapes: Shapes) -> Shapes:
+    """Those of `policy_input`, checked."""
+    if not (config.get("vision") and isinstance(obs_shapes, Mapping)):
+        return shape_of(obs_shapes, config.network_factory.policy_obs_key)
+    return {name: tuple(shape) for name, shape in policy_input(config, obs_shapes).items()}
+
+
+def size_of(shapes: Shapes) -> int:
+    return sum(map(size_of, shapes.values())) if isinstance(shapes, Mapping) else math.prod(shapes)
+
+
+def policy_params(config: ConfigDict, params: Params) -> Params:
+    """The policy's parameters, and the normalizer of `policy_input`."""
+    normalizer, obs_key = params["normalizer"], config.network_factory.policy_obs_key
+    if isinstance(normalizer.mean, Mapping) and not config.get("vision"):
         parts = ("mean", "std", "summed_variance")
         normalizer = normalizer.replace(**{x: getattr(normalizer, x)[obs_key] for x in parts})
     return {"normalizer": normalizer, "policy": params["policy"]}
 
 
-def act(networks: Networks, params: Params, obs: jax.Array, key: jax.Array | None) -> jax.Array:
+def act(networks: Networks, params: Params, obs: Observation, key: jax.Array | None) -> jax.Array:
     """Takes `policy_params`. Without a key, the action is deterministic."""
     output = networks.policy_network.apply(params["normalizer"], params["policy"], obs)
     distribution = networks.parametric_action_distribution

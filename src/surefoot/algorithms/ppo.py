@@ -13,7 +13,7 @@ from brax.training.agents.ppo import train as ppo
 from brax.training.agents.ppo.networks import PPONetworks, make_ppo_networks
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import brax_trainers, networks
+from surefoot.algorithms import brax_trainers, networks, vision
 from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import UNSQUASHED, Params
 from surefoot.config import keys, sizes
@@ -21,6 +21,7 @@ from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Sc
 from surefoot.core.env import Env, Shapes, State
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
+from surefoot.core.state import without
 from surefoot.core.trees import PyTree
 from surefoot.upstream import trainers
 from surefoot.wrappers.autoreset import Refill
@@ -74,6 +75,7 @@ _ARGUMENTS = {
     "vf_loss_coefficient": Key(0.5, "The weight of the critic's loss.", NON_NEGATIVE),
     "bootstrap_on_timeout": Key(False, 'Add the value to the reward at info["time_out"].'),
     "use_distributional_critic": Key(False, "Learn quantiles of the return.", shapes_policy=True),
+    "vision": vision.KEY,
     "augment_pixels": Key(False, "Shift the pixels/* observations at random."),
 }
 
@@ -107,6 +109,7 @@ _NETWORK_KEYS = {
     **networks.initializer_keys("policy_network", "lecun_uniform"),
     **networks.initializer_keys("value_network", "lecun_uniform"),
     **networks.initializer_keys("mean", None, UNSQUASHED),
+    **vision.NETWORK_KEYS,
 }
 
 
@@ -136,6 +139,8 @@ class PPO(Algorithm):
                 "use_distributional_critic needs clipping_epsilon_value, the threshold of its "
                 "Huber loss. Try 1."
             )
+        if config.vision:
+            vision.settle(config)
         if config.learning_rate_schedule_min_lr > config.learning_rate_schedule_max_lr:
             raise SurefootError("learning_rate_schedule_min_lr must not be above its max_lr.")
         if not (config.restore_value_fn or config.init_from):
@@ -175,6 +180,8 @@ class PPO(Algorithm):
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
         if config.augment_pixels and _without_pixels(obs_shapes) == obs_shapes:
             raise SurefootError("augment_pixels needs an observation named pixels/*. Turn it off.")
+        if config.vision:
+            vision.check_env(config, env)
         if not config.bootstrap_on_timeout:
             return
         if "time_out" not in jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))).info:
@@ -198,13 +205,15 @@ class PPO(Algorithm):
     def make_networks(
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int
     ) -> PPONetworks:
+        if config.vision:
+            return vision.make_networks(config, obs_shapes, action_size)
         for key in ("policy_obs_key", "value_obs_key"):
             networks.shape_of(obs_shapes, config.network_factory[key], key)
         return make_ppo_networks(
             obs_shapes,
             action_size,
             use_distributional_critic=config.use_distributional_critic,
-            **networks.factory_arguments(config),
+            **without(networks.factory_arguments(config), vision.NETWORK_KEYS),
         )
 
     def blank_params(self, config: ConfigDict, nets: PPONetworks, obs_shapes: Shapes) -> Params:
@@ -220,7 +229,9 @@ class PPO(Algorithm):
         arguments = brax_trainers.arguments(job, _ARGUMENTS)
         if count := arguments["normalize_until_count"]:  # JAX takes no int beyond 32 bits.
             arguments["normalize_until_count"] = float(count)
-        taken = trainers.take_epoch(ppo.train, job.env, num_timesteps=steps, **arguments)
+        taken = trainers.take_epoch(
+            ppo.train, job.env, job.programs, num_timesteps=steps, **arguments
+        )
         advance, reset = brax_trainers.key_after_epoch(job, splits=3), _reset_of(job)
         run, resets, total = taken.run, _resets(job.config), job.config.num_timesteps
 
@@ -274,4 +285,4 @@ def _without_pixels(obs_shapes: Shapes) -> Shapes:
     """As in Brax, pixels are not normalized."""
     if not isinstance(obs_shapes, Mapping):
         return obs_shapes
-    return {key: shape for key, shape in obs_shapes.items() if not key.startswith("pixels/")}
+    return {key: shape for key, shape in obs_shapes.items() if not networks.is_image(key)}

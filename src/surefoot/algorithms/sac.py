@@ -116,6 +116,7 @@ class SAC(Algorithm):
         run, (learner, envs, replay, first_keys) = trainers.take_epoch(
             sac.train,
             brax_trainers.OneObservation(job),
+            job.programs,
             prefilling=functools.partial(_with_saved_policy, job.params) if job.params else None,
             num_timesteps=budget.warmup_steps + job.updates_per_epoch * budget.steps_per_update,
             **brax_trainers.arguments(job, _ARGUMENTS),

@@ -9,9 +9,13 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
+
+if TYPE_CHECKING:
+    from surefoot.runs.checkpoints import Checkpoint
 
 
 def train(options: Namespace) -> None:
@@ -37,26 +41,42 @@ def evaluate(options: Namespace) -> None:
     checkpoint = checkpoints.find(options.run, options.checkpoint)
     flags = {"impl": options.impl, "precision": options.precision}
     overrides = _given(flags | {"num_eval_envs": options.episodes}) | options.overrides
+    if options.sweep:
+        _sweep(options, checkpoint, overrides)
+        return
     video = checkpoint.run / "video.mp4" if options.video is True else options.video
     with _only_json_on_stdout(options):
         report = evaluation.evaluate_checkpoint(checkpoint, overrides, video)
     _show(options, report, evaluation.describe(report))
 
 
+def _sweep(options: Namespace, checkpoint: "Checkpoint", overrides: Settings) -> None:
+    from surefoot.config.sources import Text, parsed
+    from surefoot.policy.sweeps import Sweep
+
+    if len(options.sweep) > 1:
+        raise SurefootError("--sweep takes one key. Run the command again for the other.")
+    sweep, say, rows = Sweep.parse(options.sweep[0]), _progress(options), []
+    with _only_json_on_stdout(options):
+        reports = sweep.evaluate(checkpoint, overrides)
+        say(sweep.header())
+        for value, report in zip(sweep.values, reports, strict=True):
+            say(sweep.row(value, report))
+            rows.append({"value": parsed(Text(value)), **report})
+    _show_json(options, {"key": sweep.key, "rows": rows})
+
+
 def export(options: Namespace) -> None:
     from surefoot.policy import export
 
+    _compile_sooner()
     print(export.export_run(options.run, options.checkpoint, options.out, options.overrides))
 
 
 def plot(options: Namespace) -> None:
-    from surefoot.runs import curves, run_folder
+    from surefoot.runs import comparisons
 
-    logs = {str(run): run_folder.read_metrics(run) for run in options.runs}
-    for run, log in logs.items():
-        if not log:
-            raise SurefootError(f"{run} has no {run_folder.METRICS}. Name a run's folder.")
-    curves.draw(logs, options.out)
+    comparisons.plot(options.runs, options.metric or (), options.out)
     print(f"Wrote {options.out}")
 
 

@@ -73,10 +73,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     sub = command("eval", actions.evaluate, "Evaluate a run's policy.", takes_overrides=True)
     _add_run_arguments(sub)
     sub.add_argument("--episodes", type=int, metavar="N", help="default: as in training")
-    sub.add_argument("--impl", help="jax or warp; default: as in training")
+    sub.add_argument("--impl", help="jax, warp, or c for C MuJoCo; default: as in training")
     sub.add_argument("--precision", help="default, float32 or float64; default: as in training")
-    sub.add_argument(
+    either = sub.add_mutually_exclusive_group()
+    either.add_argument(
         "--video", nargs="?", const=True, type=_path, metavar="FILE", help="default: RUN/video.mp4"
+    )
+    either.add_argument(
+        "--sweep", action="append", metavar="KEY=a,b,c", help="evaluate at each value of a key"
     )
     sub.add_argument("--json", action="store_true")
 
@@ -86,7 +90,10 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     sub.add_argument("--out", type=_path, metavar="FILE", help="default: RUN/policy.onnx")
 
     sub = command("plot", actions.plot, "Plot the curves of one or more runs together.")
-    sub.add_argument("runs", nargs="+", type=_path, metavar="RUN")
+    sub.add_argument("runs", nargs="+", type=_path, metavar="RUN", help="or a folder of seeds")
+    sub.add_argument(
+        "--metric", action="append", metavar="NAME", help="a logged name, which may hold a *"
+    )
     sub.add_argument("--out", type=_path, default=Path("curves.png"), metavar="FILE")
 
     sub = command("explain", actions.explain, "Replay a fault, find its cause and try the cures.")
@@ -161,7 +168,9 @@ def _path(text: str) -> Path:
 
 
 def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=_path, metavar="RUN", help="a run's folder, or one checkpoint")
+    parser.add_argument(
+        "run", type=_path, metavar="RUN", help="a run's folder, or one checkpoint; Brax's too"
+    )
     parser.add_argument("--checkpoint", choices=("latest", "best"), default="latest")
 
 

@@ -36,7 +36,9 @@ def resolve(schema: Schema, given: Settings, own: Objects = NO_OBJECTS) -> Confi
     if "num_resets_per_eval" not in schema.keys and parsed(given.get("num_resets_per_eval")) == 0:
         del given["num_resets_per_eval"]  # No resets is what this algorithm does anyway.
 
-    given = _tuned(schema, given, own) | given
+    parent = parent_of(given, own)
+    given |= _vision_keys(schema, given, own, parent)
+    given = _tuned(schema, given, own, parent) | given
     values = schema.defaults | {name: _checked(schema, name, x) for name, x in given.items()}
     if not values["env"]:
         raise SurefootError("The config names no env. Set `env`; `surefoot envs` lists them.")
@@ -115,13 +117,31 @@ def _count_of_env(key: str, value: float) -> int:
     return int(value)
 
 
-def _tuned(schema: Schema, given: Settings, own: Objects) -> Settings:
+def _vision_keys(schema: Schema, given: Settings, own: Objects, parent: str | None) -> Settings:
+    """The networks' `vision` and the env's own each turn the other on, unless that is set too."""
+    overrides = given["env_overrides"]
+    renders = overrides.get("vision") if own.env is None else envs.renders(own.env)
+    if "vision" not in schema.keys:
+        return {}
+    if "vision" not in given:
+        return {"vision": True} if renders else {}
+    vision = schema.keys["vision"].checked("vision", given["vision"])
+    if vision and own.env is None and playground.has_vision_switch(parent):
+        overrides = {"vision": True} | overrides
+    return {"vision": vision, "env_overrides": overrides}
+
+
+def _tuned(schema: Schema, given: Settings, own: Objects, parent: str | None) -> Settings:
     skipped = {*_NOT_TAKEN_FROM_PLAYGROUND}
     if own.env is not None or "action_repeat" in given["env_overrides"]:
         skipped.add("action_repeat")
-    tuned = nested.flatten(playground.tuned(schema.algorithm, str(parent_of(given, own))))
+    has_vision = "vision" in schema.keys and given.get("vision")
+    trainer = f"vision_{schema.algorithm}" if has_vision else schema.algorithm
+    tuned = nested.flatten(playground.tuned(trainer, str(parent)))
     if tuned and schema.algorithm == "ppo":
         tuned["num_timesteps"] = playground.ppo_steps_spent(tuned)
+    if has_vision:  # As in Brax, such networks read nothing but the images unless they are told to.
+        tuned = {f"network_factory.{x}_obs_key": "" for x in ("policy", "value")} | tuned
     return {key: value for key, value in tuned.items() if key not in skipped}
 
 
@@ -160,7 +180,9 @@ def _check_env_overrides(overrides: Settings) -> None:
 
 
 def _settle_backend(config: ConfigDict, schema: Schema) -> None:
-    if config.impl == "auto":
+    if config.impl == "auto" and config.env_overrides.get("vision"):
+        config.impl = "warp"
+    elif config.impl == "auto":
         needs_jax = schema.needs.gradients or config.precision == "float64"
         is_brax = not user_files.is_file_name(config.env) and look_up(config.env).suite == "brax"
         config.impl = "jax" if needs_jax or is_brax else loading.default_impl()

@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -24,7 +24,8 @@ from surefoot.diagnose.stages import Substep
 from surefoot.faults.detection import Bounds
 from surefoot.faults.recorder import INPUT_FIELDS
 from surefoot.faults.records import MAX_BYTES, FaultRecord, read_record
-from surefoot.upstream import envs
+from surefoot.physics.c_worlds import without_warnings
+from surefoot.upstream import specs
 
 OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
 _MEDIUM = ("gravity", "density", "viscosity")
@@ -52,7 +53,7 @@ def with_values(model: mujoco.MjModel, values: Mapping[str, np.ndarray]) -> mujo
             setattr(owner, field, value.reshape(np.shape(old)) if np.ndim(old) else value.item())
     # For a simple body, C MuJoCo takes the inertia from here, where MJX computes it.
     derived = copy.copy(model)
-    with _without_warnings(), contextlib.suppress(mujoco.FatalError):  # A mass may be 0 or NaN.
+    with without_warnings(), contextlib.suppress(mujoco.FatalError):  # A mass may be 0 or NaN.
         mujoco.mj_setConst(derived, mujoco.MjData(derived))
         model.dof_M0 = derived.dof_M0
     return model
@@ -75,7 +76,7 @@ def is_healthy(
     speeds = []
     model = copy.copy(model)
     data = mujoco.MjData(model)
-    with _without_warnings():
+    with without_warnings():
         for number, (options, before, _) in enumerate(substeps * repeats):
             for name in OPTIONS:
                 setattr(model.opt, name, options[f"opt.{name}"].item())
@@ -107,7 +108,7 @@ def saved_model(record: FaultRecord) -> mujoco.MjModel:
         raise SurefootError(f"{record.path} comes from an env with no MuJoCo model.")
     path = record.path.with_name(record.header.model)
     try:
-        with tempfile.TemporaryDirectory() as folder, _without_warnings():
+        with tempfile.TemporaryDirectory() as folder, without_warnings():
             with gzip.open(path) as file:
                 contents = file.read(MAX_BYTES + 1)
             if len(contents) > MAX_BYTES:
@@ -140,15 +141,12 @@ def save_for_viewer(model: mujoco.MjModel, env: Env, record: FaultRecord) -> Pat
 
 def _with_spare_keyframe(model: mujoco.MjModel, env: MjxEnv) -> mujoco.MjModel | None:
     """A compiled model cannot grow, so this compiles the env's XML again and copies the values."""
+    if (spec := specs.spec_of(env)) is None:
+        return None
     try:
-        assets = envs.assets_of(env)
-        if assets:
-            spec = mujoco.MjSpec.from_string(Path(env.xml_path).read_text(), assets=assets)
-        else:
-            spec = mujoco.MjSpec.from_file(env.xml_path)
         spec.add_key(name="fault")
         keyed = spec.compile()
-    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
+    except ValueError:  # It has a keyframe of that name.
         return None
     if (keyed.nq, keyed.nbody, keyed.ngeom) != (model.nq, model.nbody, model.ngeom):
         return None
@@ -174,14 +172,3 @@ def _float_arrays(model: mujoco.MjModel) -> list[str]:
 def _set(data: mujoco.MjData, fields: dict[str, np.ndarray], names: tuple[str, ...]) -> None:
     for name in set(names) & set(fields):
         setattr(data, name, fields[name])
-
-
-@contextlib.contextmanager
-def _without_warnings() -> Iterator[None]:
-    """MuJoCo would print them, and write MUJOCO_LOG.TXT into the working folder."""
-    previous = mujoco.get_mju_user_warning()
-    mujoco.set_mju_user_warning(lambda _message: None)
-    try:
-        yield
-    finally:
-        mujoco.set_mju_user_warning(previous)

@@ -53,11 +53,12 @@ def load(
     Args:
         name: a name from `surefoot envs`, `path/to/file.py:Class`, or a class. Your own class is
             given only the arguments that its constructor takes.
-        impl: "jax" or "warp". By default, Warp on a GPU and JAX otherwise.
+        impl: "jax" or "warp". By default, Warp on a GPU or for `vision=True`, and JAX otherwise.
         placeholder_meshes: load a robot offline, with stand-ins for its visual meshes.
         assets: a clone of MuJoCo Menagerie. Without it, the first robot downloads one.
         num_envs: how many envs will share a device. It sizes the Warp contact buffer of an env
-            from the catalogue or a variant of one, unless it or `overrides` sets `naconmax`.
+            from the catalogue or a variant of one, unless it or `overrides` sets `naconmax`. It
+            also sizes the renderer.
         **overrides: for the env's config, nested or with dotted keys, or for its constructor.
     """
     if not isinstance(name, str | type):
@@ -75,7 +76,7 @@ def load(
         cls = user_files.find_class(name)
 
     if cls is not None:
-        build = functools.partial(_construct, cls, impl, overrides)
+        build = functools.partial(_construct, cls, impl, overrides, num_envs)
         with explained(f"Could not build {name}", name.rpartition(":")[0]):
             env = robot_assets.build_variant(
                 objects.short_name(name),
@@ -96,7 +97,7 @@ def load(
         env = reference(_configured(reference.default_config(), impl, overrides))
         _size_contacts(env, reference.contacts_per_env, num_envs, overrides)
     else:
-        build = functools.partial(_from_playground, name, impl, overrides)
+        build = functools.partial(_from_playground, name, impl, overrides, num_envs)
         if not entry.needs_assets:
             env = build()
         elif placeholder_meshes:
@@ -144,10 +145,10 @@ def _snapshot(env: Env, name: str, cls: Callable[..., Env] | None, overrides: Se
     )
 
 
-def _from_playground(name: str, impl: str | None, overrides: Settings) -> Env:
+def _from_playground(name: str, impl: str | None, overrides: Settings, num_envs: int | None) -> Env:
     config = registry.get_default_config(name)
     aero.add_backend_keys(playground.registrations()[name].cls, config)
-    config = _configured(config, impl, overrides)
+    config = _configured(config, impl, overrides, num_envs)
     # Given twice, because some constructors write over their config before they apply overrides.
     return registry.load(name, config, _flat_overrides(config, overrides))
 
@@ -176,13 +177,26 @@ def _size_contacts(env: Env, per_env: int, num_envs: int | None, overrides: Sett
         config.naccdmax = config.naconmax
 
 
-def _configured(config: ConfigDict, impl: str | None, overrides: Settings) -> ConfigDict:
+def _configured(
+    config: ConfigDict, impl: str | None, overrides: Settings, num_envs: int | None = None
+) -> ConfigDict:
     if "impl" in config:
         config.impl = impl or default_impl()
     with config.ignore_type():
         config.update_from_flattened_dict(_flat_overrides(config, overrides))
-    envs.refuse_vision(config)
+    if config.get("vision") and "nworld" in config.get("vision_config", ()):
+        _prepare_renderer(config, impl, num_envs, overrides)
     return config
+
+
+def _prepare_renderer(
+    config: ConfigDict, impl: str | None, num_envs: int | None, overrides: Settings
+) -> None:
+    if impl == "jax":
+        raise SurefootError('With vision=True, the env needs Warp to render. Use impl="warp".')
+    config.impl = "warp"
+    if num_envs and "vision_config.nworld" not in nested.flatten(overrides):
+        config.vision_config.nworld = num_envs
 
 
 def _flat_overrides(config: ConfigDict, overrides: Settings) -> Settings:
@@ -209,7 +223,9 @@ def _like(default: object, value: object) -> object:
     return tuple(value) if type(default) is tuple else value
 
 
-def _construct(cls: Callable[..., Env], impl: str | None, overrides: Settings) -> Env:
+def _construct(
+    cls: Callable[..., Env], impl: str | None, overrides: Settings, num_envs: int | None = None
+) -> Env:
     signature = inspect.signature(cls)
     named, takes_any = _parameters(cls)
     arguments = {k: _like(named[k].default, x) for k, x in overrides.items() if k in named}
@@ -219,7 +235,7 @@ def _construct(cls: Callable[..., Env], impl: str | None, overrides: Settings) -
 
     if (config := _default_config(cls, named)) is not None:
         aero.add_backend_keys(cls, config)
-        arguments["config"] = _configured(config, impl, rest)
+        arguments["config"] = _configured(config, impl, rest, num_envs)
         if rest and "config_overrides" in named and playground.robot_of(cls):
             # As in `_from_playground`: its parent may write over the config.
             arguments["config_overrides"] = _flat_overrides(config, rest)

@@ -46,9 +46,8 @@ def of_object(env: Env) -> str | None:
     attributes = envs.attributes_of(base)
 
     def has(key: str, value: object) -> bool:
-        return attributes.get(f"_{key}") == value or f"_{value}." in str(
-            attributes.get("_xml_path")
-        )
+        xml = str(attributes.get("_xml_path"))
+        return attributes.get(f"_{key}") == value or f"_{value}." in xml
 
     return _likeliest(_sharing_nearest_class(type(base)), has)
 

@@ -15,7 +15,8 @@ from surefoot.envs import objects, source_files
 from surefoot.upstream import envs
 
 Differences = dict[str, tuple[object, object]]  # The recorded value and today's, by key.
-_NOT_OF_THE_TASK = ("impl", "naconmax", "naccdmax", "njmax")  # The backend, and Warp's buffers.
+# The backend, and Warp's buffers.
+_NOT_OF_THE_TASK = ("impl", "naconmax", "naccdmax", "njmax", "vision_config.nworld")
 
 
 def take(env: Env) -> Snapshot:

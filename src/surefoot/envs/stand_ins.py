@@ -1,6 +1,7 @@
 """Stand-ins for the robots' visual meshes, and the proof that the physics ignores them."""
 
 import contextlib
+import copy
 import io
 import re
 import struct
@@ -49,6 +50,7 @@ _CORNERS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])
 _FACES = ((0, 2, 1), (0, 1, 3), (0, 3, 2), (1, 2, 3))
 # The assets themselves, and the trees of boxes around geoms, which only save time.
 _OF_ASSETS = ("mesh_", "tex_", "bvh_", "body_bvh", "oct_")
+_HIDDEN_GROUP, _SHAPE_COLOUR = 5, (0.85, 0.55, 0.2, 1)  # MuJoCo shows groups 0 to 2.
 
 
 @contextlib.contextmanager
@@ -63,7 +65,21 @@ def in_place(scale: float = 1) -> Iterator[None]:
         yield
 
 
-def meshes_in(model: mujoco.MjModel) -> np.ndarray:
+def as_collision_shapes(model: mujoco.MjModel) -> mujoco.MjModel:
+    """A copy to render, in which a robot on stand-ins shows what collides in their place."""
+    if not (hidden := _meshes_in(model)).any():
+        return model
+    model = copy.copy(model)
+    robots = np.isin(model.body_rootid, model.body_rootid[model.geom_bodyid[hidden]])
+    is_shape = robots[model.geom_bodyid] & (model.geom_bodyid > 0) & ~hidden
+    model.geom_group[hidden] = _HIDDEN_GROUP
+    revealed = is_shape & (model.geom_group > 2)
+    model.geom_group[revealed], model.geom_matid[revealed] = 0, -1
+    model.geom_rgba[revealed] = _SHAPE_COLOUR
+    return model
+
+
+def _meshes_in(model: mujoco.MjModel) -> np.ndarray:
     """For each geom of a model that was built on stand-ins, whether it shows one."""
     is_mesh = model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH)
     tetrahedra = np.flatnonzero(model.mesh_vertnum == len(_CORNERS))

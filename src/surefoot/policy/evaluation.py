@@ -1,23 +1,27 @@
 """Evaluates a saved policy, on the physics that it was trained on or on another."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from surefoot import algorithms
-from surefoot.algorithms import networks
 from surefoot.config import layering
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation, RandomizationFn, State
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import require_choice
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
+from surefoot.envs import stand_ins
+from surefoot.envs.loading import IMPLS
 from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.physics import c_backend
 from surefoot.policy import settings as evaluation_settings
 from surefoot.policy import video as videos
 from surefoot.policy.loading import Policy
@@ -62,14 +66,14 @@ def evaluate(
     """Scores a run's policy, as `surefoot eval` does.
 
     Args:
-        run: a run's folder, or one checkpoint's.
+        run: a run's folder or one checkpoint's, which may be Brax's own.
         env: a single env to evaluate on, or its name. By default, the run's own is rebuilt.
         checkpoint: "latest" or "best".
         episodes: how many. By default, as in training.
         randomization_fn: in place of the env's own, or the one that `fit` was given.
         video: an .mp4 file to write one episode to.
-        **settings: config keys to change, such as `impl` or `episode_length`. Actions have no
-            noise unless you give `deterministic_eval=False`.
+        **settings: config keys to change, such as `episode_length` or `impl`, which here may also
+            be "c" for C MuJoCo. Actions have no noise unless you give `deterministic_eval=False`.
     """
     named: Settings = {} if episodes is None else {"num_eval_envs": episodes}
     if isinstance(env, str):
@@ -86,16 +90,7 @@ def evaluate_checkpoint(
     own: Objects = NO_OBJECTS,
 ) -> Evaluation:
     """Runs `num_eval_envs` episodes, under the run's config with these dotted overrides."""
-    settings = evaluation_settings.layered(checkpoint, overrides, own)
-    with runtime.configured(settings), memory.exhaustion_explained("the number of episodes"):
-        policy = Policy(checkpoint)
-        algorithm = algorithms.named(policy.config.algorithm)
-        config = evaluation_settings.resolved(algorithm, checkpoint, settings, overrides, own)
-        policy.config = config  # Its guard follows `faults.bounds.obs`.
-        recorded = recorded_envs.recorded_in(checkpoint)
-        env = recorded_envs.single_for_evaluation(config, own, recorded)
-        settle_from_env(config, env)
-        _require_fit(policy, env, config)
+    with _prepared(checkpoint, overrides, own) as (policy, config, env, impl):
         if video_path:
             videos.require_possible(envs.mj_model_of(env), video_path)
         wrapped = environments.for_evaluation(env, config, own)
@@ -106,13 +101,51 @@ def evaluate_checkpoint(
 
         sizes = (config.num_eval_envs, config.episode_length, config.action_repeat)
         key = jax.random.PRNGKey(config.seed % 2**32)
-        episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
-        report = _report(checkpoint, config, env, *episodes)
-        if video_path:
-            poses, dt = _one_episode(wrapped, config, actor, key)
-            videos.write(envs.mj_model_of(env), poses, dt, video_path)
+        with c_backend.stepping_in_c(env) if impl == c_backend.IMPL else contextlib.nullcontext():
+            episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
+            filmed = _one_episode(wrapped, config, actor, key) if video_path else None
+        report = _report(checkpoint, config, impl, *episodes)
+        if video_path and filmed:
+            model = envs.mj_model_of(env)
+            if config.placeholder_meshes:
+                model = stand_ins.as_collision_shapes(model)
+            videos.write(model, *filmed, video_path)
             report["video"] = str(video_path)
     return report
+
+
+def require_possible(checkpoint: checkpoints.Checkpoint, overrides: Settings) -> None:
+    """Refuses what `evaluate_checkpoint` would, short of running the env."""
+    with _prepared(checkpoint, overrides, NO_OBJECTS):
+        pass
+
+
+class _Prepared(NamedTuple):
+    policy: Policy
+    config: ConfigDict
+    env: Env  # Single.
+    impl: str
+
+
+@contextlib.contextmanager
+def _prepared(
+    checkpoint: checkpoints.Checkpoint, overrides: Settings, own: Objects
+) -> Iterator[_Prepared]:
+    impl = overrides.get("impl", "auto")
+    require_choice("impl", impl, ("auto", *IMPLS, c_backend.IMPL))
+    if in_c := impl == c_backend.IMPL:
+        overrides = evaluation_settings.for_c(overrides)
+    settings = evaluation_settings.layered(checkpoint, overrides, own)
+    with runtime.configured(settings), memory.exhaustion_explained("the number of episodes"):
+        policy = Policy(checkpoint)
+        algorithm = algorithms.named(policy.config.algorithm)
+        config = evaluation_settings.resolved(algorithm, checkpoint, settings, overrides, own)
+        policy.config = config  # Its guard follows `faults.bounds.obs`.
+        recorded = recorded_envs.recorded_in(checkpoint)
+        env = recorded_envs.single_for_evaluation(config, own, recorded)
+        settle_from_env(config, env)
+        policy.require_fit(env, config)
+        yield _Prepared(policy, config, env, c_backend.IMPL if in_c else envs.impl_of(env))
 
 
 def describe(report: Evaluation) -> str:
@@ -128,19 +161,10 @@ def describe(report: Evaluation) -> str:
     return "\n".join(lines).format(**report)
 
 
-def _require_fit(policy: Policy, env: Env, config: ConfigDict) -> None:
-    if env.action_size != policy.action_size:
-        raise SurefootError(
-            f"The policy gives {policy.action_size} actions, and {config.eval_env or config.env} "
-            f"takes {env.action_size}. Evaluate it on the env that it was trained for."
-        )
-    networks.shape_of(environments.observation_shapes(env, config.precision), policy.obs_key or "")
-
-
 def _report(
     checkpoint: checkpoints.Checkpoint,
     config: ConfigDict,
-    env: Env,
+    impl: str,
     totals: dict[str, np.ndarray],
     lengths: np.ndarray,
 ) -> Evaluation:
@@ -150,7 +174,7 @@ def _report(
         checkpoint=str(checkpoint.path),
         step=checkpoint.step,
         env=config.eval_env or config.env,
-        impl=envs.impl_of(env),
+        impl=impl,
         precision=config.precision,
         episodes=len(returns),
         return_mean=float(returns.mean()),

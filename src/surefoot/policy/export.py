@@ -1,5 +1,6 @@
 """Writes a policy as ONNX, with its normalizer and its guard."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from surefoot.core import storage
 from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
 from surefoot.core.nested import Settings
+from surefoot.policy import metadata
 from surefoot.policy.loading import Policy, load_policy
 from surefoot.runs import checkpoints
 
@@ -19,31 +21,43 @@ if TYPE_CHECKING:
 
 TOLERANCE = 1e-5
 _OPSET, _IR_VERSION = 17, 8  # Old enough for the runtimes on robots.
-_ACTIVATIONS = {
-    "elu": "Elu",
-    "relu": "Relu",
-    "sigmoid": "Sigmoid",
-    "softplus": "Softplus",
-    "tanh": "Tanh",
+_ACTIVATIONS: dict[str, Callable[["_Graph", str], str]] = {
+    "celu": lambda g, x: g.add("Celu", x),
+    "elu": lambda g, x: g.add("Elu", x),
+    "gelu": lambda g, x: g.add("Mul", x, g.add("Sigmoid", _gelus_gate(g, x))),
+    "hard_sigmoid": lambda g, x: g.add("HardSigmoid", x, alpha=1 / 6),
+    "hard_swish": lambda g, x: g.add("HardSwish", x),
+    "hard_tanh": lambda g, x: g.add("Clip", x, -1.0, 1.0),
+    "leaky_relu": lambda g, x: g.add("LeakyRelu", x),
+    "log_sigmoid": lambda g, x: g.add("Neg", g.add("Softplus", g.add("Neg", x))),
+    "mish": lambda g, x: g.add("Mul", x, g.add("Tanh", g.add("Softplus", x))),
+    "relu": lambda g, x: g.add("Relu", x),
+    "relu6": lambda g, x: g.add("Clip", x, 0.0, 6.0),
+    "selu": lambda g, x: g.add("Selu", x),
+    "sigmoid": lambda g, x: g.add("Sigmoid", x),
+    "soft_sign": lambda g, x: g.add("Softsign", x),
+    "softplus": lambda g, x: g.add("Softplus", x),
+    "swish": lambda g, x: g.add("Mul", x, g.add("Sigmoid", x)),
+    "tanh": lambda g, x: g.add("Tanh", x),
 }
 
 
 def export_run(run: Path, which: checkpoints.Which, out: Path | None, overrides: Settings) -> str:
     """Does what `surefoot export` does, and returns what it prints."""
-    if overrides:
-        raise SurefootError(f"export does not take --config.{next(iter(overrides))}.")
     policy = load_policy(run, which)
     path = out or policy.checkpoint.run / "policy.onnx"
-    difference = export(policy, path)
+    difference = export(policy, path, overrides)
     return f"Wrote {path}, from step {policy.step:,}. It is within {difference:.1e} of JAX."
 
 
-def export(policy: Policy, path: Path) -> float:
+def export(policy: Policy, path: Path, overrides: Settings | None = None) -> float:
     """Writes the file only if onnxruntime agrees with JAX. Returns their largest difference."""
     if path.is_dir():
         raise SurefootError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
+    if policy.config.get("vision"):
+        raise SurefootError("export takes no policy with vision. Use surefoot.load_policy instead.")
     runtime = optional("onnxruntime", "export")
-    contents = _model(policy).SerializeToString()
+    contents = _model(policy, metadata.of(policy, overrides or {})).SerializeToString()
     obs = _probes(policy)
     session = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"])
     action, flag = session.run(None, {"obs": obs})
@@ -98,7 +112,7 @@ class _Graph:
         return name
 
 
-def _model(policy: Policy) -> "ModelProto":
+def _model(policy: Policy, properties: dict[str, str]) -> "ModelProto":
     graph = _Graph()
     healthy = graph.is_within("obs", policy.obs_bound)
     x = graph.add("Where", healthy, "obs", 0.0)
@@ -122,7 +136,7 @@ def _model(policy: Policy) -> "ModelProto":
         ir_version=_IR_VERSION,
         producer_name="surefoot",
     )
-    helper.set_model_props(model, {"obs_key": policy.obs_key or "", "step": str(policy.step)})
+    helper.set_model_props(model, properties)
     graph.onnx.checker.check_model(model)
     return model
 
@@ -136,10 +150,7 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
     *hidden, last = layers if squashes else [*layers, params["Dense_0"]]
     for i, layer in enumerate(hidden):
         x = graph.add("Gemm", x, layer["kernel"], layer["bias"])
-        if settings.activation == "swish":
-            x = graph.add("Mul", x, graph.add("Sigmoid", x))
-        else:
-            x = graph.add(_ACTIVATIONS[settings.activation], x)
+        x = _ACTIVATIONS[settings.activation](graph, x)
         if norm := mlp.get(f"LayerNorm_{i}"):
             x = graph.add("LayerNormalization", x, norm["scale"], norm["bias"], epsilon=1e-6)
     means = slice(policy.action_size)  # The remaining outputs are the noise scales.
@@ -147,3 +158,9 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
     if scale := settings.get("mean_clip_scale"):
         x = graph.add("Mul", graph.add("Softsign", x), scale)
     return graph.add("Tanh", x) if squashes else x
+
+
+def _gelus_gate(graph: _Graph, x: str) -> str:
+    """JAX's tanh approximation, written with a sigmoid."""
+    cubic = graph.add("Add", x, graph.add("Mul", graph.add("Pow", x, 3.0), 0.044715))
+    return graph.add("Mul", cubic, np.sqrt(8 / np.pi))

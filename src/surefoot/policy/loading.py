@@ -1,19 +1,23 @@
 """A trained policy, as a function from observation to action."""
 
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
+from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms import networks
-from surefoot.core.env import Env
+from surefoot.config.resolution import settle_from_env
+from surefoot.core.env import Env, Observation
 from surefoot.core.errors import SurefootError
 from surefoot.envs import objects, recipes
 from surefoot.faults.detection import representable
+from surefoot.policy import settings
 from surefoot.runs import checkpoints
 from surefoot.train import environments, recorded_envs
 from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
@@ -31,7 +35,8 @@ class Policy:
         config: the run's config.
         step: how many env steps it was trained for.
         obs_key: the entry of a dict observation that it reads, or None for flat observations.
-        obs_size: the length of that observation.
+            A policy with vision also reads every entry named `pixels/*`.
+        obs_size: the number of values that it reads.
         action_size: the length of an action.
         params: the `normalizer` of that observation, and the `policy` network's parameters.
     """
@@ -46,11 +51,13 @@ class Policy:
         self._precision = header.matmul_precision
 
         shapes, key = header.obs_shapes, self.config.network_factory.policy_obs_key
-        self.obs_key: str | None = key if isinstance(shapes, Mapping) else None
-        (self.obs_size,) = networks.shape_of(shapes, key)
+        self.obs_key: str | None = key if key and isinstance(shapes, Mapping) else None
+        self.obs_shapes = networks.policy_shapes(self.config, shapes)
+        self.obs_size = networks.size_of(self.obs_shapes)
         self._networks = algorithm.make_networks(self.config, shapes, self.action_size)
-        stored = checkpoint.fill(algorithm.blank_params(self.config, self._networks, shapes))
-        self.params = networks.policy_params(stored, key)
+        blank = algorithm.blank_params(self.config, self._networks, shapes)
+        stored = checkpoint.fill({part: blank[part] for part in ("normalizer", "policy")})
+        self.params = networks.policy_params(self.config, stored)
         self._act = jax.jit(self._guarded)
 
     def __call__(self, obs: Observations) -> jax.Array:
@@ -67,7 +74,9 @@ class Policy:
         """Returns an action with training's exploration noise, and the same guard."""
         return self._act(self._own_entry(obs), key)[0]
 
-    def _own_entry(self, obs: Observations) -> jax.Array:
+    def _own_entry(self, obs: Observations) -> Observation:
+        if isinstance(self.obs_shapes, Mapping):
+            return _entries(obs, self.obs_shapes)
         if isinstance(obs, Mapping):
             if self.obs_key is None or self.obs_key not in obs:
                 wanted = f"the entry {self.obs_key!r}" if self.obs_key else "a flat array"
@@ -85,28 +94,72 @@ class Policy:
 
         `env` is the one that `fit` was given, where the run cannot rebuild it.
         """
-        recipe = environments.recipe(self.config, 1) | {"inject": {}}
-        if env is not None:
+        config = copy.deepcopy(self.config)
+        recipe = environments.recipe(config, 1) | {"inject": {}}
+        if env is None:
+            settings.require_env(self.checkpoint)
+        else:
             env = recipes.without_repeats(env, recipe)
             recipe["env"] = objects.env_label(env)
         env = recorded_envs.single(recipe, env, recorded_envs.recorded_in(self.checkpoint))
-        options = environments.guard_options(self.config)
-        env = ReportOverflow(Precision(env, self.config.precision))
+        if config.episode_length is None:  # Brax does not save it.
+            settle_from_env(config, env)
+        options = environments.guard_options(config)
+        env = ReportOverflow(Precision(env, config.precision))
         env = Sanitize(TerminateOnFault(env, **options), options["bounds"])
-        return Episode(env, self.config.episode_length, self.config.action_repeat)
+        return Episode(env, config.episode_length, config.action_repeat)
+
+    def require_fit(self, env: Env, config: ConfigDict) -> None:
+        """Refuses a single env, built from this config, that has other sizes."""
+        shapes = networks.policy_shapes(
+            config, environments.observation_shapes(env, config.precision)
+        )
+        for verb, what, ours, theirs in (
+            ("gives", "actions", self.action_size, env.action_size),
+            ("reads", "observations", self.obs_size, networks.size_of(shapes)),
+        ):
+            if ours != theirs:
+                raise SurefootError(
+                    f"The policy {verb} {ours} {what}, and {config.eval_env or config.env} has "
+                    f"{theirs}. Use the env that it was trained for."
+                )
 
     @property
     def obs_bound(self) -> float:
         return representable(self.config.faults.bounds.obs, np.float32(0))
 
-    def _guarded(self, obs: jax.Array, key: jax.Array | None = None) -> tuple[jax.Array, jax.Array]:
-        bad = ~(jnp.abs(obs) <= self.obs_bound).all(axis=-1, keepdims=True)
+    def _guarded(
+        self, obs: Observation, key: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        def is_bad(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+            return ~(jnp.abs(x) <= self.obs_bound).all(axis=range(-len(shape), 0))
+
+        def zeroed(x: jax.Array) -> jax.Array:
+            return jnp.where(jnp.expand_dims(bad, range(bad.ndim, x.ndim)), 0, x)
+
+        bad = jax.tree.reduce(jnp.logical_or, jax.tree.map(is_bad, obs, self.obs_shapes))
         with jax.default_matmul_precision(self._precision):
-            action = networks.act(self._networks, self.params, jnp.where(bad, 0, obs), key)
-        bad |= ~jnp.isfinite(action).all(axis=-1, keepdims=True)
-        return jnp.where(bad, 0, action), bad[..., 0]
+            action = networks.act(self._networks, self.params, jax.tree.map(zeroed, obs), key)
+        bad |= ~jnp.isfinite(action).all(axis=-1)
+        return zeroed(action), bad
+
+
+def _entries(obs: Observations, shapes: Mapping[str, Sequence[int]]) -> dict[str, jax.Array]:
+    entries = {}
+    for name, shape in shapes.items():
+        if not isinstance(obs, Mapping) or name not in obs:
+            raise SurefootError(f"This policy reads a dict with the keys {list(shapes)}.")
+        entries[name] = jnp.asarray(obs[name], jnp.float32)
+        if entries[name].shape[-len(shape) :] != shape:
+            raise SurefootError(
+                f"This policy reads {name!r} with the shape {shape}; got {entries[name].shape}."
+            )
+    return entries
 
 
 def load_policy(run: str | os.PathLike[str], checkpoint: checkpoints.Which = "latest") -> Policy:
-    """Opens a run's "latest" or "best" policy. `run` may also be one checkpoint's folder."""
+    """Opens a run's "latest" or "best" policy.
+
+    `run` may also be one checkpoint's folder, or where Brax's own PPO or SAC saved theirs.
+    """
     return Policy(checkpoints.find(run, checkpoint))

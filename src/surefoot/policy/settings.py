@@ -10,6 +10,7 @@ from surefoot.config.schema import Needs, Schema
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
+from surefoot.core.state import without
 from surefoot.envs.objects import Objects
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import resuming
@@ -32,7 +33,25 @@ def layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settin
         trained["precision"] = "float32"
     if "env" in overrides or own.env is not None:
         trained["eval_env"] = None
+    else:
+        require_env(checkpoint)
     return layering.layered(trained, overrides, own)
+
+
+def for_c(overrides: Settings) -> Settings:
+    """The env is built for the backend that it was trained on, whose physics is then left out."""
+    for name in ("physics.naconmax", "physics.njmax"):
+        if name in overrides:
+            raise SurefootError(f"{name} is for Warp, and C MuJoCo sizes its own. Remove it.")
+    return without(overrides, ["impl"])
+
+
+def require_env(checkpoint: Checkpoint) -> None:
+    if not checkpoint.header.config["env"]:
+        raise SurefootError(
+            f"Brax does not save which env {checkpoint.path} is for. Name it, as in "
+            "--config.env=Go1JoystickFlatTerrain, or from Python pass it as `env`."
+        )
 
 
 def resolved(

@@ -12,19 +12,19 @@ import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 import jax
 import numpy as np
 
-from surefoot.core import storage, strict_json
+from surefoot.core import nested, storage, strict_json
 from surefoot.core.env import Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line, require_choice
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Snapshot
 from surefoot.core.trees import PyTree, named_leaves
 from surefoot.runs import arrays as array_folder
-from surefoot.runs import rollout_state, run_folder, validity
+from surefoot.runs import brax_checkpoints, rollout_state, run_folder, validity
 from surefoot.runs.log_keys import RETURN, Line
 from surefoot.runs.rollout_state import RolloutState
 
@@ -53,6 +53,8 @@ class Header:
     format_version: int = FORMAT_VERSION
     # Of "env" and any "eval_env", as they were built. Older checkpoints have none.
     snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict)
+    # What an exported policy says of its env. Older checkpoints have none.
+    deployment: Settings | None = None
 
     def __getitem__(self, name: str) -> object:
         """In release 0.1.0, `policy.checkpoint.header` was a dict."""
@@ -80,6 +82,10 @@ class Checkpoint:
     def score(self) -> float:
         score = (self.header.metrics or {}).get(RETURN)
         return -np.inf if score is None else score
+
+    def records(self, key: str) -> bool:
+        """Whether the value that its config has for this key is the one that it was trained with."""
+        return True
 
     def arrays(self) -> dict[str, np.ndarray]:
         """Returns the normalizer's and the networks' parameters, by name."""
@@ -140,6 +146,30 @@ class Checkpoint:
             )
         leaves = [stored(name, leaf) for name, leaf in named_leaves(template).items()]
         return jax.tree.unflatten(jax.tree.structure(template), leaves)
+
+
+class BraxCheckpoint(Checkpoint):
+    """One that Brax's own PPO or SAC wrote. It knows its networks, and nothing of its env."""
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        step, settings, obs_shapes, action_size = brax_checkpoints.describe(folder)
+        config = nested.unflatten(settings) | {"env": "", "precision": "float32"}
+        if config.get("use_distributional_critic"):  # A config needs it, though no policy does.
+            config["clipping_epsilon_value"] = 1.0
+        return cls(folder, Header(step, config, obs_shapes, action_size, matmul_precision=None))
+
+    @property
+    def run(self) -> Path:
+        run = super().run
+        return run.parent if run.name.isdecimal() and run == self.path else run
+
+    def records(self, key: str) -> bool:
+        return key in nested.flatten(self.header.config)
+
+    @functools.cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return brax_checkpoints.read_arrays(self.path)
 
 
 def save(
@@ -204,7 +234,13 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
         path = path.parent
     if not path.is_dir():
         raise SurefootError(f"There is no run or checkpoint at {path}.")
-    if (path / _HEADER).exists() or _is_checkpoint(path):
+    if of_brax := brax_checkpoints.folders_in(path):
+        if which == "best":
+            raise SurefootError(
+                f"Brax saves no scores, so {path} has no best checkpoint. Name the one to use."
+            )
+        return read(of_brax[-1])
+    if (path / _HEADER).exists() or _is_checkpoint(path) or brax_checkpoints.is_one(path):
         if which == "best":
             message = f"{path} is one checkpoint, so it is used. For the best, name the run."
             warnings.warn(message, SurefootWarning, stacklevel=1)
@@ -213,6 +249,10 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
         run_folder.require_readable(path)
     folders = folders_in(path)
     if not folders:
+        brax_checkpoints.refuse_bare_arrays(path)
+        if seeds := run_folder.seeds_in(path):
+            one = run_folder.of_seed(path, seeds[0])
+            raise SurefootError(f"{path} holds a run for each seed. Name one, such as {one}.")
         raise SurefootError(f"{path} holds no checkpoint. Name a run's folder, as given to --out.")
     if which == "latest":
         return read(folders[-1])
@@ -220,6 +260,10 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
 
 
 def read(folder: Path) -> Checkpoint:
+    if not (folder / _HEADER).exists():
+        if brax_checkpoints.is_one(folder):
+            return BraxCheckpoint.open(folder)
+        brax_checkpoints.refuse_bare_arrays(folder)
     try:
         header = strict_json.decoded((folder / _HEADER).read_bytes())
     except (OSError, ValueError) as error:

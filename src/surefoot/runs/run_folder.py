@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,17 @@ LOCK, WANDB_ID, TENSORBOARD = ".lock", ".wandb-id", "tensorboard"
 
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG, METRICS, CHECKPOINTS))
+
+
+def of_seed(parent: Path, seed: int) -> Path:
+    return parent / f"seed{seed}"
+
+
+def seeds_in(folder: Path) -> list[int]:
+    """Those that it has a folder for, unless it is a run itself."""
+    names = (path.name for path in folder.glob("seed*") if path.is_dir())
+    found = (re.fullmatch(r"seed(0|[1-9][0-9]*)", name) for name in names)
+    return [] if holds_run(folder) else sorted(int(x[1]) for x in found if x)
 
 
 def require_readable(folder: Path) -> None:

@@ -64,6 +64,7 @@ _FIELDS: dict[str, Test] = {
     "since_evaluation": _dict_of(_list_of(_NUMBER)),
     "arrays": _list_of(_TEXT),
     "files": _dict_of(_TEXT),
+    "deployment": _or_none(_DICT),
     "snapshots": _dict_of(
         _with(env=_TEXT, overrides=_DICT, settings=_DICT, sources=_or_none(_dict_of(_TEXT)))
     ),

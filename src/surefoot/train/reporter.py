@@ -90,7 +90,7 @@ class Reporter:
     def _scores(self, params: networks.Params, step: int) -> Line:
         # The key follows from the step alone, so a resumed run is scored on the same starts.
         key = np.random.SeedSequence([self.config.seed, step]).generate_state(1)[0] >> 1
-        own = networks.policy_params(params, self.config.network_factory.policy_obs_key)
+        own = networks.policy_params(self.config, params)
         return self.evaluator.summary(own, jax.random.PRNGKey(int(key)))
 
 

@@ -12,7 +12,11 @@ from ml_collections import ConfigDict
 from surefoot.algorithms.base import Algorithm, Job, TrainState
 from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
+from surefoot.config.sources import parsed
+from surefoot.core import nested
 from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.nested import Settings
+from surefoot.core.python_files import found_path
 from surefoot.core.state import without
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.envs import objects
@@ -20,6 +24,7 @@ from surefoot.faults import growth, runaways
 from surefoot.runs import checkpoints
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import devices
+from surefoot.upstream import normalizers
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
 
@@ -62,14 +67,38 @@ def starting_params(
     if last:
         _require_same_env(last, config.env)
         _refuse_another_start(changes(algorithm, config, last))
-    return source.fill(without(blank, left_out))
+    if not isinstance(source, checkpoints.BraxCheckpoint):
+        return source.fill(without(blank, left_out))
+    saved = {name.partition("/")[0] for name in source.arrays()}
+    if lacking := [part for part in without(blank, left_out) if part not in saved]:
+        message = f"Brax saved no critic in {source.path}, so that starts afresh."
+        warnings.warn(message, SurefootWarning, stacklevel=1)
+    params = source.fill(without(blank, [*left_out, *lacking]))
+    normalizer = normalizers.in_mode_of(blank["normalizer"], params["normalizer"])
+    return params | {"normalizer": normalizer}
+
+
+def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
+    """The keys that a checkpoint of Brax's needs. It has no config that a user could name."""
+    path = parsed(settings.get("init_from"), "")
+    if parsed(settings.get("init_from")) is None or not isinstance(path, str):
+        return {}
+    source = checkpoints.find(found_path(path))
+    if not isinstance(source, checkpoints.BraxCheckpoint):
+        return {}
+    keys, stored = algorithm.schema.keys, nested.flatten(source.header.config)
+    if stored["algorithm"] != algorithm.schema.algorithm:
+        return {}  # That is refused later.
+    return {name: x for name, x in stored.items() if name in keys and keys[name].shapes_policy}
 
 
 def require_same_networks(
     algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint, but_for: Collection[str] = ()
 ) -> None:
     for name, (before, now) in without(changes(algorithm, config, checkpoint), but_for).items():
-        if name == "algorithm" or algorithm.schema.keys[name].shapes_policy:
+        if name == "algorithm" or (
+            algorithm.schema.keys[name].shapes_policy and checkpoint.records(name)
+        ):
             raise SurefootError(
                 f"{checkpoint.path} was trained with {name}={before}, and this config has {now}. "
                 "Its policy only works with the same value."

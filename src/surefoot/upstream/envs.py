@@ -13,7 +13,7 @@ from mujoco import mjx
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import clip, warp
+from surefoot.upstream import clip, rendering, warp
 from surefoot.upstream.patching import replaced
 
 RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
@@ -99,6 +99,8 @@ def repair(env: Env) -> None:
     clip.repair(type(innermost(env)))
     if uses_warp(env):
         warp.repair_large_scalars()
+    if renders(env):
+        rendering.repair()
 
 
 def model_of(env: Env) -> PyTree:
@@ -124,6 +126,10 @@ def config_of(env: Env) -> ConfigDict:
     """Returns a Playground env's config, or an empty mapping."""
     config = getattr(innermost(env), "_config", None)
     return config if hasattr(config, "get") else {}
+
+
+def default_pose_of(env: Env) -> jax.Array | None:
+    return attributes_of(innermost(env)).get("_default_pose")
 
 
 def substeps_of(env: Env) -> int:
@@ -195,9 +201,6 @@ def kept_by(env: Env) -> Iterable[str]:
     return [key for name in names for key in _CURRICULA.get(name, ())]
 
 
-def refuse_vision(config: ConfigDict) -> None:
-    if config.get("vision"):
-        raise SurefootError(
-            "vision=True envs are not supported: their renderer is built for one fixed number of "
-            "worlds, while evaluation and resets use other batch sizes. Use vision=False."
-        )
+def renders(env: Env) -> bool:
+    """Whether the env holds one of Warp's render contexts."""
+    return any(rendering.contexts_among(attributes_of(x).values()) for x in layers(env))

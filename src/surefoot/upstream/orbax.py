@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from surefoot.core.trees import PyTree
 from surefoot.upstream.paths import plainly_named
 
 _MANIFEST, _PROCESS_0 = "manifest.ocdbt", "ocdbt.process_0"
@@ -26,6 +27,14 @@ def load_arrays(folder: Path) -> dict[str, np.ndarray]:
     view = _as_if_merged(folder) if is_unmerged else plainly_named(folder)
     with view as readable, _checkpointer() as checkpointer:
         return checkpointer.restore(readable)
+
+
+def load_tree(folder: Path) -> PyTree:
+    """Into NumPy arrays, whichever devices they were saved from."""
+    with plainly_named(folder) as readable, _checkpointer() as checkpointer:
+        leaves = checkpointer.metadata(readable).item_metadata
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), leaves)
+        return checkpointer.restore(readable, ocp.args.PyTreeRestore(restore_args=as_numpy))
 
 
 @contextlib.contextmanager

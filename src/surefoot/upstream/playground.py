@@ -65,12 +65,12 @@ def suites() -> dict[str, str]:
 
 
 def tuned(algorithm: str, name: str) -> Settings:
-    """Playground's settings for one of Brax's trainers on an env; empty if it has none."""
+    """Playground's settings for "ppo", "vision_ppo" or "sac" on an env; empty if it has none."""
     params = _SUITES[suites()[name]][1] if name in suites() else None
     config = getattr(params, f"brax_{algorithm}_config", None)
     try:
         return config(name).to_dict() if config else {}
-    except ValueError:  # An env that a user has registered.
+    except (ValueError, NotImplementedError):  # A user's env, or one not tuned for vision.
         return {}
 
 
@@ -80,6 +80,10 @@ def ppo_steps_spent(settings: Settings) -> int:
     epochs = max(settings["num_evals"] - 1, 1) * max(settings["num_resets_per_eval"], 1)
     unit = epochs * math.prod(settings[name] for name in sizes)
     return -(-settings["num_timesteps"] // unit) * unit
+
+
+def has_vision_switch(name: str | None) -> bool:
+    return name in suites() and "vision" in registry.get_default_config(name)
 
 
 def randomizer(name: str) -> RandomizationFn | None:

@@ -19,6 +19,8 @@ from surefoot.core.trees import PyTree
 from surefoot.upstream.patching import replaced
 
 EpochFn = Callable[..., tuple[PyTree, ...]]
+Programs = dict[str, EpochFn]  # Jitted functions, by name.
+_PROGRAMS = ("reset", "prefill_replay_buffer", "training_epoch")
 _TAKING = threading.Lock()
 
 
@@ -34,18 +36,22 @@ class _Reached(Exception):
 def take_epoch(
     train: Callable[..., object],
     env: Env,
+    programs: Programs,
     *,
     prefilling: Callable[[PyTree], PyTree] | None = None,
     **arguments: Any,
 ) -> Epoch:
     """Returns the one epoch that `train(env, **arguments)` would run. `env` is already wrapped.
 
-    `prefilling` changes the learner with which SAC first fills its replay buffer.
+    `prefilling` changes the learner with which SAC first fills its replay buffer. Brax's programs
+    are put into `programs`, or taken from there: they do not depend on the seed.
     """
 
     def pmap(fn: EpochFn, *args: Any, **kwargs: Any) -> EpochFn:
         mapped = plain_pmap(fn, *args, **kwargs)
         name = getattr(fn, "__name__", None) if threading.get_ident() == thread else None
+        if name in _PROGRAMS:
+            mapped = programs.setdefault(name, mapped)
         if name == "prefill_replay_buffer" and prefilling:
             return lambda learner, *rest: mapped(prefilling(learner), *rest)
         if name != "training_epoch":

@@ -86,7 +86,6 @@ def wrap(
     Returns:
         A batched env. Its `reset` takes one key for each env.
     """
-    envs.refuse_vision(envs.config_of(env))
     envs.refuse_own_episodes(env)
     if not differentiable and (max_cotangent_norm is not None or remat or on_dropped):
         raise SurefootError("max_cotangent_norm, remat and on_dropped need differentiable=True.")

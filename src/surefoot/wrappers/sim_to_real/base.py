@@ -76,7 +76,7 @@ class ObservationWrapper(SimToReal):
         if not (names := self.keys or [key for key in entries if self.affects(key)]):
             raise SurefootError(
                 f"{type(self).__name__} changes the entry {POLICY_KEY!r} by default, and the "
-                f"observation has {', '.join(entries)}. Name those that the policy reads, as `keys`."
+                f"observation has {', '.join(entries)}. Name the policy's own as `keys`."
             )
         return {name: self._entry(obs, name) for name in names}
 
