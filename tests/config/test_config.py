@@ -98,7 +98,7 @@ def test_overrides_take_their_keys_types():
         ("--config cartpole_ppo --config.num_envs=250", "num_envs=256 or batch_size=125"),
         ("--config cartpole_ppo --config.randomization=once", "has no randomizer"),
         ("--config cartpole_ppo --config.env_overrides.simdt=1", "Did you mean 'sim_dt'"),
-        ("--config cartpole_ppo --config.env_overrides.vision=true", "not supported"),
+        ("--config cartpole_ppo --config.vision --config.impl=jax", "needs Warp"),
         ("--config cartpole_ppo --resum", "Did you mean '--resume'"),
         ("--config cartpole_ppo --coordinator localhost:1", "go together"),
         ("--config missing.py:Env", "There is no file missing.py"),

@@ -11,7 +11,7 @@ from toys import Counter, keys, physics_skipped, rollout, types_of
 import surefoot
 from surefoot import SurefootError
 from surefoot.cli import main
-from surefoot.envs import assets, catalogue, load
+from surefoot.envs import assets, catalogue, load, stand_ins
 from surefoot.upstream import playground
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
@@ -25,7 +25,7 @@ REAL_PHYSICS += [("Go1JoystickFlatTerrain", "jax")]
 
 
 def test_the_list(capsys):
-    assert len(PLAYGROUND) == 32
+    assert len(PLAYGROUND) == 48
     assert main(["envs"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert set(lines) == set(catalogue())
@@ -91,9 +91,9 @@ def test_meshes_that_collide_or_weigh_are_no_placeholders(role):
 def test_assets_come_from_a_named_folder_or_an_announced_download(tmp_path, monkeypatch, capsys):
     with pytest.raises(SurefootError, match="lacks assets"):
         load("Go1Getup", "jax", assets=tmp_path)
-    with pytest.raises(SurefootError, match="G1 and Go1 only"):
+    with pytest.raises(SurefootError, match="its XML is in Menagerie"):
         load("PandaPickCube", placeholder_meshes=True)
-    with assets._placeholders("go1", 0.01):
+    with stand_ins.in_place():
         os.rename(playground.menagerie_folder() / "unitree_go1", tmp_path / "unitree_go1")
     (tmp_path / "clone[1]").symlink_to(tmp_path)  # Playground globs the whole path.
     assert load("Go1Getup", "jax", assets=tmp_path / "clone[1]").action_size == 12

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from surefoot.core import storage
 from surefoot.core.errors import SurefootError
@@ -33,11 +33,20 @@ def save_figure(figure: "Figure", path: Path) -> None:
     storage.write_atomically(path, image.getvalue())
 
 
-def legend(axes: "Axes", entries: Sequence[tuple["Artist", str]]) -> None:
+def legend(
+    owner: "Axes | Figure",
+    entries: Sequence[tuple["Artist", str]],
+    place: Literal["best", "outside upper center"] = "best",
+) -> None:
     """Shows users' names as they are: `$` starts no formula, and a leading `_` hides nothing."""
     if not entries:
         return
-    shown = axes.legend([line for line, _ in entries], ["x"] * len(entries), fontsize="small")
+    lines = [line for line, _ in entries]
+    shown = owner.legend(lines, ["x"] * len(entries), fontsize="small", loc=place)
     for text, (_, label) in zip(shown.get_texts(), entries, strict=True):
-        # A folder's name need not be Unicode, and the fonts take nothing else.
-        text.set(text=label.encode(errors="replace").decode(), parse_math=False)
+        text.set(text=printable(label), parse_math=False)
+
+
+def printable(text: str) -> str:
+    """A folder's name need not be Unicode, and the fonts take nothing else."""
+    return text.encode(errors="replace").decode()

@@ -100,7 +100,7 @@ def _probed(env: Env) -> _Probe | None:
 def _of_model(
     names: mujoco.MjModel, model: mjx.Model, actuators: np.ndarray, joints: np.ndarray
 ) -> Settings:
-    """The numbers are those of the model that is stepped. None stands for one that does not apply."""
+    """The numbers are those of the model that is stepped, or None where one does not apply."""
 
     def of(field: str) -> np.ndarray:
         return np.asarray(getattr(model, f"actuator_{field}"))[actuators]
@@ -128,7 +128,7 @@ def _declared(env: Env, names: mujoco.MjModel, joints: np.ndarray) -> Settings:
         facts["action_scale"] = scale
     hinges = np.flatnonzero(names.jnt_type != int(mujoco.mjtJoint.mjJNT_FREE))
     pose = envs.default_pose_of(env)
-    if np.shape(pose) == hinges.shape and np.isin(joints, hinges).all():
+    if pose is not None and np.shape(pose) == hinges.shape and np.isin(joints, hinges).all():
         facts["default_pose"] = _rounded(np.asarray(pose)[np.searchsorted(hinges, joints)])
     return facts
 
@@ -145,11 +145,12 @@ def _formula(
 
     def holds(base: np.ndarray, scale: np.ndarray, step: int) -> bool:
         """MuJoCo clips a control to its range, whether or not the env has."""
-        controls = np.clip([base + scale * probe.actions, ctrl[:, step]], low, high)
-        return np.allclose(*controls, rtol=1e-4, atol=1e-4)
+        ruled, actual = np.clip([base + scale * probe.actions, ctrl[:, step]], low, high)
+        return np.allclose(ruled, actual, rtol=1e-4, atol=1e-4)
 
     at_once, settled = (probe.slopes(step)[rows, actuators] for step in (1, -1))
-    offset, facts = ctrl[0, -1], {}
+    offset = ctrl[0, -1]
+    facts: Settings = {}
     if holds(ctrl[:, 0], at_once, 1) and holds(ctrl[:, 1], at_once, 2):
         base, scale = "previous_ctrl + ", at_once
     elif holds(offset, scale := settled, -1):

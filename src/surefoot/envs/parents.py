@@ -12,6 +12,7 @@ from surefoot.upstream import envs, playground
 from surefoot.upstream.patching import replaced
 
 Builder = Callable[..., Env]  # An env's class, or a function that makes an env.
+_RANDOMIZER = "domain_randomize"
 _LIBRARIES = ("mujoco_playground", "brax", "surefoot")
 
 
@@ -57,8 +58,8 @@ def own_randomizer(
 ) -> tuple[bool, RandomizationFn | None]:
     """Whether the user's code sets `domain_randomize`, and to what. None turns the parent's off."""
     for owner in _owners(cls, named_in):
-        if "domain_randomize" in vars(owner):
-            return True, owner.domain_randomize
+        if _RANDOMIZER in vars(owner):
+            return True, getattr(owner, _RANDOMIZER)
     return False, None
 
 

@@ -64,10 +64,13 @@ class FaultRecorder:
     def __init__(self, folder: str | os.PathLike[str], limit: int = 10, history: int = 0) -> None:
         require_count("limit", limit, minimum=0)
         require_count("history", history, minimum=0)
+        self._history, self.limit = history, limit
+        self.move_to(folder)
+
+    def move_to(self, folder: str | os.PathLike[str]) -> None:
+        """Sends the records from now on to another folder, which has a limit of its own."""
         self.folder = Path(folder).absolute()
-        self._history = history
-        self.limit = self._room = limit
-        self._has_overflow = False
+        self._room, self._has_overflow = self.limit, False
 
     def begin(self, state: State, rng: jax.Array, env: Env) -> Info:
         """The `info` entries that a start needs for its records."""

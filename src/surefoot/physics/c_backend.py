@@ -87,7 +87,7 @@ class _Backend:
             for name, x in leaves.items()
             if _is_from_c(name, x)
         }
-        inputs = {name: leaves[name] for name in _INPUTS if jnp.size(leaves.get(name, ()))}
+        inputs = {name: leaves[name] for name in _INPUTS if name in leaves and leaves[name].size}
         worlds = c_worlds.Worlds(compiled, shared, varying, call, outputs)
         results = jax.pure_callback(worlds, outputs, varying, inputs, vmap_method="broadcast_all")
         return map_named(

@@ -16,7 +16,7 @@ _OF_THE_ENV = ("env", "env_overrides", "placeholder_meshes", "assets", "action_r
 
 
 def of(policy: Policy, overrides: Settings) -> dict[str, str]:
-    """Text stays as it is, and the rest is JSON. `overrides` describe another env than the run's."""
+    """Text stays as it is, and the rest is JSON. `overrides` change the run's env."""
     own = {"obs_key": policy.obs_key or "", "step": policy.step}
     sizes = {"obs_size": policy.obs_size, "action_size": policy.action_size}
     facts = own | sizes | _of_env(policy, overrides)

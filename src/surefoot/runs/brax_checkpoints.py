@@ -114,6 +114,10 @@ def read_arrays(folder: Path) -> dict[str, np.ndarray]:
 def _shapes(size: PyTree) -> Shapes:
     """Brax has saved a number, a shape, and an array's spec, and a dict of any of them."""
     if isinstance(size, dict) and set(size) != {"shape", "dtype"}:
-        return {key: tuple(_shapes(x)) for key, x in size.items()}  # type: ignore[misc]
+        return {key: _shape(x) for key, x in size.items()}
+    return _shape(size)
+
+
+def _shape(size: PyTree) -> tuple[int, ...]:
     shape = size["shape"] if isinstance(size, dict) else size if isinstance(size, list) else [size]
     return tuple(map(int, shape))

@@ -84,7 +84,7 @@ class Checkpoint:
         return -np.inf if score is None else score
 
     def records(self, key: str) -> bool:
-        """Whether the value that its config has for this key is the one that it was trained with."""
+        """Whether its config's value for this key is known to be the one of training."""
         return True
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -41,7 +41,7 @@ class Evaluator:
 
         self._evaluate = evaluate
         self._steps = actions * action_repeat * num_envs
-        self._walltime = 0.0
+        self.walltime = 0.0
 
     def episodes(self, params: PyTree, key: jax.Array) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Returns each episode's totals by metric, "reward" among them, and its length.
@@ -61,7 +61,7 @@ class Evaluator:
         began = time.monotonic()
         totals, lengths = self.episodes(params, key)
         seconds = time.monotonic() - began
-        self._walltime += seconds
+        self.walltime += seconds
         # A source of faults is left out while there are none from it.
         totals = {k: v for k, v in totals.items() if v.any() or k not in SOURCE_METRICS}
         line = {f"eval/episode_{name}": values.mean() for name, values in totals.items()}
@@ -72,6 +72,6 @@ class Evaluator:
             "eval/std_episode_length": lengths.std(),
             "eval/epoch_eval_time": seconds,
             "eval/sps": self._steps / seconds,
-            "eval/walltime": self._walltime,
+            "eval/walltime": self.walltime,
         }
         return {name: float(value) for name, value in line.items()}

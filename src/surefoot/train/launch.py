@@ -6,9 +6,12 @@ import signal
 import time
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+from ml_collections import ConfigDict
 
 from surefoot import algorithms
+from surefoot.algorithms.base import Algorithm
 from surefoot.config import layering, sources
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
@@ -16,8 +19,9 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
 from surefoot.envs.objects import NO_OBJECTS, Objects
-from surefoot.runs import checkpoints, run_folder
-from surefoot.train import runtime, training
+from surefoot.runs import brax_checkpoints, checkpoints, run_folder
+from surefoot.train import resuming, runtime, training
+from surefoot.train import seeds as several
 from surefoot.upstream import xla
 
 
@@ -44,20 +48,18 @@ def fit(
         eval_env: another env to evaluate on, or its name.
         randomization_fn: `(model, rng) -> (batched model, in_axes)`, in place of the env's own.
         resume: go on with the run in `out`, if there is one. Its settings stay unless given again.
-        **settings: config keys. A section is a dict, as in `faults={"records": 0}`.
+        **settings: config keys. A section is a dict, as in `faults={"records": 0}`. With a list
+            for `seed`, `out` gets a run for each: `seed0`, `seed1` and so on.
     """
     chosen, folder = algorithms.named(algorithm), Path(out).expanduser()
     source, env_object = (
         (os.fspath(env), None) if isinstance(env, str | os.PathLike) else (None, env)
     )
     given, own = layering.from_python(env_object, eval_env, randomization_fn, settings)
-    merged = _layered(_stored(folder) if resume else {}, source, given, own)
-    with rare_full_collections(), runtime.configured(merged, refuse_late_flags=True):
+    plan = _Plan.of(source, given, folder, resume, own)
+    with rare_full_collections(), runtime.configured(plan.first, refuse_late_flags=True):
         runtime.join(runtime.Cluster())
-        config = chosen.resolve(
-            merged, own, as_trained=_unchanged(folder, merged) if resume else ()
-        )
-        stopped_by = training.train(chosen, config, folder, resume, own)
+        _, stopped_by = plan.train(chosen)
     if stopped_by:
         signal.raise_signal(stopped_by)
     return folder
@@ -78,36 +80,91 @@ def launch(
     """
     if resume and out is None:
         raise SurefootError("--resume needs --out, to say which run.")
-    stored = _stored(out) if resume and out else {}
-    if source is None and not stored:
+    chosen = algorithms.named(algorithm)
+    plan = _Plan.of(source, (chosen.schema.trial if trial else {}) | overrides, out, resume)
+    if source is None and not plan.has_stored:
         missing = f"{out} holds no run to resume. " if resume else ""
         raise SurefootError(f"{missing}Give --config a config file or an env's name.")
-    chosen = algorithms.named(algorithm)
-    settings = _layered(stored, source, (chosen.schema.trial if trial else {}) | overrides)
-    if chosen.is_short(settings):  # Not in `fit`, whose caller has other programs to compile.
+    if chosen.is_short(plan.first):  # Not in `fit`, whose caller has other programs to compile.
         xla.prefer_older_cpu_emitters()
 
-    with runtime.configured(settings):
+    with runtime.configured(plan.first):
         runtime.join(cluster or runtime.Cluster())
-        config = chosen.resolve(
-            settings, as_trained=_unchanged(out, settings) if resume and out else ()
-        )
-        folder = out or _new_folder(config.env, algorithm)
-        training.train(chosen, config, folder, resume)
-    return folder
+        return plan.train(chosen)[0]
 
 
-def _layered(
-    stored: Settings, source: str | None, given: Settings, own: Objects = NO_OBJECTS
-) -> Settings:
-    if source is None:
-        return layering.layered(stored, given, own)
-    if sources.is_a_runs(source):
-        return layering.layered(stored | sources.read_source(source), given, own)
-    return layering.layered(stored, sources.read_source(source) | given, own)
+class _Plan(NamedTuple):
+    """The runs to train: one, or one for each seed."""
+
+    settings: dict[int | None, Settings]  # By seed, which is None for a single run.
+    out: Path | None
+    resume: bool
+    own: Objects
+    has_stored: bool
+
+    @classmethod
+    def of(
+        cls,
+        source: str | None,
+        given: Settings,
+        out: Path | None,
+        resume: bool,
+        own: Objects = NO_OBJECTS,
+    ) -> Self:
+        read = {} if source is None else sources.read_source(source)
+        seeds = several.chosen((read | given).get("seed"), out, resume)
+        stored: dict[int | None, Settings] = {seed: {} for seed in seeds} if seeds else {None: {}}
+        if resume and out:
+            stored = {seed: _stored(_folder_of(out, seed)) for seed in stored}
+            if seeds and not all(stored.values()):  # One that has not begun is like the others.
+                begun = (_stored(_folder_of(out, seed)) for seed in run_folder.seeds_in(out))
+                usual = next(filter(None, begun), {})
+                stored = {seed: settings or usual for seed, settings in stored.items()}
+        of_a_run, others = (read, {}) if source and sources.is_a_runs(source) else ({}, read)
+        settings = {}
+        for seed, before in stored.items():
+            new = others | given | ({} if seed is None else {"seed": seed})
+            settings[seed] = layering.layered(before | of_a_run, new, own)
+        return cls(settings, out, resume, own, any(stored.values()))
+
+    @property
+    def first(self) -> Settings:
+        return next(iter(self.settings.values()))
+
+    def train(self, algorithm: Algorithm) -> tuple[Path, int]:
+        """Returns the folder, and the signal that stopped the training or 0."""
+        configs = {seed: self._resolved(algorithm, seed) for seed in self.settings}
+        out = self.out or _new_folder(next(iter(configs.values())).env, algorithm.schema.algorithm)
+        seeds = [seed for seed in configs if seed is not None]
+        stopped_by, setup = 0, None
+        with several.reserved(out, seeds, self.resume):
+            for seed, config in configs.items():
+                folder = _folder_of(out, seed)
+                stopped_by, setup = training.train(
+                    algorithm, config, folder, self.resume, self.own, setup
+                )
+                if stopped_by:
+                    break
+        return out, stopped_by
+
+    def _resolved(self, algorithm: Algorithm, seed: int | None) -> ConfigDict:
+        settings, folder = self.settings[seed], self.out and _folder_of(self.out, seed)
+        if self.resume and folder and checkpoints.folders_in(folder):
+            return algorithm.resolve(settings, self.own, as_trained=_unchanged(folder, settings))
+        inherited = resuming.networks_of_init_from(algorithm, settings)
+        return algorithm.resolve(inherited | settings, self.own)
+
+
+def _folder_of(out: Path, seed: int | None) -> Path:
+    return out if seed is None else run_folder.of_seed(out, seed)
 
 
 def _stored(folder: Path) -> Settings:
+    if brax_checkpoints.folders_in(folder):
+        raise SurefootError(
+            f"Brax wrote the checkpoints in {folder}, and they hold too little to resume. Start a "
+            f"new run with --config.init_from={folder}"
+        )
     path, has_checkpoints = folder / run_folder.CONFIG, bool(checkpoints.folders_in(folder))
     if not path.exists():
         return nested.flatten(checkpoints.find(folder).header.config) if has_checkpoints else {}
@@ -126,8 +183,6 @@ def _stored(folder: Path) -> Settings:
 
 def _unchanged(folder: Path, settings: Settings) -> list[str]:
     """The keys that have the values of the run's latest checkpoint."""
-    if not checkpoints.folders_in(folder):
-        return []
     trained = nested.flatten(checkpoints.find(folder).header.config)
     return [key for key, value in trained.items() if sources.parsed(settings.get(key)) == value]
 

@@ -10,12 +10,14 @@ from surefoot.core.nested import Settings
 from surefoot.diagnose import checks
 from surefoot.diagnose.findings import Report
 from surefoot.envs import recipes
-from surefoot.train import environments
+from surefoot.train import environments, seeds
 
 
 def check_config(settings: Settings, num_envs: int, **options: Any) -> Report:
     limits.require_within("num_envs", num_envs, "--num-envs")
     limits.require_within("episode_length", options.get("steps", 0), "--steps")
+    if several := seeds.listed(settings.get("seed")):
+        settings = settings | {"seed": several[0]}
     config = algorithms.named(settings.get("algorithm", "ppo")).resolve(settings, trains=False)
     recipe = environments.recipe(config, num_envs)
     for section in (recipe["physics"], recipe["overrides"]):

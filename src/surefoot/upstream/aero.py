@@ -1,7 +1,8 @@
 """Playground's Aero hand has no `impl`: it puts its model and makes its data for JAX alone."""
 
+import dataclasses
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
 import mujoco
@@ -30,7 +31,7 @@ def move_to_warp(env: Env) -> None:
         type(env).reset = _on_own_backend(reset)  # type: ignore[method-assign]
 
 
-def _on_own_backend(reset: Any) -> Any:
+def _on_own_backend(reset: Callable[[Env, jax.Array], State]) -> Callable[..., State]:
     @functools.wraps(reset)
     def repaired(self: Env, rng: jax.Array) -> State:
         if not envs.uses_warp(self):
@@ -43,10 +44,13 @@ def _on_own_backend(reset: Any) -> Any:
     return repaired
 
 
-class _OnWarp(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _OnWarp:
     naconmax: int
     njmax: int
 
-    def __call__(self, make: stepping.PhysicsFn, model: mujoco.MjModel, **given: Any) -> mjx.Data:
+    def __call__(
+        self, make: stepping.PhysicsFn, model: mujoco.MjModel, **given: object
+    ) -> mjx.Data:
         chosen = {name: value for name, value in given.items() if value is not None}
-        return make(model, **{"impl": "warp", **self._asdict(), **chosen})
+        return make(model, **{"impl": "warp", **dataclasses.asdict(self), **chosen})

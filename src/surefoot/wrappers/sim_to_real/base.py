@@ -4,7 +4,7 @@ import math
 import numbers
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -127,10 +127,11 @@ def sizes_range(name: str, size: float | Sequence[float]) -> tuple[float, float]
 
 
 def require_size(name: str, value: object) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and 0 <= float(value) < math.inf):  # type: ignore[arg-type]
+    if type(value) is bool or not (
+        isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+    ):
         raise SurefootError(f"{name} must be a finite number, 0 or more; got {value!r}.")
-    return float(value)  # type: ignore[arg-type]
+    return float(value)
 
 
 def drawn_steps(key: jax.Array, steps: tuple[int, int]) -> jax.Array:
@@ -138,7 +139,8 @@ def drawn_steps(key: jax.Array, steps: tuple[int, int]) -> jax.Array:
 
 
 def _ends(name: str, value: float | Sequence[float]) -> tuple[float, float]:
-    ends = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+    is_pair = isinstance(value, list | tuple | np.ndarray)
+    ends = cast(Sequence[float], value if is_pair else [value])
     if len(ends) not in (1, 2):
         raise SurefootError(f"{name} is one number, or the least and the most; got {value!r}.")
     return ends[0], ends[-1]

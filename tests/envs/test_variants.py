@@ -1,0 +1,87 @@
+"""What a user's subclass of one of Playground's envs inherits."""
+
+import pytest
+from mujoco_playground import registry
+from toys import physics_skipped
+
+import surefoot
+from surefoot import algorithms
+from surefoot.cli import main
+from surefoot.config.resolution import parent_of, randomizer_of
+from surefoot.envs import user_files
+from surefoot.envs.objects import NO_OBJECTS, Objects
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
+FLAT, ROUGH = "Go1JoystickFlatTerrain", "Go1JoystickRoughTerrain"
+VARIANTS = """
+from mujoco_playground._src.locomotion.go1 import joystick
+
+class Plain(joystick.Joystick):
+    pass
+
+class Rough(Plain):
+    def __init__(self, config=joystick.default_config(), config_overrides=None):
+        super().__init__("rough_terrain", config, config_overrides)
+
+class Steady(joystick.Joystick):
+    domain_randomize = None
+"""
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "variants.py").write_text(VARIANTS)
+    return tmp_path / "variants.py"
+
+
+def resolved(env, own=NO_OBJECTS, **given):
+    return algorithms.named("ppo").resolve({"env": env, **given}, own)
+
+
+def test_the_tuned_settings_and_the_randomizer_are_the_parents(file):
+    ours, parents = resolved(f"{file}:Plain"), resolved(FLAT)
+    assert ours.network_factory.value_obs_key == "privileged_state"
+    assert ours.to_dict() == parents.to_dict() | {"env": f"{file}:Plain"}
+    assert randomizer_of(ours, NO_OBJECTS) is registry.get_domain_randomizer(FLAT)
+    assert resolved(f"{file}:Steady").randomization == "off"
+
+
+def test_the_parent_is_the_task_that_the_constructor_asks_for(file):
+    assert parent_of({"env": f"{file}:Rough", "env_overrides": {}}) == ROUGH
+    assert parent_of({"env": f"{file}:Plain", "env_overrides": {"task": "rough_terrain"}}) == ROUGH
+    with surefoot.envs.stand_ins.in_place():
+        built = user_files.find_class(f"{file}:Rough")(config_overrides={"impl": "jax"})
+    assert parent_of({}, Objects(surefoot.Wrapper(built))) == ROUGH
+    assert resolved("<object Rough>", Objects(built), impl="jax").randomization == "episode"
+
+
+def test_a_function_in_the_file_replaces_the_parents_randomizer(file):
+    file.write_text(f"{VARIANTS}\ndef domain_randomize(model, rng):\n    return 'mine'\n")
+    assert surefoot.envs.randomizer(f"{file}:Rough")(None, None) == "mine"
+    assert surefoot.envs.randomizer(f"{file}:Steady") is None
+
+
+def test_it_loads_offline_with_the_parents_buffers(file):
+    envs = [
+        surefoot.envs.load(x, "warp", True, num_envs=4, Kp=20) for x in (f"{file}:Rough", ROUGH)
+    ]
+    assert envs[0]._config.to_dict() == envs[1]._config.to_dict()
+    assert envs[0].mj_model.nhfield == 1 and envs[0].mj_model.actuator_gainprm[0, 0] == 20
+
+
+@pytest.mark.slow
+def test_the_start_up_lines_say_what_is_in_force(file, tmp_path, capsys, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("surefoot.train.training._started", stop)
+    flags = ["--config.placeholder_meshes", "--config.wrappers.observation_history=2", "--trial"]
+    with physics_skipped():
+        assert main(["ppo", "--config", f"{file}:Plain", "--out", str(tmp_path), *flags]) == 130
+    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[1:]] == [
+        f"variant of {FLAT}",
+        "randomization every episode, by Playground's domain_randomize",
+        "policy reads state (96); layers 512, 256, 128; swish",
+        "critic reads privileged_state (123); layers 512, 256, 128; swish",
+        "wrappers ObservationHistory(length=2)",
+    ]

@@ -1,0 +1,120 @@
+"""Several seeds in one command, and their plots."""
+
+import json
+import signal
+
+import jax
+import numpy as np
+import pytest
+from commands import LEVELS, RETURN, arguments, error_of, log_of, resume, train, without_times
+from toys import assert_same
+
+from surefoot.cli import main
+from surefoot.core import plotting
+from surefoot.runs import checkpoints
+from surefoot.train.reporter import Reporter
+
+FAULTY = {"faults__inject__rate": 0.1, "faults__inject__source": "obs", "faults__records": 2}
+FAULTY |= {"faults__inject__within": 5, "faults__max_share": 1}
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    drawn, save = [], plotting.save_figure
+    monkeypatch.setattr(plotting, "save_figure", lambda x, path: (drawn.append(x), save(x, path)))
+    return drawn
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeds")
+    assert main(arguments(folder, env=LEVELS, seed="0,1,5")) == 0
+    return folder
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["toy", *(pytest.param(x, marks=pytest.mark.slow) for x in ("ppo", "sac", "apg"))]
+)
+def test_a_later_seed_compiles_nothing_large_and_equals_a_run_of_its_own(algorithm, tmp_path):
+    def note(event, _start, _end, fun_name=""):
+        if event.endswith("backend_compile_duration") and (tmp_path / "seed1/config.json").exists():
+            compiled.append(fun_name)
+
+    compiled, short = [], {"policy_updates": 4} if algorithm == "apg" else {"num_timesteps": 1280}
+    jax.monitoring.register_event_time_span_listener(note)
+    try:
+        assert main(arguments(tmp_path, algorithm, seed="0,1", **FAULTY, **short)) == 0
+        shared, compiled = compiled, []
+        alone = train(tmp_path / "alone", algorithm, seed=1, **FAULTY, **short)
+    finally:
+        jax.monitoring.unregister_event_time_span_listener(note)
+    large = {x for x in compiled if any(y in x for y in ("epoch", "evaluate", "prefill"))}
+    assert large and not large & set(shared)
+    first, second = (without_times(log_of(tmp_path / f"seed{seed}")) for seed in (0, 1))
+    assert first != second == without_times(alone) and second[-1]["training/faults"] > 2
+    assert_same(*(checkpoints.find(tmp_path / x).arrays() for x in ("seed1", "alone")))
+    assert [len(list(tmp_path.glob(f"seed{x}/faults/*.npz"))) for x in (0, 1)] == [2, 2]
+
+
+def test_a_signal_stops_the_rest_and_a_resume_finds_them(seeds, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Reporter, "log_episodes", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert main(arguments(tmp_path, env=LEVELS, seed="0,1,5")) == 0
+    assert not list((tmp_path / "seed1").iterdir())
+    assert main(resume(tmp_path)) == 0
+    for name in ("seed0", "seed1", "seed5"):
+        assert log_of(tmp_path / name)[-1][RETURN] == log_of(seeds / name)[-1][RETURN]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"seed": "1,1"}, "twice"),
+        ({"seed": "0,-1"}, "0 or more"),
+        ({"seed": "[]"}, "from 1 to"),
+        ({"seed": "0,1", "env_overrides__wrong": 1}, "no argument"),
+    ],
+)
+def test_bad_input_leaves_no_folder(options, message, tmp_path, capsys):
+    assert message in error_of(arguments(tmp_path / "a/b", **options), capsys)
+    assert not list(tmp_path.iterdir())
+
+
+def test_existing_runs_are_not_overwritten_or_mistaken(seeds, capsys):
+    assert "seed5 already holds a run" in error_of(arguments(seeds, seed="4,5"), capsys)
+    assert "holds a single run" in error_of(arguments(seeds / "seed0", seed="4,5"), capsys)
+    assert "Name one, such as" in error_of(["eval", seeds], capsys)
+    assert not (seeds / "seed4").exists()
+
+
+@pytest.mark.parametrize("pattern", ["", "seed*"])
+def test_the_plot_has_the_mean_the_range_and_the_reward_terms(pattern, seeds, figures, tmp_path):
+    runs = sorted(seeds.glob(pattern)) if pattern else [seeds]
+    assert main(["plot", *map(str, runs), "--out", str(tmp_path / "plot.png")]) == 0
+    returns = np.array([[x[RETURN] for x in log_of(run)] for run in seeds.glob("seed*")])
+    axes = figures[0].axes
+    np.testing.assert_allclose(axes[0].lines[-1].get_ydata(), returns.mean(axis=0))
+    band = set(axes[0].collections[0].get_paths()[0].vertices[:, 1])
+    assert band == {*returns.min(axis=0), *returns.max(axis=0)}
+    assert [x.get_title() for x in axes[4:]] == ["reward/effort"]
+
+
+def test_any_metric_is_plotted_by_name(seeds, figures, tmp_path, capsys):
+    command = ["plot", str(seeds / "seed0"), "--out", str(tmp_path / "plot.png"), "--metric"]
+    assert main([*command, "level_per_step", "--metric", "episode/sum_*"]) == 0
+    level, training = figures[0].axes
+    assert level.get_title() == "eval/episode_level_per_step"
+    finer = [x["episode/sum_reward"] for x in log_of(seeds / "seed0", "episodes.jsonl")]
+    assert training.lines[0].get_ydata().tolist() == finer
+    assert "level_per_step" in error_of([*command, "levl_per_step"], capsys)
+
+
+def test_the_mean_ends_with_the_shortest_seed(figures, tmp_path):
+    for seed, steps in enumerate([(0, 10), (0, 20, 40)]):
+        (run := tmp_path / f"seed{seed}").mkdir()
+        lines = (json.dumps({"step": step, RETURN: step + 100 * seed}) for step in steps)
+        (run / "metrics.jsonl").write_text("\n".join(lines))
+    assert main(["plot", str(tmp_path), "--out", str(tmp_path / "plot.png")]) == 0
+    _, longer, mean = figures[0].axes[0].lines
+    assert mean.get_xydata().tolist() == [[0, 50], [10, 60]]
+    assert longer.get_xdata().tolist() == [10, 20, 40]
