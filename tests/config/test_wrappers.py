@@ -39,12 +39,10 @@ def run(tmp_path_factory):
 def test_evaluation_builds_them_again(run):
     clean = {"faults": {"inject": {"rate": 0}}}
     assert surefoot.evaluate(run, **clean)["return_mean"] == pytest.approx(1005, abs=6)
-    never = surefoot.evaluate(
-        run, wrappers={"action_delay": 10, "own": (), "own_arguments": None}, **clean
-    )
+    never = surefoot.evaluate(run, wrappers={"action_delay": 10, "own": ()}, **clean)
     assert never["return_mean"] == pytest.approx(6.7, abs=2)
     assert surefoot.load_policy(run).make_env().reset(keys(1)[0]).obs.shape == (2,)
-    with pytest.raises(surefoot.SurefootError, match="trained with wrappers.observation_history=2"):
+    with pytest.raises(surefoot.SurefootError, match="observation_history=2, and this config"):
         surefoot.evaluate(run, wrappers={"observation_history": 3})
 
 

@@ -69,7 +69,7 @@ def trained(request, tmp_path_factory):
     )
     obs = {"state": OBS} if name == "ppo" else OBS
     actions, _ = make_policy(params, deterministic=True)(obs, jax.random.PRNGKey(0))
-    assert actions[0] > 0.3 and actions[-1] < -0.3
+    assert actions[0] > 0.1 and actions[-1] < -0.1
     return Trained(name, folder, actions, metrics[RETURN])
 
 

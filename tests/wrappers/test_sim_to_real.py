@@ -151,12 +151,13 @@ def test_all_of_them_run_on_real_physics(impl):
 def test_a_push_needs_a_body_and_its_physics():
     class Modelled(Counter):
         mj_model = mujoco.MjModel.from_xml_string(
-            '<mujoco><worldbody><body name="arm"><joint/><geom size="1"/></body></worldbody></mujoco>'
+            '<mujoco><worldbody><body name="arm"><joint/><geom size="1"/></body>'
+            "</worldbody></mujoco>"
         )
 
-    with pytest.raises(SurefootError, match="no body 'arn'.*arm"):
+    with pytest.raises(SurefootError, match=r"no body 'arn'.*arm"):
         Pushes(Modelled(), 1, body="arn")
-    with pytest.raises(SurefootError, match="holds an `mjx.Data`"):
+    with pytest.raises(SurefootError, match="whose state holds"):
         Pushes(Modelled(), 1, body="arm").reset(keys(1)[0])
 
 

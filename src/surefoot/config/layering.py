@@ -75,6 +75,8 @@ def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Set
             )
         if stored.get("randomization") == "off":
             given.setdefault("randomization", "auto")
+    if "wrappers.own" in given:
+        stored = wrappers.without_stale_arguments(stored, given["wrappers.own"])
     return stored | dict.fromkeys(_unsettled(stored, given)) | given
 
 

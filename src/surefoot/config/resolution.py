@@ -38,7 +38,8 @@ def resolve(schema: Schema, given: Settings, own: Objects = NO_OBJECTS) -> Confi
 
     parent = parent_of(given, own)
     given |= _vision_keys(schema, given, own, parent)
-    given = _tuned(schema, given, own, parent) | given
+    tuned = schema.grouped(_tuned(schema, given, own, parent))
+    given = tuned | {k: x for k, x in given.items() if not _yields_to_tuned(k, given)}
     values = schema.defaults | {name: _checked(schema, name, x) for name, x in given.items()}
     if not values["env"]:
         raise SurefootError("The config names no env. Set `env`; `surefoot envs` lists them.")
@@ -129,6 +130,12 @@ def _vision_keys(schema: Schema, given: Settings, own: Objects, parent: str | No
     if vision and own.env is None and playground.has_vision_switch(parent):
         overrides = {"vision": True} | overrides
     return {"vision": vision, "env_overrides": overrides}
+
+
+def _yields_to_tuned(name: str, given: Settings) -> bool:
+    """Whether it is the empty arguments of an initializer that was not chosen either."""
+    is_empty = name.endswith("_init_kwargs") and given[name] == {}
+    return is_empty and name.replace("_kwargs", "_fn") not in given
 
 
 def _tuned(schema: Schema, given: Settings, own: Objects, parent: str | None) -> Settings:

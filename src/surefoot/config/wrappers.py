@@ -87,6 +87,14 @@ def refuse_idle(config: ConfigDict, among: Collection[str] = KEYS) -> None:
             raise SurefootError(f"wrappers.{name} does nothing until wrappers.{needed} is set.")
 
 
+def without_stale_arguments(stored: Settings, own: object) -> Settings:
+    """Drops a run's arguments for those of its own wrappers that are no longer in `own`."""
+    names = map(objects.short_name, _KEYS["own"].checked("wrappers.own", own))
+    section = "wrappers.own_arguments."
+    kept = tuple(f"{section}{name}." for name in names)
+    return {k: x for k, x in stored.items() if not k.startswith(section) or k.startswith(kept)}
+
+
 def listed(config: ConfigDict) -> list[AddedWrapper]:
     """Innermost first."""
     section = config.wrappers.to_dict()

@@ -157,7 +157,7 @@ def _has_buffer_of(parent: str | None, env: Env) -> bool:
     """A variant that sets a size of its own keeps it."""
     if parent is None:
         return False
-    config = registry.get_default_config(parent)
+    config = parents.config_as_built(parent)
     aero.add_backend_keys(type(env), config)
     return envs.config_of(env).get("naconmax") == config.get("naconmax")
 

@@ -5,6 +5,9 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 
+from ml_collections import ConfigDict
+from mujoco_playground import MjxEnv, registry
+
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.nested import Settings
 from surefoot.envs import objects, user_files
@@ -51,6 +54,14 @@ def of_object(env: Env) -> str | None:
         return attributes.get(f"_{key}") == value or f"_{value}." in xml
 
     return _likeliest(_sharing_nearest_class(type(base)), has)
+
+
+def config_as_built(name: str) -> ConfigDict:
+    """Of one of Playground's envs, with what its constructor writes over the defaults."""
+    config = registry.get_default_config(name)
+    registered = playground.registrations()[name]
+    _passed_to_parent(registered.cls, MjxEnv, registered.arguments | {"config": config})
+    return config
 
 
 def own_randomizer(

@@ -115,7 +115,7 @@ def _sizes(model: mjx.Model | mujoco.MjModel) -> tuple[int, ...]:
 def _is_from_c(name: str, leaf: jax.Array) -> bool:
     is_written = name in _PUBLIC and name not in _ONLY_READ
     is_alike = is_written or (name.startswith("_impl/") and name.partition("/")[2] in _PRIVATE)
-    return is_alike and is_float(leaf) and jnp.size(leaf) > 0
+    return is_alike and is_float(leaf) and 0 not in np.shape(leaf)
 
 
 def _read_and_not_in_c(env: Env) -> list[str]:

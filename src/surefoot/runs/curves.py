@@ -38,6 +38,7 @@ def draw_groups(groups: Groups, panels: Mapping[str, str], path: Path) -> None:
     width, height = (4.5, 2.5) if columns < 4 else (3.3, 2.1)
     figure = plotting.new_figure(max(width * columns, 7), height * rows + 0.7 + 0.2 * len(groups))
     entries: dict[str, Line2D] = {}
+    all_logs = [log for logs in groups.values() for log in logs]
     for place, (key, title) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place, sharex=next(iter(figure.axes), None))
         for number, (label, logs) in enumerate(groups.items()):
@@ -49,7 +50,7 @@ def draw_groups(groups: Groups, panels: Mapping[str, str], path: Path) -> None:
         axes.grid(alpha=0.3)
         axes.ticklabel_format(axis="x", scilimits=(0, 4))
         if key in PANELS and key != log_keys.RETURN:
-            top = max(1, 1.08 * axes.dataLim.ymax)
+            top = max([1, *(1.08 * _points(log, key)[1].max(initial=0) for log in all_logs)])
             axes.set_ylim(-0.03 * top, top)
     plotting.legend(figure, [(x, label) for label, x in entries.items()], "outside upper center")
     figure.supxlabel("Env steps", fontsize="medium")
@@ -106,7 +107,8 @@ def _points(log: Log, key: str) -> np.ndarray:
         for line in log
         if key in line or (is_counted and not _is_of_episodes(line))
     }
-    return np.array(sorted(found.items()), float).reshape(-1, 2).T
+    points = np.array(sorted(found.items()), float).reshape(-1, 2)
+    return points[np.isfinite(points).all(axis=1)].T
 
 
 def _is_of_episodes(line: Line) -> bool:
