@@ -38,7 +38,9 @@ def _on_own_backend(reset: Callable[[Env, jax.Array], State]) -> Callable[..., S
             return reset(self, rng)
         config = envs.config_of(self)
         with stepping.around("make_data", _OnWarp(config.naconmax, config.njmax)):
-            return reset(self, rng)
+            state = reset(self, rng)
+        mocap_pos = state.data.mocap_pos.astype(state.data.qpos.dtype)  # It is given as integers.
+        return state.replace(data=state.data.replace(mocap_pos=mocap_pos))
 
     vars(repaired)["on_own_backend"] = True
     return repaired
