@@ -1,6 +1,7 @@
 """Runs the manual's snippets, and the examples."""
 
 import contextlib
+import ctypes.util
 import re
 import runpy
 import shlex
@@ -24,6 +25,8 @@ def run_command(line):
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
     if words[1] in ("ppo", "apg", "sac"):  # The same config, for fewer steps.
         words = [re.sub(r"(num_timesteps)=.*", r"\1=1280", word) for word in words] + ["--trial"]
+    if words[1] == "eval" and not ctypes.util.find_library("OSMesa"):
+        words = [word for word in words if word != "--video"]
     if words[1] == "explain":  # It would also succeed with nothing to explain.
         assert find_records(words[2]), line
     assert words[0] == "surefoot" and main(words[1:]) == 0, line
@@ -36,6 +39,9 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     names = {}
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
+        if file := re.match(r"# (\w+\.py)\n", code):
+            (tmp_path / file[1]).write_text(code)
+            continue
         if language == "python":
             # What they show is how to call things. Only a gradient needs the physics itself.
             with contextlib.nullcontext() if "surefoot.step" in code else physics_skipped():

@@ -145,6 +145,8 @@ def _prepared(
         env = recorded_envs.single_for_evaluation(config, own, recorded)
         settle_from_env(config, env)
         policy.require_fit(env, config)
+        if in_c and envs.renders(env):
+            raise SurefootError("Warp renders from its own physics. Evaluate with impl=warp.")
         yield _Prepared(policy, config, env, c_backend.IMPL if in_c else envs.impl_of(env))
 
 
