@@ -14,7 +14,7 @@ from surefoot import algorithms
 from surefoot.config import layering
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation, RandomizationFn, State
-from surefoot.core.errors import require_choice
+from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
