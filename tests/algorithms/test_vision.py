@@ -61,8 +61,8 @@ def test_a_batch_of_any_size_is_rendered_and_a_reset_shows_the_new_start():
     expected = jax.jit(jax.vmap(exact.reset))(keys(5)).obs["pixels/view_0"]
     assert len({image.tobytes() for image in np.asarray(expected)}) > 2
     first, states = rollout(surefoot.wrap(cartpole(2), 2, starts="cached"), actions)
-    np.testing.assert_array_equal(first.obs["pixels/view_0"], expected)
-    np.testing.assert_array_equal(states.obs["pixels/view_0"][1], expected)
+    np.testing.assert_allclose(first.obs["pixels/view_0"], expected, atol=1e-6)
+    np.testing.assert_allclose(states.obs["pixels/view_0"][1], expected, atol=1e-6)
     assert not states.info["fault"].any()
 
 

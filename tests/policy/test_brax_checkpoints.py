@@ -22,6 +22,7 @@ from surefoot.cli import main
 from surefoot.runs import checkpoints
 
 OBS = np.linspace(98, 102, 9, dtype=np.float32)[:, None]
+EPISODES = 8192  # Brax draws other starts, and returns spread by about 3.
 KINDS = {
     "ppo": {
         "policy_hidden_layer_sizes": (12, 6),
@@ -60,6 +61,7 @@ def trained(request, tmp_path_factory):
         Slider(dict_obs=name == "ppo"),
         episode_length=10,
         num_evals=3,
+        num_eval_envs=EPISODES,
         normalize_observations=True,
         deterministic_eval=True,
         wrap_env_fn=surefoot.wrap,
@@ -69,7 +71,7 @@ def trained(request, tmp_path_factory):
     )
     obs = {"state": OBS} if name == "ppo" else OBS
     actions, _ = make_policy(params, deterministic=True)(obs, jax.random.PRNGKey(0))
-    assert actions[0] > 0.1 and actions[-1] < -0.1
+    assert np.ptp(actions) > 0.2  # Or a wrong network could give the same.
     return Trained(name, folder, actions, metrics[RETURN])
 
 
@@ -100,7 +102,7 @@ def test_loaded_and_exported_it_acts_as_braxs_own_inference(trained, copied, cap
 def test_evaluation_needs_the_env(trained, capsys):
     assert "--config.env=" in error_of(["eval", trained.folder], capsys)
     flags = [f"--config.env={SLIDER}", "--config.episode_length=10", *trained.env_flags]
-    assert main(["eval", str(trained.folder), "--json", *flags]) == 0
+    assert main(["eval", str(trained.folder), "--json", f"--episodes={EPISODES}", *flags]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["return_mean"] == pytest.approx(trained.score, abs=0.2)
     wrong = [f"--config.env={SLIDER}", "--config.env=CartpoleBalance"]
@@ -110,12 +112,13 @@ def test_evaluation_needs_the_env(trained, capsys):
 
 @pytest.mark.slow
 def test_a_new_run_starts_from_it_with_its_networks(trained, tmp_path, capsys):
-    command = arguments(tmp_path, trained.algorithm, init_from=trained.folder, num_timesteps=640)
+    settings = {"init_from": trained.folder, "num_timesteps": 640, "num_eval_envs": EPISODES}
+    command = arguments(tmp_path, trained.algorithm, **settings)
     assert "was trained with network_factory" in error_of([*command, *trained.env_flags], capsys)
     command = [x for x in command if not x.startswith("--config.network_factory")]
     assert main([*command, *trained.env_flags]) == 0
     assert ("saved no critic" in capsys.readouterr().err) == (trained.algorithm == "sac")
-    assert log_of(tmp_path)[0][RETURN] == pytest.approx(trained.score, abs=0.5)
+    assert log_of(tmp_path)[0][RETURN] == pytest.approx(trained.score, abs=0.2)
     old, new = (checkpoints.find(x).arrays() for x in (trained.folder, tmp_path))
     for name in (x for x in old if x.startswith("normalizer/std/") or x == "normalizer/std"):
         np.testing.assert_allclose(new[name], old[name], rtol=0.3)

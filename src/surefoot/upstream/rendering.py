@@ -5,6 +5,7 @@ given. But evaluation, the refill of starts and `observation_size` each have the
 """
 
 import functools
+import types
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
@@ -46,8 +47,15 @@ def repair() -> None:
         return [buffer[0] for buffer in batched(leaves)]
 
     # Each part of a large batch needs the BVH fitted to it, so rendering does that itself.
-    private("mujoco.mjx.warp.bvh", _PURPOSE).refit_bvh = lambda _m, d, _context: d
-    private("mujoco.mjx.warp.render", _PURPOSE).render = refit_and_render
+    _replace_for_callers("bvh", refit_bvh=lambda _m, d, _context: d)
+    _replace_for_callers("render", render=refit_and_render)
+
+
+def _replace_for_callers(name: str, **functions: Callable[..., PyTree]) -> None:
+    """The module itself keeps its functions, because their batching rules call them by name."""
+    module = private(f"mujoco.mjx.warp.{name}", _PURPOSE)
+    stand_in = types.SimpleNamespace(**vars(module) | functions)
+    setattr(private("mujoco.mjx.warp", _PURPOSE), name, stand_in)
 
 
 def _for_any_batch(draw: Draw, width: int, count: int, varies: Sequence[bool]) -> Draw:
