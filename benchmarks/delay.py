@@ -13,11 +13,13 @@ from surefoot.runs import run_folder
 from surefoot.upstream import xla
 
 SEEDS = (0, 1, 2)
+# For both. With the delay, the config's own 1.5 million steps leave most seeds half trained.
+BUDGET = {"num_timesteps": 6_000_000, "num_evals": 24}
 
 
 def row(folder: Path, trained_with: int, delays: tuple[int, ...]) -> list[object]:
     out, wrappers = folder / f"delay{trained_with}", {"action_delay": trained_with}
-    surefoot.fit("cartpole_ppo", out=out, seed=SEEDS, wrappers=wrappers, resume=True)
+    surefoot.fit("cartpole_ppo", out=out, seed=SEEDS, wrappers=wrappers, resume=True, **BUDGET)
 
     def score(seed: int, delay: int) -> str:
         report = surefoot.evaluate(run_folder.of_seed(out, seed), wrappers={"action_delay": delay})

@@ -18,14 +18,16 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 
 ENTRIES = [entry for entry in catalogue().values() if entry.tested]
 PLAYGROUND = [entry.name for entry in ENTRIES if entry.suite not in ("brax", "surefoot")]
-# Tracing MJX takes up to a minute for one env, so it is done for each kind of model: one with
-# equalities and contacts, a height field, and a sensor mask that overflows an int32.
-REAL_PHYSICS = [("Linkage", "jax"), ("Linkage", "warp"), ("G1JoystickRoughTerrain", "warp")]
-REAL_PHYSICS += [("Go1JoystickFlatTerrain", "jax")]
+ONE_FOR_EACH_ROBOT = {assets.robot_with_placeholders(name): name for name in sorted(PLAYGROUND)}
+# The JAX backend takes up to a minute to trace, so it gets one robot and a model with equalities.
+REAL_PHYSICS = [("Linkage", "jax"), ("Linkage", "warp"), ("Go1JoystickFlatTerrain", "jax")]
+REAL_PHYSICS += [(name, "warp") for robot, name in ONE_FOR_EACH_ROBOT.items() if robot]
 
 
 def test_the_list(capsys):
     assert len(PLAYGROUND) == 48
+    assert len(ONE_FOR_EACH_ROBOT.keys() - {None}) == 11
+    assert ("G1JoystickRoughTerrain", "warp") in REAL_PHYSICS  # Its sensor mask overflows an int32.
     assert main(["envs"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert set(lines) == set(catalogue())
