@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from mujoco import mjx
 
 from surefoot.core.env import Env, State
+from surefoot.core.state import physics_of, with_physics
 from surefoot.upstream import envs, playground, stepping
 
 _BUFFERS = {"naconmax": 30 * 8192, "njmax": 220}
@@ -39,8 +40,9 @@ def _on_own_backend(reset: Callable[[Env, jax.Array], State]) -> Callable[..., S
         config = envs.config_of(self)
         with stepping.around("make_data", _OnWarp(config.naconmax, config.njmax)):
             state = reset(self, rng)
-        mocap_pos = state.data.mocap_pos.astype(state.data.qpos.dtype)  # It is given as integers.
-        return state.replace(data=state.data.replace(mocap_pos=mocap_pos))
+        data = physics_of(state)
+        mocap_pos = data.mocap_pos.astype(data.qpos.dtype)  # It is given as integers.
+        return with_physics(state, data.replace(mocap_pos=mocap_pos))
 
     vars(repaired)["on_own_backend"] = True
     return repaired
