@@ -13,7 +13,7 @@ from toys import Slider, assert_same, physics_skipped
 from surefoot.cli import main
 from surefoot.config.layering import layered
 from surefoot.runs import checkpoints
-from surefoot.train.launch import _layered
+from surefoot.train.launch import _Plan
 from surefoot.train.reporter import Reporter
 
 
@@ -118,7 +118,8 @@ def test_a_new_episode_length_reaches_training_unless_that_has_its_own(run, tmp_
     stored = {"episode_length": 10, "train_episode_length": 5}
     assert layered(stored, {"episode_length": 4})["train_episode_length"] == 5
     # A run's config holds both lengths too, when it is the config of a new run.
-    assert _layered({}, str(run), {"episode_length": 7})["train_episode_length"] is None
+    plan = _Plan.of(str(run), {"episode_length": 7}, out=None, resume=False)
+    assert plan.first["train_episode_length"] is None
 
 
 def test_a_setting_that_a_resume_cannot_apply_is_not_ignored(run, unbroken, capsys):
