@@ -56,6 +56,8 @@ def test_the_lists_follow_the_actions_and_say_only_what_applies():
         (lambda d, a: d.qpos[::-1] + a * jnp.array([2, 3]), ("joint_position", [2, 3])),
         (lambda d, a: d.ctrl + 0.1 * a, ("previous_ctrl", 0.1)),
         (lambda d, a: a**3, None),
+        (lambda d, a: (d.ctrl + a) / 2, None),
+        (lambda d, a: d.ctrl + jnp.clip(a - d.ctrl, -0.2, 0.2), None),
         (lambda d, a: 10 * (a - d.qpos[::-1]), None),
     ],
 )
@@ -67,6 +69,11 @@ def test_a_rule_is_given_only_if_it_reproduces_the_envs_controls(law, expected):
     else:
         rule = f"{expected[0]} + action_scale * action"
         assert (facts["ctrl"], facts["action_scale"]) == (rule, expected[1])
+
+
+def test_a_delay_inside_the_env_leaves_the_rule():
+    env = surefoot.ActionDelay(Leg(lambda _, action: 0.2 + 0.3 * action), (0, 4))
+    assert actuation.describe(env)["ctrl"] == "default_pose + action_scale * action"
 
 
 def test_nothing_is_guessed_of_mixed_actions_or_of_an_env_without_a_model():

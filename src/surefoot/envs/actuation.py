@@ -143,20 +143,31 @@ def _formula(
         limited, np.asarray(model.actuator_ctrlrange)[actuators], [-np.inf, np.inf]
     ).T
 
+    def matches(ruled: np.ndarray, step: int) -> np.ndarray:
+        """By row. MuJoCo clips a control to its range, whether or not the env has."""
+        ruled, actual = (np.clip(x, low, high) for x in (ruled, ctrl[:, step]))
+        return np.isclose(ruled, actual, rtol=1e-4, atol=1e-4).all(axis=1)
+
     def holds(base: np.ndarray, scale: np.ndarray, step: int) -> bool:
-        """MuJoCo clips a control to its range, whether or not the env has."""
-        ruled, actual = np.clip([base + scale * probe.actions, ctrl[:, step]], low, high)
-        return np.allclose(ruled, actual, rtol=1e-4, atol=1e-4)
+        return bool(matches(base + scale * probe.actions, step).all())
+
+    def holds_after_a_delay(base: np.ndarray, scale: np.ndarray) -> bool:
+        """A filter settles on the same control too, but passes through others on its way."""
+        known = (ctrl[:, 0], base, base + scale * probe.actions)
+        jumps = (np.any([matches(x, step) for x in known], axis=0) for step in range(_HELD_STEPS))
+        return holds(base, scale, -1) and all(map(np.all, jumps))
 
     at_once, settled = (probe.slopes(step)[rows, actuators] for step in (1, -1))
     offset = ctrl[0, -1]
     facts: Settings = {}
     if holds(ctrl[:, 0], at_once, 1) and holds(ctrl[:, 1], at_once, 2):
         base, scale = "previous_ctrl + ", at_once
-    elif holds(offset, scale := settled, -1):
+    elif holds_after_a_delay(offset, scale := settled):
         name = "default_pose" if has_servos else "action_offset"
         base, facts = (f"{name} + ", {name: _rounded(offset)}) if offset.any() else ("", {})
-    elif (joints >= 0).all() and holds(probe.qpos[:, model.jnt_qposadr[joints]], scale, -1):
+    elif (joints >= 0).all() and holds_after_a_delay(
+        probe.qpos[:, model.jnt_qposadr[joints]], scale
+    ):
         base = "joint_position + "
     else:
         return {}
