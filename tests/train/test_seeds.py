@@ -1,6 +1,7 @@
 """Several seeds in one command, and their plots."""
 
 import json
+import shutil
 import signal
 
 import jax
@@ -78,6 +79,21 @@ def test_a_signal_stops_the_rest_and_a_resume_finds_them(seeds, tmp_path, monkey
 def test_bad_input_leaves_no_folder(options, message, tmp_path, capsys):
     assert message in error_of(arguments(tmp_path / "a/b", **options), capsys)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_of_seeds_is_not_taken_for_one_run(seeds, capsys):
+    assert "--resume" in error_of(arguments(seeds, env=LEVELS), capsys)
+    assert "Name one" in error_of(["explain", seeds], capsys)
+    assert main(resume(seeds, "seed=1")) == 0
+    assert "leaves out 0, 5" in capsys.readouterr().err
+
+
+def test_seeds_with_other_settings_are_plotted_apart(seeds, figures, tmp_path):
+    config = shutil.copytree(seeds, tmp_path / "runs") / "seed5/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"episode_length": 3}))
+    assert main(["plot", str(tmp_path / "runs"), "--out", str(tmp_path / "plot.png")]) == 0
+    both, alone = (text.get_text() for text in figures[-1].legends[0].texts)
+    assert both.endswith("of 2 seeds") and alone.endswith("seed5")
 
 
 def test_existing_runs_are_not_overwritten_or_mistaken(seeds, capsys):

@@ -83,9 +83,11 @@ def plot(options: Namespace) -> None:
 def explain(options: Namespace) -> None:
     from surefoot.diagnose import c_mujoco, explanation
     from surefoot.policy import dropped_gradients
+    from surefoot.runs import run_folder
     from surefoot.train import runtime
 
     _compile_sooner()
+    run_folder.refuse_seeds(options.path)
     records = explanation.find_records(options.path)
     say = _progress(options)
     report = None

@@ -250,9 +250,7 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
     folders = folders_in(path)
     if not folders:
         brax_checkpoints.refuse_bare_arrays(path)
-        if seeds := run_folder.seeds_in(path):
-            one = run_folder.of_seed(path, seeds[0])
-            raise SurefootError(f"{path} holds a run for each seed. Name one, such as {one}.")
+        run_folder.refuse_seeds(path)
         raise SurefootError(f"{path} holds no checkpoint. Name a run's folder, as given to --out.")
     if which == "latest":
         return read(folders[-1])

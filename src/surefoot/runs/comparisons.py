@@ -32,16 +32,18 @@ def plot(folders: Sequence[Path], metrics: Sequence[str], path: Path) -> None:
 
 
 def _grouped(folders: Sequence[Path]) -> dict[str, list[Path]]:
-    """By label. A group is a folder of seeds, or runs whose configs differ only in the seed."""
+    """By label. A group is runs whose configs differ only in the seed."""
     alike: dict[str | Path, list[Path]] = {}
     for folder in dict.fromkeys(folders):
         key = folder if run_folder.seeds_in(folder) else _all_but_seed(folder)
         alike.setdefault(key, []).append(folder)
-    groups = {}
+    groups: dict[str, list[Path]] = {}
     for key, runs in alike.items():
         if isinstance(key, Path):
             seeds = [run_folder.of_seed(key, seed) for seed in run_folder.seeds_in(key)]
-            groups[str(key)] = [run for run in seeds if run_folder.read_metrics(run)] or [key]
+            begun = [run for run in seeds if run_folder.read_metrics(run)] or [key]
+            configs = {_all_but_seed(run) for run in begun if (run / run_folder.CONFIG).exists()}
+            groups |= _grouped(begun) if len(configs) > 1 else {str(key): begun}
         elif len({repr(_config(run).get("seed")) for run in runs}) == len(runs) > 1:
             groups[f"{runs[0]} to {runs[-1].name}"] = runs
         else:

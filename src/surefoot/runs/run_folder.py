@@ -38,6 +38,12 @@ def seeds_in(folder: Path) -> list[int]:
     return [] if holds_run(folder) else sorted(int(x[1]) for x in found if x)
 
 
+def refuse_seeds(folder: Path) -> None:
+    if seeds := seeds_in(folder):
+        one = of_seed(folder, seeds[0])
+        raise SurefootError(f"{folder} holds a run for each seed. Name one, such as {one}.")
+
+
 def require_readable(folder: Path) -> None:
     """Refuses a run that a newer Surefoot wrote."""
     try:

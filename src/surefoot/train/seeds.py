@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from surefoot.config import keys
 from surefoot.config.sources import parsed
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.runs import run_folder
 
 MAX_SEEDS = 1000
@@ -34,12 +35,22 @@ def listed(given: object) -> list[int] | None:
 def chosen(given: object, parent: Path | None, resume: bool) -> list[int] | None:
     """The seeds to train, or None for a single run. `given` is None if no seed was set."""
     seeds = listed(given)
-    if seeds is None and resume and parent and (found := run_folder.seeds_in(parent)):
-        return found if given is None else listed([parsed(given)])
+    found = run_folder.seeds_in(parent) if parent else []
+    if seeds is None and resume and found:
+        seeds = found if given is None else listed([parsed(given)])
     if seeds and parent and run_folder.holds_run(parent):
         raise SurefootError(
             f"{parent} holds a single run. For several seeds, choose another --out."
         )
+    begun = [x for x in found if parent and run_folder.holds_run(run_folder.of_seed(parent, x))]
+    if begun and seeds is None:
+        raise SurefootError(
+            f"{parent} holds a run for each seed. Add --resume to go on with them, or choose "
+            "another --out."
+        )
+    if resume and (left := [str(seed) for seed in begun if seed not in (seeds or ())]):
+        message = f"The key `seed` leaves out {', '.join(left)}, which will not be resumed."
+        warnings.warn(message, SurefootWarning, stacklevel=1)
     return seeds
 
 
