@@ -9,6 +9,8 @@ import jax
 import numpy as np
 import onnxruntime
 import pytest
+from brax.training.acme import running_statistics
+from brax.training.agents.ppo import checkpoint as ppo_checkpoint
 from brax.training.agents.ppo import networks as ppo_networks
 from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import networks as sac_networks
@@ -17,9 +19,11 @@ from commands import RETURN, SLIDER, TINY, arguments, error_of, log_of
 from toys import Slider
 
 import surefoot
+from surefoot import algorithms
 from surefoot.algorithms.networks import ACTIVATIONS
 from surefoot.cli import main
 from surefoot.runs import checkpoints
+from surefoot.train import resuming
 
 OBS = np.linspace(98, 102, 9, dtype=np.float32)[:, None]
 EPISODES = 8192  # Brax draws other starts, and returns spread by about 3.
@@ -132,6 +136,27 @@ def test_every_activation_is_exported_as_jax_computes_it(trained, copied):
         assert main(["export", str(copied)]) == 0  # Which compares the two.
         seen.add(exported_actions(copied / "policy.onnx").tobytes())
     assert len(seen) >= len(ACTIVATIONS) - 2  # Here celu is elu, and relu6 may be relu.
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mean_clip_scale": 2.0, "state_dependent_std": True, "num_quantiles": 8},
+        {"distribution_type": "normal", "policy_hidden_layer_sizes": ()},
+    ],
+)
+def test_arguments_that_brax_ignores_and_a_linear_policy(options, tmp_path):
+    factory = functools.partial(ppo_networks.make_ppo_networks, **options)
+    nets, key = factory(1, 1), jax.random.PRNGKey(0)
+    normalizer = running_statistics.init_state(np.zeros(1, np.float32))
+    params = (normalizer, nets.policy_network.init(key), nets.value_network.init(key))
+    ppo_checkpoint.save(tmp_path, 1, params, ppo_checkpoint.network_config(1, 1, False, factory))
+    expected, _ = ppo_networks.make_inference_fn(nets)(params, deterministic=True)(OBS, key)
+    assert main(["export", str(tmp_path)]) == 0
+    np.testing.assert_allclose(exported_actions(tmp_path / "policy.onnx"), expected, rtol=1e-4)
+    algorithm, settings = algorithms.named("ppo"), {"env": SLIDER, "init_from": str(tmp_path)}
+    config = algorithm.resolve(resuming.networks_of_init_from(algorithm, settings) | settings)
+    assert config.network_factory.num_quantiles == 32
 
 
 def test_what_cannot_be_done_is_refused(trained, copied, capsys):

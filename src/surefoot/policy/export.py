@@ -145,7 +145,7 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
     """Brax's MLP, followed by the mode of its action distribution."""
     settings, params = policy.config.network_factory, policy.params["policy"]["params"]
     squashes = settings.get("distribution_type", "tanh_normal") == "tanh_normal"
-    mlp = params if squashes else params["MLP_0"]
+    mlp = params if squashes else params.get("MLP_0", {})
     layers = [mlp[f"hidden_{i}"] for i in range(sum(key.startswith("hidden_") for key in mlp))]
     *hidden, last = layers if squashes else [*layers, params["Dense_0"]]
     for i, layer in enumerate(hidden):
@@ -155,9 +155,10 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
             x = graph.add("LayerNormalization", x, norm["scale"], norm["bias"], epsilon=1e-6)
     means = slice(policy.action_size)  # The remaining outputs are the noise scales.
     x = graph.add("Gemm", x, last["kernel"][:, means], last["bias"][means])
-    if scale := settings.get("mean_clip_scale"):
-        x = graph.add("Mul", graph.add("Softsign", x), scale)
-    return graph.add("Tanh", x) if squashes else x
+    if squashes:
+        return graph.add("Tanh", x)
+    scale = settings.get("mean_clip_scale")
+    return graph.add("Mul", graph.add("Softsign", x), scale) if scale else x
 
 
 def _gelus_gate(graph: _Graph, x: str) -> str:

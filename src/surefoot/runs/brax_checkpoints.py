@@ -81,7 +81,7 @@ def describe(folder: Path) -> Description:
     settings |= {f"network_factory.{k}": x for k, x in arguments.items() if "_init_" not in k}
     _require_known(path, settings)
     step = int(folder.name) if folder.name.isdecimal() else 0
-    return Description(step, settings, shapes, action_size)
+    return Description(step, _without_idle(settings), shapes, action_size)
 
 
 def _require_known(path: Path, settings: Settings) -> None:
@@ -93,6 +93,14 @@ def _require_known(path: Path, settings: Settings) -> None:
             keys[name].without_range().checked(name, value)
         except SurefootError as error:
             raise SurefootError(f"Cannot build the networks in {path}: {error}") from error
+
+
+def _without_idle(settings: Settings) -> Settings:
+    """Brax ignores an argument that needs another, where a config refuses it."""
+    schema = algorithms.named(settings["algorithm"]).schema
+    values = schema.defaults | settings
+    needs = {name: key.only_with for name, key in schema.keys.items() if key.only_with}
+    return without(settings, [name for name, (other, x) in needs.items() if values[other] != x])
 
 
 def read_arrays(folder: Path) -> dict[str, np.ndarray]:
