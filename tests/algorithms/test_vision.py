@@ -32,6 +32,8 @@ def test_either_vision_key_turns_on_the_other_with_playgrounds_settings():
     assert (config.impl, config.network_factory.cnn_output_channels) == ("warp", (16, 32))
     with pytest.raises(surefoot.SurefootError, match="does nothing with vision=False"):
         ppo.resolve({"env": "CartpoleBalance", "network_factory.cnn_max_pool": True})
+    with pytest.raises(surefoot.SurefootError, match="CheetahRun has no vision"):
+        surefoot.envs.load("CheetahRun", vision=True)
 
 
 @pytest.mark.slow

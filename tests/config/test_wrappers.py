@@ -11,6 +11,7 @@ from toys import Slider, keys
 import surefoot
 from surefoot.cli import main
 from surefoot.core.nested import unflatten
+from surefoot.upstream import envs
 
 OWN = """
 import surefoot
@@ -46,13 +47,29 @@ def test_evaluation_builds_them_again(run):
         surefoot.evaluate(run, wrappers={"observation_history": 3})
 
 
+def test_a_given_envs_wrappers_take_the_place_of_their_like(run):
+    given = surefoot.ObservationDelay(surefoot.ActionDelay(Slider(), 9), 2)
+    layers = list(envs.layers(surefoot.load_policy(run).make_env(given)))
+    delays = [(type(x).__name__, x.steps) for x in layers if "steps" in vars(x)]
+    assert delays == [("ActionDelay", (9, 9)), ("ObservationDelay", (2, 2))]
+    with pytest.raises(surefoot.SurefootError, match="also set by a wrapper"):
+        surefoot.evaluate(run, surefoot.Wrapper(given), wrappers={"action_delay": 0})
+
+
+def test_a_sweep_may_begin_with_its_wrapper_off(run, capsys):
+    command = ["eval", str(run), "--config.wrappers.observation_delay_keys=state"]
+    assert "does nothing until" in error_of(command, capsys)
+    assert main([*command, "--sweep", "wrappers.observation_delay=0"]) == 0
+
+
 def test_a_fault_under_them_is_replayed(run, capsys):
     assert main(["explain", str(run), "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["reproduced"] and "Bonus" not in str(report["notes"])
 
 
-def test_the_export_states_the_history_and_the_delay(run):
+def test_the_export_states_the_history_and_the_delay(run, capsys):
+    assert "of training" in error_of(["export", run, "--config.wrappers.action_delay=7"], capsys)
     assert main(["export", str(run)]) == 0
     metadata = onnxruntime.InferenceSession(run / "policy.onnx").get_modelmeta().custom_metadata_map
     assert {key: x for key, x in metadata.items() if key not in ("step", "obs_key")} == {

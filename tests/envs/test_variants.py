@@ -85,3 +85,27 @@ def test_the_start_up_lines_say_what_is_in_force(file, tmp_path, capsys, monkeyp
         "critic reads privileged_state (123); layers 512, 256, 128; swish",
         "wrappers ObservationHistory(length=2)",
     ]
+
+
+def test_a_variant_without_a_config_leaves_playgrounds_default_as_it_is(file):
+    file.write_text(f"{VARIANTS}\nclass Bare(Plain):\n    def __init__(self): super().__init__()\n")
+    for count in (8, 4096):
+        envs = [surefoot.envs.load(x, None, True, num_envs=count) for x in (f"{file}:Bare", FLAT)]
+        assert envs[0]._config.naconmax == envs[1]._config.naconmax == 4 * count + 256
+
+
+def test_an_argument_reaches_the_parent_through_kwargs(file):
+    passing = "class Passing(Plain):\n    def __init__(self, **kw): super().__init__(**kw)\n"
+    file.write_text(VARIANTS + passing)
+    name, overrides = f"{file}:Passing", {"task": "rough_terrain"}
+    assert surefoot.envs.load(name, "jax", True, **overrides).mj_model.nhfield == 1
+    assert parent_of({"env": name, "env_overrides": overrides}) == ROUGH
+
+
+def test_a_files_function_that_is_for_something_else_is_named(file):
+    file.write_text(f"{VARIANTS}\ndef domain_randomize(model, rng, masses): pass\n")
+    with pytest.warns(surefoot.SurefootWarning, match="variants.py is not used"):
+        assert surefoot.envs.randomizer(f"{file}:Plain") is registry.get_domain_randomizer(FLAT)
+    file.write_text(f"{VARIANTS}\ndef domain_randomize(model, rng): return model.wrong\n")
+    with pytest.raises(surefoot.SurefootError, match=r"variants.py fails.*randomization=off"):
+        surefoot.envs.randomizer(f"{file}:Plain")(None, rng=None)

@@ -176,6 +176,8 @@ def test_a_push_needs_a_body_and_its_physics():
         (lambda env: ObservationNoise(env, {"state[1:3]": 1}), "not within"),
         (lambda env: ObservationNoise(env, {"state[a]": 1}), "chooses no part"),
         (lambda env: ObservationNoise(env, [1, 2, 3]), "2 values, and 3 levels"),
+        (lambda env: ObservationNoise(env, [1, [2, 3]]), "finite"),
+        (lambda env: ObservationDelay(env, np.array(1), keys=3), "keys must name"),
         (lambda env: Pushes(env, 1), "mj_model"),
     ],
 )

@@ -27,6 +27,8 @@ def from_python(
     limits.require_small(settings)
     flat = nested.flatten(settings)
     flat = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
+    if env is not None:
+        _refuse_keys_of_wrappers(env, flat)
     if env is not None and eval_env is None:  # Or the config's wrappers would go around that too.
         env, flat = _with_wrappers_as_keys(env, flat)
     if isinstance(eval_env, str):
@@ -46,12 +48,17 @@ def from_python(
 def _with_wrappers_as_keys(env: Env, given: Settings) -> tuple[Env, Settings]:
     """So that the run can build them again, and an evaluation can change them."""
     inner, added = added_wrappers.peeled(env)
-    if not (keys := wrappers.as_settings(added)):
-        return env, given
-    for name in given:
-        if any(f"{name}.".startswith(f"{key}.") for key in keys):
-            raise SurefootError(f"{name} is also set by a wrapper around the env. Remove one.")
-    return inner, given | keys
+    keys = wrappers.as_settings(added)
+    return (inner, given | keys) if keys else (env, given)
+
+
+def _refuse_keys_of_wrappers(env: Env, given: Settings) -> None:
+    """Such a key would add a second wrapper, and leave the first as it is."""
+    for layer in envs.layers(env):
+        keys = wrappers.as_settings(added_wrappers.peeled(layer)[1][-1:]) or ()
+        for name in given:
+            if any(f"{name}.".startswith(f"{key}.") for key in keys):
+                raise SurefootError(f"{name} is also set by a wrapper around the env. Remove one.")
 
 
 def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Settings:

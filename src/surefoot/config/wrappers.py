@@ -81,9 +81,13 @@ def settle(config: ConfigDict) -> None:
             )
 
 
-def refuse_idle(config: ConfigDict, among: Collection[str] = KEYS) -> None:
+def refuse_idle(config: ConfigDict, changed: Collection[str] | None = None) -> None:
+    """Of an evaluation's `changed` keys, one may turn its wrapper off, as a sweep's first does."""
     for name, needed in _ONLY_WITH.items():
-        if f"wrappers.{name}" in among and _is_set(config, name) and not _is_set(config, needed):
+        is_judged = changed is None or (
+            f"wrappers.{name}" in changed and f"wrappers.{needed}" not in changed
+        )
+        if is_judged and _is_set(config, name) and not _is_set(config, needed):
             raise SurefootError(f"wrappers.{name} does nothing until wrappers.{needed} is set.")
 
 

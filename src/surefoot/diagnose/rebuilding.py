@@ -22,7 +22,8 @@ def env_of(record: records.FaultRecord, given: Env | str | None, notes: list[str
         return given
     # As `fit` was given it.
     additions = record.header.recipe.get("added_by_config", {})
-    return recipes.with_additions(recipes.without_repeats(given, additions), additions)
+    inner, wrappers = recipes.without_repeats(given, additions)
+    return recipes.with_additions(inner, {**additions, "wrappers": wrappers})
 
 
 def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:

@@ -78,7 +78,8 @@ def randomizer_of_object(env: Env, assets: str | None = None) -> RandomizationFn
             return layer.domain_randomize  # type: ignore[attr-defined]
     if name := objects.loaded_name(env):
         return randomizer(name, assets)
-    is_set, own = parents.own_randomizer(type(base))
+    has_model = envs.model_of(env) is not None
+    is_set, own = parents.own_randomizer(type(base)) if has_model else (False, None)
     own = getattr(base, "domain_randomize", own)  # It may be a method, or an attribute.
     found = own if is_set or own else _inherited(parents.of_object(env))
     return _with_robot(found, type(base), assets)

@@ -27,7 +27,7 @@ from surefoot.core.nested import Settings
 from surefoot.core.python_files import explained
 from surefoot.core.recipe import Snapshot
 from surefoot.envs import assets as robot_assets
-from surefoot.envs import objects, parents, snapshots, source_files, user_files
+from surefoot.envs import constructors, objects, parents, snapshots, source_files, user_files
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
 from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
 
@@ -134,7 +134,7 @@ def load(
 
 
 def _snapshot(env: Env, name: str, cls: Callable[..., Env] | None, overrides: Settings) -> Snapshot:
-    named = _parameters(cls)[0] if cls else {}
+    named = constructors.parameters(cls)[0] if cls else {}
     arguments = {key: overrides.get(key, p.default) for key, p in named.items()}
     arguments.pop("config_overrides", None)
     return Snapshot(
@@ -150,7 +150,15 @@ def _from_playground(name: str, impl: str | None, overrides: Settings, num_envs:
     aero.add_backend_keys(playground.registrations()[name].cls, config)
     config = _configured(config, impl, overrides, num_envs)
     # Given twice, because some constructors write over their config before they apply overrides.
-    return registry.load(name, config, _flat_overrides(config, overrides))
+    try:
+        return registry.load(name, config, _flat_overrides(config, overrides))
+    except NotImplementedError as error:
+        if not config.get("vision"):
+            raise
+        raise SurefootError(
+            f"Playground's {name} has no vision; its cartpoles and PandaPickCubeCartesian do. Turn "
+            "`vision` off."
+        ) from error
 
 
 def _has_buffer_of(parent: str | None, env: Env) -> bool:
@@ -227,13 +235,14 @@ def _construct(
     cls: Callable[..., Env], impl: str | None, overrides: Settings, num_envs: int | None = None
 ) -> Env:
     signature = inspect.signature(cls)
-    named, takes_any = _parameters(cls)
+    config = _default_config(cls, constructors.parameters(cls)[0])
+    named, takes_any = constructors.parameters(cls, overrides.keys() - set(config or ()))
     arguments = {k: _like(named[k].default, x) for k, x in overrides.items() if k in named}
     rest = {key: value for key, value in overrides.items() if key not in named}
     if "impl" in named:
         arguments["impl"] = impl or default_impl()
 
-    if (config := _default_config(cls, named)) is not None:
+    if config is not None:
         aero.add_backend_keys(cls, config)
         arguments["config"] = _configured(config, impl, rest, num_envs)
         if rest and "config_overrides" in named and playground.robot_of(cls):
@@ -242,7 +251,8 @@ def _construct(
     elif "config_overrides" in named:
         arguments["config_overrides"] = nested.flatten(rest)
         if "impl" not in named:
-            return _with_impl_override(cls, arguments, impl or default_impl())
+            with constructors.defaults_copied(cls):
+                return _with_impl_override(cls, arguments, impl or default_impl())
     elif takes_any:
         arguments |= rest
     elif rest:
@@ -252,22 +262,8 @@ def _construct(
         signature.bind(**arguments)
     except TypeError as error:
         raise SurefootError(f"{cls.__name__} is {error}. Give it as an override.") from error
-    return cls(**arguments)
-
-
-def _parameters(cls: Callable[..., Env]) -> tuple[dict[str, inspect.Parameter], bool]:
-    """The arguments that a class takes, through `**kwargs` too, and whether it takes any at all."""
-    named: dict[str, inspect.Parameter] = {}
-    for owner in getattr(cls, "__mro__", (cls, object))[:-1]:
-        parameters = inspect.signature(owner).parameters.values()
-        starred = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
-        own = {p.name: p for p in parameters if p.kind not in starred}
-        # Of a base class, only a default config is sure not to be passed by the subclass itself.
-        inherited = {k: p for k, p in own.items() if isinstance(p.default, ConfigDict)}
-        named = (own if owner is cls else inherited) | named
-        if not any(p.kind == p.VAR_KEYWORD for p in parameters):
-            return named, owner is not cls
-    return named, True
+    with constructors.defaults_copied(cls):
+        return cls(**arguments)
 
 
 def _default_config(

@@ -1,7 +1,9 @@
 """Which of Playground's envs a user's variant derives from, and so inherits from."""
 
 import contextlib
+import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 
@@ -9,12 +11,14 @@ from ml_collections import ConfigDict
 from mujoco_playground import MjxEnv, registry
 
 from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
-from surefoot.envs import objects, user_files
+from surefoot.core.trees import PyTree
+from surefoot.envs import constructors, objects, user_files
+from surefoot.envs.constructors import Builder
 from surefoot.upstream import envs, playground
 from surefoot.upstream.patching import replaced
 
-Builder = Callable[..., Env]  # An env's class, or a function that makes an env.
 _RANDOMIZER = "domain_randomize"
 _LIBRARIES = ("mujoco_playground", "brax", "surefoot")
 
@@ -69,9 +73,36 @@ def own_randomizer(
 ) -> tuple[bool, RandomizationFn | None]:
     """Whether the user's code sets `domain_randomize`, and to what. None turns the parent's off."""
     for owner in _owners(cls, named_in):
-        if _RANDOMIZER in vars(owner):
-            return True, getattr(owner, _RANDOMIZER)
+        if _RANDOMIZER not in vars(owner):
+            continue
+        found = getattr(owner, _RANDOMIZER)
+        if found is None or not isinstance(owner, ModuleType):
+            return True, found
+        if usable := _from_a_file(found, getattr(owner, "__file__", "the script")):
+            return True, usable
     return False, None
+
+
+def _from_a_file(found: RandomizationFn, file: str) -> RandomizationFn | None:
+    """A file may have that name for a helper, or for the randomizer of another env."""
+    try:
+        inspect.signature(found).bind(None, rng=None)
+    except TypeError:
+        message = f"{_RANDOMIZER} in {file} is not used, as it does not take just (model, rng)."
+        warnings.warn(message, SurefootWarning, stacklevel=1)
+        return None
+
+    @functools.wraps(found)
+    def randomize(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
+        try:
+            return found(*args, **kwargs)
+        except (TypeError, ValueError, LookupError, AttributeError) as error:
+            raise SurefootError(
+                f"{_RANDOMIZER} in {file} fails on this env ({one_line(error)}). If it is for "
+                f"another, set randomization=off, or {_RANDOMIZER} = None in the env's class."
+            ) from error
+
+    return randomize
 
 
 def _owners(cls: Builder, named_in: ModuleType | None) -> Iterator[Builder | ModuleType]:
@@ -113,8 +144,12 @@ def _passed_to_parent(cls: Builder, parent: Builder, overrides: Settings) -> Set
         passed.update(bound.arguments)
         raise _Reached
 
-    taken = inspect.signature(cls).parameters
+    taken, _ = constructors.parameters(cls, overrides)
     # A constructor that fails here fails again in `load`, which explains it.
-    with contextlib.suppress(_Reached, Exception), replaced(parent, "__init__", spy):
+    with (
+        contextlib.suppress(_Reached, Exception),
+        constructors.defaults_copied(cls),
+        replaced(parent, "__init__", spy),
+    ):
         cls(**{key: value for key, value in overrides.items() if key in taken})
     return passed

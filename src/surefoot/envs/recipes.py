@@ -5,7 +5,7 @@ import contextlib
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.core.recipe import Additions, Recipe, Snapshot
+from surefoot.core.recipe import AddedWrapper, Additions, Recipe, Snapshot
 from surefoot.envs import added_wrappers, snapshots
 from surefoot.envs.loading import load
 from surefoot.upstream import envs
@@ -75,8 +75,15 @@ def with_additions(env: Env, additions: Additions) -> Env:
     return env
 
 
-def without_repeats(env: Env, additions: Additions) -> Env:
-    """Of an env as `fit` was given it, whose outer sim-to-real wrappers became config keys."""
-    inner, own = added_wrappers.peeled(env)
-    names = {added["name"] for added in additions.get("wrappers", [])}
-    return inner if all(added["name"] in names for added in own) else env
+def without_repeats(env: Env, additions: Additions) -> tuple[Env, list[AddedWrapper]]:
+    """Splits an env as `fit` was given it, whose outer sim-to-real wrappers became config keys.
+
+    Returns the env inside those, and the wrappers of `additions` with those in place of their like.
+    """
+    inner, given = added_wrappers.peeled(env)
+    listed = additions.get("wrappers", [])
+    names = {added["name"] for added in listed}
+    merged = [added for added in given if added["name"] not in names]
+    for added in listed:
+        merged += [x for x in given if x["name"] == added["name"]] or [added]
+    return inner, merged

@@ -63,7 +63,10 @@ class Randomizer:
         recompute: bool = False,
     ) -> None:
         if model is None:
-            raise SurefootError("randomization_fn needs an env with an `mjx_model` or a `sys`.")
+            raise SurefootError(
+                "randomization_fn needs an env with an `mjx_model` or a `sys`, and so does a "
+                "domain_randomize in the env's file. Turn randomization off."
+            )
         rng = inspect.signature(fn).parameters.get("rng")
         rebinds = isinstance(fn, functools.partial) and "rng" in fn.keywords
         if per_episode and rng is None and not rebinds:

@@ -99,7 +99,7 @@ class Policy:
         if env is None:
             settings.require_env(self.checkpoint)
         else:
-            env = recipes.without_repeats(env, recipe)
+            env, recipe["wrappers"] = recipes.without_repeats(env, recipe)
             recipe["env"] = objects.env_label(env)
         env = recorded_envs.single(recipe, env, recorded_envs.recorded_in(self.checkpoint))
         if config.episode_length is None:  # Brax does not save it.

@@ -30,6 +30,8 @@ def _of_env(policy: Policy, overrides: Settings) -> Settings:
                 f"{name} does nothing in an export. Remove it. The keys that describe the env are "
                 f"{', '.join(_OF_THE_ENV)}."
             )
+        if name.startswith("wrappers") and policy.checkpoint.header.deployment is not None:
+            raise SurefootError(f"The metadata gives the wrappers of training. Remove {name}.")
     if overrides:
         return _described(policy, overrides)
     if (recorded := policy.checkpoint.header.deployment) is not None:

@@ -25,7 +25,7 @@ def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: S
         f"{hardware}){start}, into {folder}"
     )
     rows = {
-        "variant of": _parent(config, own),
+        "variant of" if own.env is None else "tuned as": _parent(config, own),
         "randomization": _randomization(config, own),
         **dict(_networks(config, setup.obs_shapes)),
         "wrappers": ", ".join(reversed(list(_wrappers(setup.single_env)))) or "none",

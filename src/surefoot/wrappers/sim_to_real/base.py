@@ -60,7 +60,8 @@ class ObservationWrapper(SimToReal):
     """Changes some entries of the observation. The env gets its own back, as some read them."""
 
     def __init__(self, env: Env, keys: Keys, **arguments: object) -> None:
-        self.keys = None if keys is None else (keys,) if isinstance(keys, str) else tuple(keys)
+        is_one = isinstance(keys, str) or not isinstance(keys, Iterable)
+        self.keys = None if keys is None else tuple(cast(Iterable[str], [keys] if is_one else keys))
         if self.keys is not None and not (self.keys and all(isinstance(x, str) for x in self.keys)):
             raise SurefootError(f"keys must name entries of the observation; got {keys!r}.")
         super().__init__(env, **arguments, keys=self.keys and list(self.keys))
@@ -134,13 +135,17 @@ def require_size(name: str, value: object) -> float:
     return float(value)
 
 
+def plain(value: PyTree) -> PyTree:
+    return value.tolist() if isinstance(value, np.ndarray | jax.Array) else value
+
+
 def drawn_steps(key: jax.Array, steps: tuple[int, int]) -> jax.Array:
     return jax.random.randint(key, (), steps[0], steps[1] + 1, jnp.int32)
 
 
 def _ends(name: str, value: float | Sequence[float]) -> tuple[float, float]:
-    is_pair = isinstance(value, list | tuple | np.ndarray)
-    ends = cast(Sequence[float], value if is_pair else [value])
+    value = plain(value)
+    ends = cast(Sequence[float], value if isinstance(value, list | tuple) else [value])
     if len(ends) not in (1, 2):
         raise SurefootError(f"{name} is one number, or the least and the most; got {value!r}.")
     return ends[0], ends[-1]

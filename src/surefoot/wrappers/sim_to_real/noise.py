@@ -14,6 +14,7 @@ from surefoot.wrappers.sim_to_real.base import (
     Entries,
     Keys,
     ObservationWrapper,
+    plain,
     require_size,
     showing,
 )
@@ -88,13 +89,12 @@ class ObservationNoise(ObservationWrapper):
 def checked_levels(name: str, levels: Levels) -> dict[str, Level]:
     """By selector, as plain data."""
     if not isinstance(levels, Mapping):
-        levels = {} if np.ndim(levels) == 0 and require_size(name, levels) == 0 else {WHOLE: levels}
-    checked: dict[str, Level] = {}
+        checked = checked_levels(name, {WHOLE: levels})
+        return {} if checked[WHOLE] == 0 else checked
+    checked = {}
     for selector, level in levels.items():
         _parsed(selector)
-        if isinstance(level, np.ndarray | jax.Array):
-            level = level.tolist()
-        if isinstance(level, list | tuple):
+        if isinstance(level := plain(level), list | tuple):
             checked[selector] = [require_size(name, x) for x in level]
         else:
             checked[selector] = require_size(name, level)
