@@ -95,3 +95,9 @@ def test_go1(name, impl, base):
         f"{x}_joint" for x in ("FR_hip", "FR_thigh", "FR_calf", "FL_hip")
     ]
     np.testing.assert_array_equal(facts["default_pose"][:4], [0.1, 0.9, -1.8, -0.1])
+
+
+def test_a_declared_scale_gives_way_to_the_measured_one():
+    env = Leg(lambda _, action: action)
+    env._config = {"action_scale": 0.5}
+    assert actuation.describe(env)["action_scale"] == 1

@@ -11,7 +11,7 @@ from mujoco import mjx
 
 from surefoot.core.env import Env, State
 from surefoot.core.nested import Settings
-from surefoot.core.state import physics_of, with_physics, without
+from surefoot.core.state import physics_of, with_physics
 from surefoot.core.trees import PyTree
 from surefoot.upstream import envs, stepping
 from surefoot.wrappers import Wrapper
@@ -58,7 +58,8 @@ def describe(env: Env) -> Settings:
     if formula := _formula(probe, model, actuators, joints, "kp" in facts):
         # What the env's code does outweighs what its config says.
         is_relative = formula["ctrl"].startswith(("joint_position", "previous_ctrl"))
-        declared = without(declared, ["action_scale"]) if is_relative else {}
+        unscaled = {"action_scale": 1.0} if "action_scale" in declared else {}
+        declared = (declared if is_relative else {}) | unscaled
     return facts | declared | formula
 
 
@@ -174,7 +175,8 @@ def _formula(
     scales = _rounded(scale, 5)
     if set(scales) == {1}:
         return facts | {"ctrl": f"{base}action"}
-    facts["action_scale"] = scales[0] if len(set(scales)) == 1 else scales
+    is_one = np.allclose(scale, scale[0], rtol=1e-4, atol=0)
+    facts["action_scale"] = _rounded(np.median(scale), 5) if is_one else scales
     return facts | {"ctrl": f"{base}action_scale * action"}
 
 
