@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from surefoot import moved
 
 if TYPE_CHECKING:
-    from surefoot import envs, wrappers
+    from surefoot import adapters, envs, wrappers
     from surefoot.core.env import Env, State
     from surefoot.core.errors import SurefootError, SurefootWarning
     from surefoot.core.info import InfoKey, Lifetime
@@ -79,6 +79,7 @@ __all__ = [
     "TerminateOnFault",
     "TunePhysics",
     "Wrapper",
+    "adapters",
     "check",
     "envs",
     "evaluate",
@@ -117,7 +118,7 @@ sys.meta_path.append(moved.Finder())
 
 
 def __getattr__(name: str) -> object:
-    if name in ("envs", "wrappers") or f"surefoot.{name}" in moved.MOVED:
+    if name in ("adapters", "envs", "wrappers") or f"surefoot.{name}" in moved.MOVED:
         return importlib.import_module(f"surefoot.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'surefoot' has no attribute {name!r}")

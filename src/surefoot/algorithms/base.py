@@ -162,3 +162,9 @@ class Algorithm(abc.ABC):
     def with_changes(self, config: ConfigDict, learner: PyTree, changed: Collection[str]) -> PyTree:
         """Applies the `changed` keys of a resumed run whose old values live on in its learner."""
         return learner
+
+    def own_files(
+        self, config: ConfigDict, obs_shapes: Shapes, learner: PyTree, step: int
+    ) -> dict[str, bytes]:
+        """Copies for other programs, by name, to go in each checkpoint. They are never read."""
+        return {}

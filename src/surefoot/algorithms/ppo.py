@@ -4,7 +4,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Collection, Mapping
-from typing import get_args
 
 import jax
 import numpy as np
@@ -24,7 +23,6 @@ from surefoot.core.nested import Settings
 from surefoot.core.state import without
 from surefoot.core.trees import PyTree
 from surefoot.upstream import trainers
-from surefoot.wrappers.autoreset import Refill
 
 _ADAPTIVE = ("learning_rate_schedule", "ADAPTIVE_KL")
 _RESET_STREAM = 0x2E5E7A11  # Far from the small numbers that `jax.random.split` folds in.
@@ -82,11 +80,7 @@ _ARGUMENTS = {
 _OWN_KEYS = {
     "num_timesteps": Key(2_000_000, "Env steps to train for.", COUNT),
     "stagger": keys.STAGGER,
-    "refill": Key(
-        "auto",
-        "Make starts and report faults in the step, or around each unroll, as on a GPU by default.",
-        get_args(Refill),
-    ),
+    "refill": keys.REFILL,
     "num_resets_per_eval": Key(
         0,
         "Start all envs anew this often between evaluations, kept state and curricula included.",

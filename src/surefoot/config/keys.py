@@ -10,7 +10,7 @@ from surefoot.envs.loading import IMPLS
 from surefoot.physics.precision import POLICIES
 from surefoot.upstream.xla import AUTOTUNER_FIXES
 from surefoot.wrappers import Bounds
-from surefoot.wrappers.autoreset import Starts
+from surefoot.wrappers.autoreset import Refill, Starts
 from surefoot.wrappers.inject import SOURCES
 from surefoot.wrappers.terminate import OnFault
 from surefoot.wrappers.tune import INTEGRATORS
@@ -143,6 +143,11 @@ _LOG = {
 
 SHARED: dict[str, Key] = _ENV | wrappers.KEYS | _RUN | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
 STAGGER = Key(True, "Cut each env's first episode at a random time.", restarts_envs=True)
+REFILL = Key(
+    "auto",
+    "Make starts and report faults in the step, or around each unroll, as on a GPU by default.",
+    get_args(Refill),
+)
 TRIAL = {
     "num_envs": 8,
     "num_eval_envs": 8,

@@ -144,7 +144,7 @@ def _model(policy: Policy, properties: dict[str, str]) -> "ModelProto":
 def _network(graph: _Graph, policy: Policy, x: str) -> str:
     """Brax's MLP, followed by the mode of its action distribution."""
     settings, params = policy.config.network_factory, policy.params["policy"]["params"]
-    squashes = settings.get("distribution_type", "tanh_normal") == "tanh_normal"
+    squashes = "Dense_0" not in params  # An unsquashed policy has a head of its own.
     mlp = params if squashes else params.get("MLP_0", {})
     layers = [mlp[f"hidden_{i}"] for i in range(sum(key.startswith("hidden_") for key in mlp))]
     *hidden, last = layers if squashes else [*layers, params["Dense_0"]]
@@ -157,6 +157,8 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
     x = graph.add("Gemm", x, last["kernel"][:, means], last["bias"][means])
     if squashes:
         return graph.add("Tanh", x)
+    if bound := policy.config.get("clip_actions"):
+        return graph.add("Clip", x, -bound, bound)
     scale = settings.get("mean_clip_scale")
     return graph.add("Mul", graph.add("Softsign", x), scale) if scale else x
 

@@ -24,7 +24,7 @@ from surefoot.core.nested import Settings
 from surefoot.core.recipe import Snapshot
 from surefoot.core.trees import PyTree, named_leaves
 from surefoot.runs import arrays as array_folder
-from surefoot.runs import brax_checkpoints, rollout_state, run_folder, validity
+from surefoot.runs import brax_checkpoints, rollout_state, rsl_checkpoints, run_folder, validity
 from surefoot.runs.log_keys import RETURN, Line
 from surefoot.runs.rollout_state import RolloutState
 
@@ -172,8 +172,34 @@ class BraxCheckpoint(Checkpoint):
         return brax_checkpoints.read_arrays(self.path)
 
 
+@dataclasses.dataclass(frozen=True)
+class RslCheckpoint(Checkpoint):
+    """A file that RSL-RL's runner wrote. It knows too little of its policy to run it."""
+
+    models: Mapping[str, PyTree]
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        models = rsl_checkpoints.read(path)
+        config = nested.unflatten(rsl_checkpoints.settings_of(models))
+        return cls(path, Header(0, config, (), 0, matmul_precision=None), models)
+
+    def records(self, key: str) -> bool:
+        return key in nested.flatten(self.header.config)
+
+    def fill(self, template: dict[str, PyTree]) -> dict[str, PyTree]:
+        return super().fill({name: template[name] for name in self.models})
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.asarray(x) for name, x in named_leaves(self.models).items()}
+
+
 def save(
-    run: Path, header: Header, arrays: Mapping[str, np.ndarray], state: RolloutState
+    run: Path,
+    header: Header,
+    arrays: Mapping[str, np.ndarray],
+    state: RolloutState,
+    own_files: Mapping[str, bytes] | None = None,
 ) -> Checkpoint:
     """Writes beside the final name, reads that back and renames it: it is whole or absent."""
     final = run / run_folder.CHECKPOINTS / f"{header.step:012d}"
@@ -182,6 +208,8 @@ def save(
         partial.mkdir(parents=True)
         files = array_folder.write(partial / _ARRAYS, arrays.values())
         rollout_state.write(partial / _STATE, state)
+        for name, own in (own_files or {}).items():
+            storage.write_atomically(partial / name, own)
         versions = storage.versions()
         header = dataclasses.replace(header, versions=versions, arrays=list(arrays), files=files)
         contents = strict_json.encoded(dataclasses.asdict(header), indent=1)
@@ -230,6 +258,11 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
     """Opens a run's latest or best checkpoint, or the one that `path` names."""
     require_choice("checkpoint", which, ("latest", "best"))
     path = Path(path).expanduser().absolute()
+    if _is_rsls(path):
+        raise SurefootError(
+            f"RSL-RL's {path.name} does not say which activation or observation its policy takes. "
+            f"A run can start from it: surefoot rsl --config ENV --config.init_from={path}"
+        )
     if path.is_file():
         path = path.parent
     if not path.is_dir():
@@ -257,6 +290,12 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
     return max(map(read, folders), key=lambda checkpoint: (checkpoint.score, checkpoint.step))
 
 
+def to_start_from(path: str | os.PathLike[str]) -> Checkpoint:
+    """Opens what `init_from` names."""
+    path = Path(path).expanduser().absolute()
+    return RslCheckpoint.open(path) if _is_rsls(path) else find(path)
+
+
 def read(folder: Path) -> Checkpoint:
     if not (folder / _HEADER).exists():
         if brax_checkpoints.is_one(folder):
@@ -272,6 +311,11 @@ def read(folder: Path) -> Checkpoint:
     if field := validity.first_wrong_field(header):
         raise _damaged(folder, f"{_HEADER} has no valid {field}")
     return Checkpoint(folder, storage.from_json(Header, header, folder))
+
+
+def _is_rsls(path: Path) -> bool:
+    is_our_copy = path.name == rsl_checkpoints.FILE and (path.parent / _HEADER).exists()
+    return rsl_checkpoints.is_one(path) and not is_our_copy
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -59,10 +59,14 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             sink.write(line)
 
     def save(
-        self, header: checkpoints.Header, arrays: Mapping[str, np.ndarray], state: RolloutState
+        self,
+        header: checkpoints.Header,
+        arrays: Mapping[str, np.ndarray],
+        state: RolloutState,
+        own_files: Mapping[str, bytes] | None = None,
     ) -> None:
         """Saves a checkpoint and, if it was evaluated, its log line."""
-        self._own.append(checkpoints.save(self._folder, header, arrays, state))
+        self._own.append(checkpoints.save(self._folder, header, arrays, state, own_files))
         if len(self._own) == 1:
             run_folder.write_config(self._folder, self._config.to_dict(), self._env_config)
         if header.metrics:

@@ -81,7 +81,8 @@ class Reporter:
             )
             arrays = named_leaves(params | {checkpoints.LEARNER: learner})
             host_arrays = {name: np.asarray(leaf) for name, leaf in arrays.items()}
-            self.writer.save(header, host_arrays, snapshot.rollout_state)
+            own_files = self.algorithm.own_files(self.config, header.obs_shapes, learner, step)
+            self.writer.save(header, host_arrays, snapshot.rollout_state, own_files)
         self.writer.send()
         self.progress.show(line)
         target = self.config.target_return

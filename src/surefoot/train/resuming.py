@@ -61,7 +61,7 @@ def starting_params(
     """Those of the checkpoint to resume or of `init_from`, checked before anything compiles."""
     if last is None and config.init_from is None:
         return None
-    source = last or checkpoints.find(config.init_from)
+    source = last or checkpoints.to_start_from(config.init_from)
     left_out = () if last else algorithm.left_out_of_init_from(config)
     require_same_networks(algorithm, config, source, left_out)
     if last:
@@ -79,12 +79,12 @@ def starting_params(
 
 
 def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
-    """The keys that a checkpoint of Brax's needs. It has no config that a user could name."""
+    """The keys that a checkpoint of Brax's or RSL-RL's needs. It has no config to name."""
     path = parsed(settings.get("init_from"), "")
     if parsed(settings.get("init_from")) is None or not isinstance(path, str):
         return {}
-    source = checkpoints.find(found_path(path))
-    if not isinstance(source, checkpoints.BraxCheckpoint):
+    source = checkpoints.to_start_from(found_path(path))
+    if not isinstance(source, checkpoints.BraxCheckpoint | checkpoints.RslCheckpoint):
         return {}
     keys, stored = algorithm.schema.keys, nested.flatten(source.header.config)
     if stored["algorithm"] != algorithm.schema.algorithm:

@@ -20,6 +20,7 @@ from mujoco_playground.config import (
 
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.nested import Settings
+from surefoot.upstream import rsl
 from surefoot.upstream.patching import replaced
 from surefoot.upstream.paths import plainly_named
 from surefoot.upstream.private import private
@@ -65,13 +66,21 @@ def suites() -> dict[str, str]:
 
 
 def tuned(algorithm: str, name: str) -> Settings:
-    """Playground's settings for "ppo", "vision_ppo" or "sac" on an env; empty if it has none."""
+    """Playground's settings for "ppo", "vision_ppo", "sac" or "rsl" on an env; empty if none."""
     params = _SUITES[suites()[name]][1] if name in suites() else None
+    if algorithm == "rsl" and params and hasattr(params, "rsl_rl_config"):
+        return rsl.from_playground(params.rsl_rl_config(name).to_dict()) | _of_rsl_launcher(name)
     config = getattr(params, f"brax_{algorithm}_config", None)
     try:
         return config(name).to_dict() if config else {}
     except (ValueError, NotImplementedError):  # A user's env, or one not tuned for vision.
         return {}
+
+
+def _of_rsl_launcher(name: str) -> Settings:
+    """What its RSL-RL script adds: the envs, and a privileged critic where PPO's has one."""
+    critic = tuned("ppo", name).get("network_factory", {}).get("value_obs_key", rsl.FLAT_GROUP)
+    return {"num_envs": 4096, "network_factory.value_obs_key": critic}
 
 
 def ppo_steps_spent(settings: Settings) -> int:

@@ -108,6 +108,26 @@ class Episode(SingleEnvWrapper, builtin=True):
         limit = state.info[self._stagger_limit] if self._staggers else self.episode_length
         return limit - state.info["steps"] <= min(actions * self.action_repeat, LONGEST)
 
+    def elapsed(self, state: State) -> jax.Array:
+        """How many actions of its time limit each env of a batch has used up.
+
+        The state is `AutoReset`'s, so an env that is done has its whole next episode ahead.
+        """
+        limit = state.info[self._stagger_limit] if self._staggers else self.episode_length
+        steps = jnp.where(state.done != 0, 0, state.info["steps"]).astype(jnp.int32)
+        return self.actions_per_episode + (steps - limit) // self.action_repeat
+
+    def with_elapsed(self, state: State, actions: jax.Array) -> State:
+        """Moves the running episodes' time limits. Their clocks and totals stay true."""
+        if not self._staggers:
+            raise SurefootError("To move the time limits, wrap the env with stagger=True.")
+        shift = (self.elapsed(state) - actions) * self.action_repeat
+        return with_info(state, **{self._stagger_limit: state.info[self._stagger_limit] + shift})
+
+    def unstaggered(self, state: State) -> State:
+        limits = jnp.full_like(state.info[self._stagger_limit], self.episode_length)
+        return with_info(state, **{self._stagger_limit: limits})
+
     def _step_once(self, state: State, action: jax.Array) -> State:
         info = state.info
         state = with_info(state, truncation=jnp.zeros_like(info["truncation"]))

@@ -35,12 +35,18 @@ class EpisodeStatistics(Wrapper, builtin=True):
 
     def step(self, state: State, action: jax.Array) -> State:
         new = super().step(without_info(state, _SUMS), action)
-        info = new.info
-        is_whole = (info["episode_done"] != 0) & (
-            info["episode_metrics"]["length"] == info["steps"]
-        )
-        gain = jnp.where(is_whole[..., None], jax.lax.stop_gradient(_row(new)), 0)
-        return with_info(new, **{_SUMS: state.info[_SUMS] + gain})
+        return with_info(new, **{_SUMS: state.info[_SUMS] + finished(new)})
+
+
+def finished(state: State) -> jax.Array:
+    """A row for each env: 1 and the totals in the order of `names`, if a whole episode ended."""
+    info = state.info
+    is_whole = (info["episode_done"] != 0) & (info["episode_metrics"]["length"] == info["steps"])
+    return jnp.where(is_whole[..., None], jax.lax.stop_gradient(_row(state)), 0)
+
+
+def names(state: State) -> list[str]:
+    return sorted(state.info["episode_metrics"])
 
 
 def drained(state: State) -> tuple[State, int, dict[str, float]]:
@@ -50,7 +56,7 @@ def drained(state: State) -> tuple[State, int, dict[str, float]]:
     if count:
         empty = jax.device_put(np.zeros_like(rows), state.info[_SUMS].sharding)
         state = with_info(state, **{_SUMS: empty})
-    return state, int(count), dict(zip(sorted(state.info["episode_metrics"]), sums, strict=True))
+    return state, int(count), dict(zip(names(state), sums, strict=True))
 
 
 def _row(state: State) -> jax.Array:
@@ -58,7 +64,7 @@ def _row(state: State) -> jax.Array:
     totals = state.info["episode_metrics"]
     length = jnp.maximum(totals["length"], 1)
     columns = [jnp.ones_like(length)]
-    for name in sorted(totals):
+    for name in names(state):
         # A metric may be an array, or a dict of them. Brax reports the mean of its elements.
         parts = [x.reshape(*length.shape, -1) for x in jax.tree.leaves(totals[name])]
         total = jnp.concatenate(parts, axis=-1).mean(axis=-1)

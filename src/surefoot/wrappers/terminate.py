@@ -113,6 +113,10 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
             info=self._info(new.info, state.info, fault) | watched,
         )
 
+    def is_healthy(self, action: jax.Array) -> jax.Array:
+        """Whether one env's action would reach the physics."""
+        return flag(Fault.ACTION, action, self._bounds) == 0
+
     def _faults_in(self, state: State) -> jax.Array:
         """A guard further in has already hidden the values that it found."""
         fault = find_faults(state, self._traits, self._bounds)

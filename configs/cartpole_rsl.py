@@ -1,0 +1,25 @@
+"""RSL-RL's PPO on CartpoleBalance, sized for a CPU."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "algorithm": "rsl",
+            "env": "CartpoleBalance",
+            "max_iterations": 200,
+            "episode_length": 1000,
+            "train_episode_length": 500,
+            "num_evals": 6,
+            "num_eval_envs": 64,
+            "num_envs": 256,
+            "num_steps_per_env": 32,
+            "gamma": 0.985,
+            "entropy_coef": 0.001,
+            "network_factory": {
+                "policy_hidden_layer_sizes": (32, 32),
+                "value_hidden_layer_sizes": (64, 64),
+            },
+        }
+    )

@@ -1,0 +1,230 @@
+"""A batch of envs that holds its own state, for a loop in Python."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from surefoot.adapters import wrapping
+from surefoot.core.env import Env, Observation, State
+from surefoot.core.errors import SurefootError, require_count, require_positive
+from surefoot.core.info import TIME_OUT
+from surefoot.core.state import without_info
+from surefoot.core.trees import PyTree
+from surefoot.upstream import envs
+from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
+from surefoot.wrappers.autoreset.unrolls import UNROLL
+from surefoot.wrappers.monitor import HELD
+
+MAX_ENVS = 2**24
+Result = TypeVar("Result")
+Layer = TypeVar("Layer")
+
+
+class Step(NamedTuple):
+    """What one step did. Only `obs` is from after the reset of the envs that it ended."""
+
+    obs: Observation
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array  # Ended, but not in a terminal state. Never together with `terminated`.
+    final_obs: Observation  # From before any reset. After a fault, the last healthy one.
+    fault: jax.Array
+    overflow: jax.Array
+    metrics: dict[str, jax.Array]
+    episode_metrics: dict[str, jax.Array]  # The totals of the episode, this step included.
+
+    @classmethod
+    def of(cls, state: State) -> "Step":
+        """Reads what a step of `wrap` returned."""
+        info, done = state.info, state.done != 0
+        is_cut = (info["truncation"] != 0) | (info.get(TIME_OUT.name, 0) != 0)
+        return cls(
+            obs=state.obs,
+            reward=state.reward,
+            terminated=done & ~is_cut,
+            truncated=done & is_cut,
+            final_obs=info["final_obs"],
+            fault=info["fault"],
+            overflow=info.get("overflow", jnp.zeros_like(info["fault"])),
+            metrics=state.metrics,
+            episode_metrics=info["episode_metrics"],
+        )
+
+
+class StatefulEnv(Generic[Result]):
+    """Steps `wrap` in place, with JAX arrays, and never waits for the device.
+
+    It divides the steps into unrolls. Where `refill` says so, starts are made and incidents
+    reported between those, and the step itself has no branch. What it returns stays valid.
+
+    Args:
+        env: a single env, its name, or what `wrap` returned.
+        num_envs: at most 2**24.
+        seed: of the first reset, which happens when it is first needed.
+        refill_every: the steps in an unroll, if the time limit is not shorter.
+        clip_actions: bound each action to this magnitude. A bad one is still a fault.
+        device: where the envs live. By default, where JAX puts new arrays.
+        view: makes the result of `step` from the new state, inside the compiled step.
+        **options: of `wrap`. `episode_length` and `action_repeat` default to the env's own.
+
+    Attributes:
+        env: the batched env.
+        max_episode_length: the time limit, in actions.
+    """
+
+    def __init__(
+        self,
+        env: Env | str,
+        num_envs: int,
+        *,
+        seed: int = 0,
+        refill_every: int = 8,
+        clip_actions: float | None = None,
+        device: jax.Device | None = None,
+        view: Callable[[State], Result] = Step.of,  # type: ignore[assignment]
+        **options: Any,
+    ) -> None:
+        require_count("num_envs", num_envs)
+        if num_envs > MAX_ENVS:
+            raise SurefootError(f"num_envs can be at most {MAX_ENVS:,}; got {num_envs:,}.")
+        require_count("seed", seed, minimum=0)
+        require_count("refill_every", refill_every)
+        if clip_actions is not None:
+            require_positive("clip_actions", clip_actions)
+        if not isinstance(device, jax.Device | None):
+            raise SurefootError(f"device must be one of jax.devices(); got {device!r}.")
+        self.env, unstaggers = wrapping.wrapped(env, int(num_envs), options)
+        self.num_envs, self.action_size = int(num_envs), int(self.env.action_size)
+        self.device: jax.Device = device or jnp.zeros(()).device
+        episode, autoreset = self._layer(Episode), self._layer(AutoReset)
+        self.max_episode_length = episode.actions_per_episode
+        self._unroll_length = min(int(refill_every), self.max_episode_length)
+        self._seed, self._resets = int(seed), 0
+        self._state: State | None = None
+        self._steps_left = 0  # Of the unroll, or 0 outside one.
+
+        batched, is_healthy = self.env, jax.vmap(self._layer(TerminateOnFault).is_healthy)
+
+        def reset(keys: jax.Array) -> State:
+            state = batched.reset(keys)
+            return episode.unstaggered(state) if unstaggers else state
+
+        def step(state: State, action: jax.Array) -> tuple[State, Result]:
+            if clip_actions is not None:
+                clipped = jnp.clip(action, -clip_actions, clip_actions)
+                action = jnp.where(is_healthy(action)[:, None], clipped, action)
+            state = batched.step(state, action)
+            # The state is donated at the next step, and the caller may still hold this.
+            return state, jax.tree.map(jnp.copy, view(state))
+
+        def completed(state: State) -> State:
+            if UNROLL.name in state.info:  # Held incidents are left for the real end to report.
+                state = autoreset.end_unroll(without_info(state, HELD.name))
+            return jax.tree.map(jnp.copy, state)
+
+        in_place = functools.partial(jax.jit, donate_argnums=0)
+        self._reset, self._step, self._completed = (
+            jax.jit(reset),
+            in_place(step),
+            jax.jit(completed),
+        )
+        self._begin = in_place(functools.partial(autoreset.begin_unroll, steps=self._unroll_length))
+        self._end = in_place(autoreset.end_unroll)
+        self._elapsed, self._with_elapsed = jax.jit(episode.elapsed), in_place(episode.with_elapsed)
+
+    def reset(self, seed: int | None = None) -> Observation:
+        """Starts every env anew, kept state included. Without a seed, the starts are new ones."""
+        if seed is not None:
+            require_count("seed", seed, minimum=0)
+            self._seed, self._resets = int(seed), 0
+        self.flush()
+        self._state = self._reset(self._keys())
+        self._resets += 1
+        return self.obs
+
+    def step(self, action: ArrayLike) -> Result:
+        """Takes one action for each env. An env that ends is reset within this step."""
+        action = self._placed("action", action, (self.num_envs, self.action_size), float)
+        if not self._steps_left:
+            self._state = self._begin(self._current())
+            self._steps_left = self._unroll_length
+        self._state, result = self._step(self._state, action)
+        self._steps_left -= 1
+        if not self._steps_left:
+            self._state = self._end(self._state)
+        return result
+
+    def flush(self) -> None:
+        """Ends the unroll early, so that any incidents that it holds are sent to the host."""
+        if self._steps_left:
+            self._state, self._steps_left = self._end(self._state), 0
+
+    def close(self) -> None:
+        """Returns when every incident so far has been reported and recorded."""
+        self.flush()
+        jax.effects_barrier()
+
+    @property
+    def obs(self) -> Observation:
+        return jax.tree.map(jnp.copy, self._current().obs)
+
+    @property
+    def state(self) -> State:
+        """A copy of the state of `wrap`. Reading changes nothing; assign one to go on from it."""
+        return self._completed(self._current())
+
+    @state.setter
+    def state(self, state: State) -> None:
+        if state.done.shape != (self.num_envs,):
+            raise SurefootError(
+                f"This takes the state of {self.num_envs} envs; got the shape {state.done.shape}."
+            )
+        self.flush()
+        self._state = self._completed(jax.device_put(state, self.device))
+
+    @property
+    def elapsed(self) -> jax.Array:
+        """The actions that each env has used of its time limit. Assign it to move those limits."""
+        return self._elapsed(self._current())
+
+    @elapsed.setter
+    def elapsed(self, actions: ArrayLike) -> None:
+        actions = self._placed("elapsed", actions, (self.num_envs,), jnp.int32)
+        self._state = self._with_elapsed(self._current(), actions)
+
+    @property
+    def control_period(self) -> float | None:
+        """The seconds between two actions, if the env has a `dt`."""
+        dt = getattr(self.env, "dt", None)
+        return None if dt is None else float(dt) * self._layer(Episode).action_repeat
+
+    def state_shapes(self) -> State:
+        """The shapes and dtypes of `state`, for which nothing is compiled or run."""
+        return self._reset.eval_shape(self._keys())
+
+    def _current(self) -> State:
+        if self._state is None:
+            self.reset()
+        return cast(State, self._state)
+
+    def _keys(self) -> jax.Array:
+        entropy = np.random.SeedSequence(self._seed, spawn_key=[self._resets])
+        key = jax.random.PRNGKey(int(entropy.generate_state(1)[0]) >> 1)
+        return jax.device_put(jax.random.split(key, self.num_envs), self.device)
+
+    def _placed(self, name: str, value: PyTree, shape: tuple[int, ...], dtype: type) -> jax.Array:
+        """Always of one dtype and on one device, or the step would compile again."""
+        if np.shape(value) != shape:
+            raise SurefootError(f"{name} must have the shape {shape}; got {np.shape(value)}.")
+        kind = jnp.result_type(dtype)
+        # JAX may read a NumPy array in place, and later, when its owner has changed it.
+        value = value.astype(kind) if isinstance(value, jax.Array) else np.array(value, kind)
+        return jax.device_put(value, self.device)
+
+    def _layer(self, kind: type[Layer]) -> Layer:
+        return next(layer for layer in envs.layers(self.env) if isinstance(layer, kind))

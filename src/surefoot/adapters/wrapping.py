@@ -1,0 +1,53 @@
+"""Builds the batched env that an adapter steps, and checks its options."""
+
+import inspect
+from numbers import Integral
+
+from surefoot.core.env import Env
+from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.nested import Settings
+from surefoot.envs import load
+from surefoot.upstream import envs
+from surefoot.upstream.traits import traits_of
+from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
+
+_OF_GRADIENTS = ("differentiable", "max_cotangent_norm", "remat", "on_dropped")
+_OPTIONS = [x for x in inspect.signature(wrap).parameters if x not in ("env", *_OF_GRADIENTS)]
+
+
+def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool]:
+    """Returns the batched env, and whether it staggers only so that its time limits can move."""
+    for name, value in options.items():
+        if name in _OF_GRADIENTS and value:
+            raise SurefootError(
+                f"{name} does nothing here: no gradient passes through a stateful env. Remove it, "
+                "or differentiate the steps of surefoot.wrap."
+            )
+        if name not in (*_OPTIONS, *_OF_GRADIENTS):
+            raise SurefootError(f"There is no option {name!r}. {suggest(name, _OPTIONS)}")
+    env = load(env, num_envs=num_envs) if isinstance(env, str) else env
+    if is_wrapped := traits_of(env).is_batched:
+        _require_whole_stack(env, options)
+    else:
+        # No trainer passes these, as Brax's do.
+        config = envs.config_of(env)
+        own = {x: int(config[x]) for x in ("episode_length", "action_repeat") if config.get(x)}
+        env = wrap(env, **own | options | {"stagger": True})
+    if not isinstance(size := getattr(env, "action_size", None), Integral):
+        raise SurefootError(f"The env's action_size must be a whole number; got {size!r}.")
+    return env, not (is_wrapped or options.get("stagger"))
+
+
+def _require_whole_stack(env: Env, options: Settings) -> None:
+    outer = next(x for x in envs.layers(env) if not envs.only_keeps_books(x))
+    kinds = {type(layer) for layer in envs.layers(outer)}
+    if type(outer) is not AutoReset or not {Episode, TerminateOnFault} <= kinds:
+        raise SurefootError(
+            f"This env is already batched, and {type(outer).__name__} is not what surefoot.wrap "
+            "returns. Pass the single env, with your own wrappers around it."
+        )
+    if options:
+        raise SurefootError(
+            f"This env is already wrapped, so {next(iter(options))} would do nothing. Pass it to "
+            "surefoot.wrap, or pass the single env here."
+        )
