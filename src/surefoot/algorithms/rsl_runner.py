@@ -16,9 +16,8 @@ from surefoot.algorithms.base import Job, Metrics, Trainer, TrainState
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
-from surefoot.runs import rsl_checkpoints
-from surefoot.runs.rsl_checkpoints import MODELS, arrays_of, tensors_of
 from surefoot.upstream import rsl
+from surefoot.upstream.rsl import MODELS, arrays_of, tensors_of
 
 _with_device_axis = jax.jit(lambda tree: jax.tree.map(lambda x: x[None], tree))
 _without_device_axis = jax.jit(lambda tree: jax.tree.map(lambda x: x[0], tree))
@@ -39,7 +38,7 @@ def as_saved(learner: PyTree, train_cfg: Settings, updates: int) -> dict[str, by
     optimizer = _optimizer_state(kind([torch.zeros(()) for _ in range(count)]), learner)
     others = {"iter": max(updates - 1, 0), "infos": {"train_cfg": train_cfg}}
     torch.save(saved | {"optimizer_state_dict": optimizer} | others, contents := io.BytesIO())
-    return {rsl_checkpoints.FILE: contents.getvalue()}
+    return {rsl.FILE: contents.getvalue()}
 
 
 class _Driver:

@@ -27,6 +27,7 @@ from surefoot.runs import arrays as array_folder
 from surefoot.runs import brax_checkpoints, rollout_state, rsl_checkpoints, run_folder, validity
 from surefoot.runs.log_keys import RETURN, Line
 from surefoot.runs.rollout_state import RolloutState
+from surefoot.upstream import rsl
 
 FORMAT_VERSION = 2
 LEARNER = "learner"  # Its arrays' names begin with this.
@@ -314,7 +315,7 @@ def read(folder: Path) -> Checkpoint:
 
 
 def _is_rsls(path: Path) -> bool:
-    is_our_copy = path.name == rsl_checkpoints.FILE and (path.parent / _HEADER).exists()
+    is_our_copy = path.name == rsl.FILE and (path.parent / _HEADER).exists()
     return rsl_checkpoints.is_one(path) and not is_our_copy
 
 

@@ -1,23 +1,14 @@
-"""RSL-RL's own `model.pt`. These functions need torch, and nothing else in a run does."""
-
-from __future__ import annotations
+"""RSL-RL's own `model.pt`. Reading one needs torch, and nothing else in a run does."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-import numpy as np
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
 from surefoot.core.nested import Settings
 from surefoot.upstream import rsl
+from surefoot.upstream.rsl import MODELS, arrays_of
 
-if TYPE_CHECKING:
-    import torch
-
-FILE = "model.pt"
-MODELS = ("actor", "critic")
 _SUFFIXES = (".pt", ".pth")
 
 
@@ -58,19 +49,4 @@ def settings_of(models: Mapping[str, rsl.StateDict]) -> Settings:
         "network_factory.noise_std_type": "log"
         if rsl.NOISE["log"] in models["actor"]
         else "scalar",
-    }
-
-
-def arrays_of(tensors: Mapping[str, torch.Tensor]) -> rsl.StateDict:
-    return {
-        name: rsl.halves(x.item(), np.int64) if name == rsl.COUNT else x.numpy(force=True).copy()
-        for name, x in tensors.items()
-    }
-
-
-def tensors_of(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
-    tensor = optional("torch", "rsl").tensor
-    return {
-        name: tensor(rsl.whole(x, np.int64) if name == rsl.COUNT else x)
-        for name, x in arrays.items()
     }

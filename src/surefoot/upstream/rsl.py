@@ -1,16 +1,24 @@
-"""What RSL-RL 5 and 6 call their settings and their weights. Nothing here needs torch."""
+"""What RSL-RL 5 and 6 call their settings and their weights. It imports without torch."""
+
+from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
 from surefoot.core import nested
+from surefoot.core.extras import optional
 from surefoot.core.nested import Settings
+
+if TYPE_CHECKING:
+    import torch
 
 StateDict = dict[str, np.ndarray]  # Of one `MLPModel`.
 
+FILE, MODELS = "model.pt", ("actor", "critic")
 FLAT_GROUP = "state"  # As in Playground's wrapper.
 MEAN, STD, COUNT = (f"obs_normalizer.{name}" for name in ("_mean", "_std", "count"))
 NORMALIZER_EPS = 1e-2  # Added to the spread.
@@ -99,6 +107,18 @@ def halves(number: float, dtype: type[np.int64 | np.float64]) -> np.ndarray:
 def whole(bits: np.ndarray, dtype: type[np.int64 | np.float64]) -> float:
     """Undoes `halves`."""
     return np.array(bits, np.uint32).view(dtype).item()
+
+
+def arrays_of(tensors: Mapping[str, torch.Tensor]) -> StateDict:
+    return {
+        name: halves(x.item(), np.int64) if name == COUNT else x.numpy(force=True).copy()
+        for name, x in tensors.items()
+    }
+
+
+def tensors_of(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
+    tensor = optional("torch", "rsl").tensor
+    return {name: tensor(whole(x, np.int64) if name == COUNT else x) for name, x in arrays.items()}
 
 
 def losses_of(update: Mapping[str, float] | tuple[Mapping[str, float], ...]) -> dict[str, float]:
