@@ -1,9 +1,11 @@
 """Runs the `surefoot` command, in this process or in another."""
 
+import itertools
 import json
 import multiprocessing
 import os
 import runpy
+import signal
 import socket
 import subprocess
 import sys
@@ -12,15 +14,19 @@ import time
 from pathlib import Path
 
 import jax
+import pytest
 import warp
 
 from surefoot import algorithms
 from surefoot.cli import main
+from surefoot.runs import checkpoints
+from surefoot.train.reporter import Reporter
 
 ROOT = Path(__file__).parents[1]
 SLIDER, LEVELS = (f"{ROOT}/tests/toys.py:{name}" for name in ("Slider", "SliderLevels"))
 PLANTED = f"{ROOT}/tests/planted.py:Planted"
 RETURN = "eval/episode_reward"
+WARP_IN_CI = ["warp", pytest.param("jax", marks=pytest.mark.extended)]  # JAX compiles for longer.
 SHORT = {"episode_length": 10, "num_evals": 3, "num_eval_envs": 16}
 TINY = {
     "toy": {},
@@ -41,6 +47,16 @@ TINY = {
         "horizon_length": 10,
         "learning_rate": 0.02,
         "network_factory.hidden_layer_sizes": (8,),
+    },
+    "rsl": {
+        "max_iterations": 16,
+        "num_envs": 32,
+        "num_steps_per_env": 10,
+        "num_learning_epochs": 2,
+        "learning_rate": 0.01,
+        "gamma": 0.8,
+        "network_factory.policy_hidden_layer_sizes": (8,),
+        "network_factory.value_hidden_layer_sizes": (8,),
     },
     "sac": {
         "num_timesteps": 6400,
@@ -93,6 +109,23 @@ def log_of(run, name="metrics.jsonl"):
 def without_times(log):
     timed = ("sps", "walltime", "_time")
     return [{k: v for k, v in line.items() if not k.endswith(timed)} for line in log]
+
+
+def whole_state(run):
+    latest = checkpoints.find(run)
+    return latest.step, latest.learner(), latest.rollout_state().arrays_of(0)
+
+
+def stop_after(epochs, command):
+    def note_epoch(self, *args):
+        plain(self, *args)
+        if next(count) == epochs:
+            signal.raise_signal(signal.SIGTERM)
+
+    plain, count = Reporter.note_epoch, itertools.count(1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Reporter, "note_epoch", note_epoch)
+        assert main(command) == 0
 
 
 def error_of(command, capsys):

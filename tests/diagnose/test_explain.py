@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 import planted
 import pytest
-from commands import PLANTED, ROOT, SLIDER, arguments, train
+from commands import PLANTED, ROOT, SLIDER, WARP_IN_CI, arguments, train
 from toys import Counter, faults_of, physics_skipped, rollout
 
 import surefoot
@@ -63,6 +63,7 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("impl", WARP_IN_CI)
 def test_a_contact_is_named_by_its_pair(impl, tmp_path):
     env = surefoot.envs.load(PLANTED, impl, cause="stiff contact")
     assert faults_of(env, tmp_path, bounds=surefoot.Bounds(qvel=100))

@@ -4,7 +4,18 @@ import contextlib
 import signal
 
 import pytest
-from commands import LEVELS, PLANTED, RETURN, ROOT, Forked, arguments, free_port, log_of, resume
+from commands import (
+    LEVELS,
+    PLANTED,
+    RETURN,
+    ROOT,
+    WARP_IN_CI,
+    Forked,
+    arguments,
+    free_port,
+    log_of,
+    resume,
+)
 
 from surefoot.cli import main
 from surefoot.runs import checkpoints
@@ -21,7 +32,11 @@ def test_wrap_on_two_devices():
     [
         ("apg", {"env_overrides__dict_obs": True, "num_envs": 14}),
         ("sac", {"num_timesteps": 1280}),
-        ("ppo", {"env": PLANTED, "impl": "warp", "num_timesteps": 1280}),
+        pytest.param(
+            "ppo",
+            {"env": PLANTED, "impl": "warp", "num_timesteps": 1280},
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_training_on_two_devices(algorithm, overrides, tmp_path):
@@ -80,6 +95,7 @@ def test_processes_with_envs_of_different_sizes_are_refused(tmp_path):
         assert all("all the same config" in process.finish(status=2) for process in processes)
 
 
+@pytest.mark.parametrize("impl", WARP_IN_CI)
 def test_too_many_faults_stop_both_processes_of_a_physics_run(impl, tmp_path):
     options = {"env": PLANTED, "impl": impl, "faults__inject__rate": 1, "faults__inject__within": 1}
     commands = [arguments(tmp_path / x, "ppo", num_timesteps=10**9, **options) for x in "01"]

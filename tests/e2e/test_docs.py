@@ -23,7 +23,7 @@ def run_command(line):
     words = shlex.split(line.removeprefix("./dev "), comments=True)
     if words[0] == "python":
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
-    if words[1] in ("ppo", "apg", "sac"):  # The same config, for fewer steps.
+    if words[1] in ("ppo", "apg", "sac", "rsl"):  # The same config, for fewer steps.
         words = [re.sub(r"(num_timesteps)=.*", r"\1=1280", word) for word in words] + ["--trial"]
     if words[1] == "eval" and not ctypes.util.find_library("OSMesa"):
         words = [word for word in words if word != "--video"]
@@ -33,8 +33,13 @@ def run_command(line):
 
 
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, id=x.stem, marks=[pytest.mark.torch] * (x.stem == "pytorch")) for x in PAGES],
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
+    if page.stem == "pytorch":
+        pytest.importorskip("rsl_rl")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     names = {}

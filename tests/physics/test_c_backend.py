@@ -109,6 +109,7 @@ def test_a_stored_policy_balances_in_c(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_brax_env_runs_in_c():
     env, actions = surefoot.envs.load("inverted_pendulum"), jnp.full((4, 2, 1), 0.05)
     expected = rollout(surefoot.wrap(env, starts="cached"), actions)[1].obs

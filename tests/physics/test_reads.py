@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from commands import WARP_IN_CI
 from hypothesis import given
 from hypothesis import strategies as st
 from planted import Planted
@@ -123,6 +124,7 @@ def public(data):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("impl", WARP_IN_CI)
 def test_trajectories_and_public_fields_equal_those_of_the_full_select(impl, monkeypatch):
     env = Tethered(impl, peek=lambda data: data._impl.cfrc_ext.sum() + data.site_xmat.sum())
     actions = np.random.default_rng(0).uniform(-1, 1, (4, 3, 4, 1)).astype(np.float32)

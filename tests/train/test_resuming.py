@@ -1,20 +1,29 @@
 """What a resumed run gets back, on the toy algorithm and a curriculum."""
 
-import itertools
 import shutil
-import signal
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import LEVELS, PLANTED, arguments, error_of, log_of, resume, train, without_times
+from commands import (
+    LEVELS,
+    PLANTED,
+    WARP_IN_CI,
+    arguments,
+    error_of,
+    log_of,
+    resume,
+    stop_after,
+    train,
+    whole_state,
+    without_times,
+)
 from toys import Slider, assert_same, physics_skipped
 
 from surefoot.cli import main
 from surefoot.config.layering import layered
 from surefoot.runs import checkpoints
 from surefoot.train.launch import _Plan
-from surefoot.train.reporter import Reporter
 
 
 @pytest.fixture(scope="module")
@@ -29,25 +38,8 @@ def run(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "run")
 
 
-def whole_state(run):
-    latest = checkpoints.find(run)
-    return latest.step, latest.learner(), latest.rollout_state().arrays_of(0)
-
-
 def levels(run):
     return whole_state(run)[2]["envs/info/level"]
-
-
-def stop_after(epochs, command):
-    def note_epoch(self, *args):
-        plain(self, *args)
-        if next(count) == epochs:
-            signal.raise_signal(signal.SIGTERM)
-
-    plain, count = Reporter.note_epoch, itertools.count(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Reporter, "note_epoch", note_epoch)
-        assert main(command) == 0
 
 
 def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_path, capsys):
@@ -62,6 +54,7 @@ def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("impl", WARP_IN_CI)
 def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
     options = {"env": PLANTED, "impl": impl, "num_timesteps": 1280}

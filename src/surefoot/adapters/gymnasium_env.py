@@ -126,9 +126,11 @@ def _shown(state: State) -> tuple[PyTree, ...]:
 
 
 def _as_gymnasiums_own(info: Info) -> Info:
-    """Its wrappers expect an object for each env that ended, and no entries if none did."""
+    """Its users index `final_obs` by env, and expect no such entries if none ended."""
     if not len(ended := np.flatnonzero(info["_final_obs"])):
         return {key: value for key, value in info.items() if "final_" not in key}
+    if isinstance(info["final_obs"], np.ndarray):  # NumpyToTorch fails on an array of objects.
+        return info
     final_obs = np.full(len(info["_final_obs"]), None, object)
     for index in ended:
         final_obs[index] = jax.tree.map(operator.itemgetter(index), info["final_obs"])
