@@ -8,13 +8,16 @@ def get_config() -> ConfigDict:
         {
             "algorithm": "rsl",
             "env": "CartpoleBalance",
-            "max_iterations": 200,
+            "max_iterations": 120,
             "episode_length": 1000,
             "train_episode_length": 500,
             "num_evals": 6,
             "num_eval_envs": 64,
             "num_envs": 256,
-            "num_steps_per_env": 32,
+            # With shorter rollouts or larger updates, a policy that has learned drifts away again.
+            "num_steps_per_env": 64,
+            "lam": 0.98,
+            "desired_kl": 0.005,
             "gamma": 0.985,
             "entropy_coef": 0.001,
             "network_factory": {
