@@ -8,21 +8,21 @@ def get_config() -> ConfigDict:
         {
             "algorithm": "rsl",
             "env": "CartpoleBalance",
-            "max_iterations": 120,
+            "max_iterations": 140,
             "episode_length": 1000,
             "train_episode_length": 500,
             "num_evals": 6,
             "num_eval_envs": 64,
             "num_envs": 256,
-            # With shorter rollouts or larger updates, a policy that has learned drifts away again.
             "num_steps_per_env": 64,
             "lam": 0.98,
-            "desired_kl": 0.005,
-            "gamma": 0.985,
+            # Returns near 100 are far beyond what a critic can follow in steps of clip_param.
+            "use_clipped_value_loss": False,
             "entropy_coef": 0.001,
             "network_factory": {
                 "policy_hidden_layer_sizes": (32, 32),
                 "value_hidden_layer_sizes": (64, 64),
+                "init_noise_std": 0.4,
             },
         }
     )
