@@ -59,7 +59,7 @@ def test_only_a_time_limit_is_a_time_out_and_only_finished_episodes_are_logged(e
     assert done.all() and extras["time_outs"].tolist() == [True, False, False]
     assert (obs["state"][:, 0].tolist(), reward.tolist()) == ([0, 0, 0], [1, 1, 0])
     assert extras["final_obs"]["state"][:, 0].tolist() == [4, 4, 3]
-    log = {key: value.tolist() for key, value in extras["log"].items()}
+    log = {key: value.tolist() for key, value in (extras["log"] | {"own": CALM}).items()}
     assert log["episode/sum_reward"] == [4, 4, 3] and log["episode/fault"] == [0, 0, 1]
     assert env.step(torch.tensor([[0.0], [1.0], [0.0]]))[3]["log"]["episode/length"].tolist() == [1]
 
@@ -71,6 +71,24 @@ def test_episode_lengths_can_be_assigned_or_changed_in_place(env):
     assert [x["time_outs"].tolist() for x in (first, second)] == [[1, 0, 0], [0, 1, 0]]
     assert env.episode_length_buf.tolist() == [1, 0, 2]
     assert not first["log"]  # An episode that was cut short would lower the mean return.
+
+
+def test_reading_the_episode_lengths_changes_nothing(env):
+    saved = env.core.state
+    env.step(CALM)
+    with torch.inference_mode():
+        assert env.episode_length_buf.tolist() == [1, 1, 1]
+        env.core.state = saved
+        env.step(CALM)
+    assert env.episode_length_buf.tolist() == [1, 1, 1]
+
+
+def test_whole_numbers_reach_the_networks_as_floats():
+    class Whole(RichCounter):
+        def observe(self, count, info):
+            return count[None].astype(int)
+
+    assert surefoot.adapters.RslRlEnv(Whole(), 2).get_observations()["state"].dtype == torch.float32
 
 
 def test_tensors_share_jaxs_buffers_and_a_step_reads_nothing_back(env, monkeypatch):

@@ -107,10 +107,12 @@ def test_elapsed_moves_the_time_limit_of_this_episode_alone(elapsed, before):
     assert_same(np.array(truncated), (elapsed + 1 + np.arange(2 * LIMIT)[:, None]) % LIMIT == 0)
 
 
-def test_a_saved_state_goes_on_as_the_env_did():
-    _, env = listening("step")
+@pytest.mark.parametrize("refill", ["step", "unroll"])
+def test_a_saved_state_goes_on_as_the_env_did(refill):
+    _, env = listening(refill)
     env.reset(1)
     env.step(calm(env))
+    env.flush()
     saved = env.state
     expected = [env.step(calm(env)) for _ in range(2 * LIMIT)]
     for _ in range(2):
@@ -132,6 +134,7 @@ def test_the_envs_own_time_limit_and_repeat_are_the_defaults():
     assert StatefulEnv(env, 2).control_period == pytest.approx(3 * env.dt)
 
 
+@pytest.mark.filterwarnings("error:Some donated buffers")
 def test_models_are_drawn_for_each_episode_and_a_fault_is_on_disk_after_close(tmp_path):
     def randomizer(model, rng):
         masses = jax.vmap(lambda key: model.body_mass * jax.random.uniform(key, minval=0.5))(rng)
@@ -169,6 +172,8 @@ def test_warps_overflow_is_reported():
         ({"clip_actions": 0}, "clip_actions"),
         ({"episode_lenght": 3}, "episode_length"),
         ({"differentiable": True}, "no gradient"),
+        ({"impl": "warp"}, "envs.load"),
+        ({"record_faults": True}, "a folder"),
         ({"device": "cpu"}, "jax.devices"),
         ({"env": surefoot.wrap(Counter()), "episode_length": 3}, "already wrapped"),
         ({"env": surefoot.wrappers.Batch(Counter())}, "already batched"),

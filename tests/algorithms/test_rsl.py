@@ -154,6 +154,31 @@ def test_rsl_rls_own_runner_loads_a_checkpoint_and_acts_as_the_export_does(torch
 
 
 @pytest.mark.torch
+def test_a_models_file_gives_its_noise_unless_one_is_set_and_other_models_are_refused(
+    torch, tmp_path, capsys
+):
+    saved = torch.load(checkpoints.find(STORED).path / "model.pt", weights_only=True)
+    actor, path = saved["actor_state_dict"], tmp_path / "model_0.pt"
+    torch.save(saved, path)
+    for spread, given in [
+        (actor[rsl.NOISE["scalar"]].item(), {}),
+        (0.125, {"init_noise_std": 0.125}),
+    ]:
+        own = {f"network_factory__{key}": value for key, value in given.items()}
+        with torch.no_grad():
+            train(run := tmp_path / str(spread), "rsl", init_from=path, target_return=-1e9, **own)
+        assert checkpoints.find(run).arrays()[f"actor/{rsl.NOISE['scalar']}"] == spread
+
+    def error(entries, **flags):
+        torch.save(saved | {"actor_state_dict": actor | entries}, path)
+        return error_of(arguments(tmp_path / "refused", "rsl", init_from=path, **flags), capsys)
+
+    assert "activation=elu" in error({}, network_factory__activation="tanh")
+    assert "your own runner" in error({"rnn.rnn.weight_ih_l0": torch.zeros(1)})
+    assert "not finite" in error({"mlp.0.bias": torch.full((8,), torch.nan)})
+
+
+@pytest.mark.torch
 @pytest.mark.parametrize(("ours", "theirs"), rsl.ACTIVATIONS.items())
 def test_each_activation_is_the_same_function_in_both_libraries(torch, ours, theirs):
     import jax

@@ -31,6 +31,8 @@ class Frames:
 
     def draw(self, indices: Sequence[int]) -> tuple[np.ndarray, ...]:
         count = self._core.num_envs
+        if np.ndim(indices) != 1:
+            raise SurefootError(f"render takes a list of envs, such as [0]; got {indices!r}.")
         if len(indices) * self._renderer.frame_bytes > _MAX_BYTES:
             raise SurefootError(
                 f"{len(indices):,} frames would take more than 1 GiB, the limit. Choose a few, as "

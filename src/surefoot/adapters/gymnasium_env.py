@@ -92,11 +92,17 @@ class GymnasiumEnv(VectorEnv):
         return self._converted(obs), {}
 
     def step(self, actions: Array) -> tuple[Obs, Array, Array, Array, Info]:
-        result = self.core.step(self._bridge.to_jax(actions) if self._bridge else actions)
+        result: PyTree = self.core.step(self._bridge.to_jax(actions) if self._bridge else actions)
         if isinstance(result, Packed):
             result = result.unpacked(self._converted)
-        *transition, info = result
-        return *transition, _as_gymnasiums_own(info) if self._arrays == "numpy" else info
+        obs, reward, terminated, truncated, info = result
+        return (
+            obs,
+            reward,
+            terminated,
+            truncated,
+            _as_gymnasiums_own(info) if self._arrays == "numpy" else info,
+        )
 
     def render(self, envs: Sequence[int] | None = None) -> tuple[np.ndarray, ...]:
         """An RGB frame of each env, or of those at these indices."""
@@ -104,7 +110,7 @@ class GymnasiumEnv(VectorEnv):
             raise SurefootError('To render, make the env with render_mode="rgb_array".')
         return self._frames.draw(range(self.num_envs) if envs is None else envs)
 
-    def close_extras(self) -> None:
+    def close_extras(self, **_: object) -> None:
         self.core.close()
         if self._frames:
             self._frames.close()

@@ -19,9 +19,9 @@ from surefoot.adapters.stateful import StatefulEnv, Step
 from surefoot.core import nested
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.errors import SurefootError
-from surefoot.core.trees import cast_floats, named_leaves
+from surefoot.core.trees import is_float, named_leaves
 from surefoot.upstream import envs
-from surefoot.upstream.rsl import FLAT_GROUP
+from surefoot.upstream.rsl import FLAT_GROUP, was_changed_in_place
 from surefoot.wrappers import episode_statistics
 
 
@@ -39,8 +39,11 @@ class EpisodeLog(collections.UserDict[str, torch.Tensor]):
     does that once an iteration, and averages over all the episodes.
     """
 
-    def __init__(self, finished: _Finished) -> None:
-        self._finished = finished
+    def __init__(self, totals: _Finished | Mapping[str, torch.Tensor]) -> None:
+        if isinstance(totals, _Finished):
+            self._finished = totals
+        else:  # From `|`.
+            super().__init__(totals)
 
     @functools.cached_property
     def data(self) -> dict[str, torch.Tensor]:  # type: ignore[override]
@@ -95,8 +98,9 @@ class RslRlEnv(VecEnv):
         return self._tensor_dict(self._bridge.to_torch(_groups(self.core.obs)))
 
     def step(self, actions: torch.Tensor) -> tuple[TensorDict, torch.Tensor, torch.Tensor, Extras]:
-        if self._lent_lengths is not None:  # It may have been changed in place.
-            self.core.elapsed, self._lent_lengths = self._bridge.to_jax(self._lent_lengths), None
+        lengths, self._lent_lengths = self._lent_lengths, None
+        if lengths is not None and was_changed_in_place(lengths):
+            self.core.elapsed = self._bridge.to_jax(lengths)
         packed, finished = self.core.step(self._bridge.to_jax(actions))
         own = packed.unpacked(self._bridge.to_torch)
         extras = Extras(
@@ -122,7 +126,8 @@ class RslRlEnv(VecEnv):
     def episode_length_buf(self) -> torch.Tensor:
         """The actions that each env has used of its time limit. Changing it moves those limits."""
         if self._lent_lengths is None:
-            self._lent_lengths = self._bridge.to_torch(self.core.elapsed).long()
+            with torch.inference_mode(False):  # Its tensors keep no count of their changes.
+                self._lent_lengths = self._bridge.to_torch(self.core.elapsed).long()
         return self._lent_lengths
 
     @episode_length_buf.setter
@@ -147,7 +152,10 @@ class RslRlEnv(VecEnv):
 
 def _groups(obs: Observation) -> dict[str, jax.Array]:
     groups = named_leaves(obs) if isinstance(obs, Mapping) else {FLAT_GROUP: obs}
-    return cast_floats(groups, jnp.float32)
+    # An MLP takes only floats. Pixels stay as small as they are.
+    return {
+        k: x.astype(jnp.float32) if is_float(x) or x.ndim <= 2 else x for k, x in groups.items()
+    }
 
 
 def _view(state: State) -> tuple[Packed, _Finished]:

@@ -13,7 +13,7 @@ from surefoot.adapters import wrapping
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.errors import SurefootError, require_count, require_positive
 from surefoot.core.info import TIME_OUT
-from surefoot.core.state import without_info
+from surefoot.core.state import with_info, without_info
 from surefoot.core.trees import PyTree
 from surefoot.upstream import envs
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
@@ -134,7 +134,7 @@ class StatefulEnv(Generic[Result]):
             jax.jit(completed),
         )
         self._begin = in_place(functools.partial(autoreset.begin_unroll, steps=self._unroll_length))
-        self._end = in_place(autoreset.end_unroll)
+        self._end = in_place(lambda state, spent: autoreset.end_unroll(with_info(state, **spent)))
         self._elapsed, self._with_elapsed = jax.jit(episode.elapsed), in_place(episode.with_elapsed)
 
     def reset(self, seed: int | None = None) -> Observation:
@@ -156,13 +156,13 @@ class StatefulEnv(Generic[Result]):
         self._state, result = self._step(self._state, action)
         self._steps_left -= 1
         if not self._steps_left:
-            self._state = self._end(self._state)
+            self._end_unroll()
         return result
 
     def flush(self) -> None:
         """Ends the unroll early, so that any incidents that it holds are sent to the host."""
         if self._steps_left:
-            self._state, self._steps_left = self._end(self._state), 0
+            self._end_unroll()
 
     def close(self) -> None:
         """Returns when every incident so far has been reported and recorded."""
@@ -175,14 +175,14 @@ class StatefulEnv(Generic[Result]):
 
     @property
     def state(self) -> State:
-        """A copy of the state of `wrap`. Reading changes nothing; assign one to go on from it."""
+        """A copy of the state of `wrap`. Assigning one goes on from it, in a new unroll."""
         return self._completed(self._current())
 
     @state.setter
     def state(self, state: State) -> None:
-        if state.done.shape != (self.num_envs,):
+        if (shape := np.shape(getattr(state, "done", ()))) != (self.num_envs,):
             raise SurefootError(
-                f"This takes the state of {self.num_envs} envs; got the shape {state.done.shape}."
+                f"This takes the state of {self.num_envs} envs; got one whose `done` is {shape}."
             )
         self.flush()
         self._state = self._completed(jax.device_put(state, self.device))
@@ -206,6 +206,12 @@ class StatefulEnv(Generic[Result]):
     def state_shapes(self) -> State:
         """The shapes and dtypes of `state`, for which nothing is compiled or run."""
         return self._reset.eval_shape(self._keys())
+
+    def _end_unroll(self) -> None:
+        """What ends with the unroll is not donated: JAX warns of buffers that it cannot reuse."""
+        state = self._current()
+        spent = {key: state.info[key] for key in (HELD.name, UNROLL.name) if key in state.info}
+        self._state, self._steps_left = self._end(without_info(state, *spent), spent), 0
 
     def _current(self) -> State:
         if self._state is None:

@@ -12,6 +12,7 @@ from surefoot.upstream.traits import traits_of
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
 
 _OF_GRADIENTS = ("differentiable", "max_cotangent_norm", "remat", "on_dropped")
+_OF_LOADING = ("impl", "placeholder_meshes", "assets")
 _OPTIONS = [x for x in inspect.signature(wrap).parameters if x not in ("env", *_OF_GRADIENTS)]
 
 
@@ -23,6 +24,10 @@ def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool
                 f"{name} does nothing here: no gradient passes through a stateful env. Remove it, "
                 "or differentiate the steps of surefoot.wrap."
             )
+        if name in _OF_LOADING:
+            raise SurefootError(
+                f"{name} belongs to the env. Pass surefoot.envs.load(name, {name}=...)."
+            )
         if name not in (*_OPTIONS, *_OF_GRADIENTS):
             raise SurefootError(f"There is no option {name!r}. {suggest(name, _OPTIONS)}")
     env = load(env, num_envs=num_envs) if isinstance(env, str) else env
@@ -31,7 +36,9 @@ def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool
     else:
         # No trainer passes these, as Brax's do.
         config = envs.config_of(env)
-        own = {x: int(config[x]) for x in ("episode_length", "action_repeat") if config.get(x)}
+        own: Settings = {
+            x: int(config[x]) for x in ("episode_length", "action_repeat") if config.get(x)
+        }
         env = wrap(env, **own | options | {"stagger": True})
     if not isinstance(size := getattr(env, "action_size", None), Integral):
         raise SurefootError(f"The env's action_size must be a whole number; got {size!r}.")

@@ -151,7 +151,9 @@ class RSL(Algorithm):
         )
         return _Twin(policy, _ClippedNormal(action_size, config.clip_actions))
 
-    def blank_params(self, config: ConfigDict, nets: _Twin, obs_shapes: Shapes) -> Params:
+    def blank_params(
+        self, config: ConfigDict, nets: networks.Networks, obs_shapes: Shapes
+    ) -> Params:
         section = config.network_factory
 
         def model(role: str, outputs: int, noise_type: str | None) -> rsl.StateDict:
@@ -174,8 +176,7 @@ class RSL(Algorithm):
     def params(self, learner: PyTree) -> Params:
         actor = learner["actor"]
         *hidden, last = ({"kernel": w.T, "bias": bias} for w, bias in rsl.layers_of(actor))
-        noise = actor.get(rsl.NOISE["scalar"])
-        noise = np.exp(actor[rsl.NOISE["log"]]) if noise is None else noise
+        noise = rsl.noise_of(actor)
         layers = {f"hidden_{i}": layer for i, layer in enumerate(hidden)}
         policy = {"MLP_0": layers, "Dense_0": last, "std_param": {"value": noise.clip(1e-6)}}
         ones = np.ones(len(hidden[0]["kernel"]), np.float32)

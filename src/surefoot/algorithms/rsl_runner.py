@@ -112,9 +112,9 @@ class _Driver:
 
     @contextlib.contextmanager
     def _seeded(self, seed: int) -> Iterator[None]:
-        """Leaves the random numbers of a program that called `fit` as they were."""
+        """Neither takes nor changes the random numbers or grad mode of `fit`'s caller."""
         gpus = [] if self._env.device.type == "cpu" else [self._env.device.index]
-        with torch.random.fork_rng(gpus):
+        with torch.random.fork_rng(gpus), torch.inference_mode(False), torch.enable_grad():
             torch.default_generator.manual_seed(seed)
             for index in gpus:
                 torch.cuda.default_generators[index].manual_seed(seed)

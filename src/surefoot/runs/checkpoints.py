@@ -181,12 +181,18 @@ class RslCheckpoint(Checkpoint):
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        models = rsl_checkpoints.read(path)
-        config = nested.unflatten(rsl_checkpoints.settings_of(models))
-        return cls(path, Header(0, config, (), 0, matmul_precision=None), models)
+        models, settings = rsl_checkpoints.read(path)
+        return cls(path, Header(0, nested.unflatten(settings), (), 0, None), models)
 
     def records(self, key: str) -> bool:
-        return key in nested.flatten(self.header.config)
+        return key in nested.flatten(self.header.config) and key != rsl_checkpoints.INIT_NOISE
+
+    def with_noise(self, spread: float) -> Self:
+        """The mean of what it learned is the default, and leaves each action its own."""
+        if spread == nested.flatten(self.header.config)[rsl_checkpoints.INIT_NOISE]:
+            return self
+        actor = rsl.with_noise(self.models["actor"], spread)
+        return dataclasses.replace(self, models={**self.models, "actor": actor})
 
     def fill(self, template: dict[str, PyTree]) -> dict[str, PyTree]:
         return super().fill({name: template[name] for name in self.models})

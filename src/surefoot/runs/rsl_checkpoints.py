@@ -1,7 +1,10 @@
 """RSL-RL's own `model.pt`. Reading one needs torch, and nothing else in a run does."""
 
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
@@ -9,6 +12,7 @@ from surefoot.core.nested import Settings
 from surefoot.upstream import rsl
 from surefoot.upstream.rsl import MODELS, arrays_of
 
+INIT_NOISE = "network_factory.init_noise_std"
 _SUFFIXES = (".pt", ".pth")
 
 
@@ -16,10 +20,10 @@ def is_one(path: Path) -> bool:
     return path.suffix.lower() in _SUFFIXES and path.is_file()
 
 
-def read(path: Path) -> dict[str, rsl.StateDict]:
-    """The actor and the critic. RSL-RL's own `load` would run any code in the file."""
+def read(path: Path) -> tuple[dict[str, rsl.StateDict], Settings]:
+    """The actor and the critic, and the config keys that the file shows."""
     torch = optional("torch", "rsl")
-    try:
+    try:  # RSL-RL's own `load` would run any code in the file.
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Torch's message advises turning the protection off.
         raise SurefootError(
@@ -28,25 +32,37 @@ def read(path: Path) -> dict[str, rsl.StateDict]:
         ) from error
     try:
         models = {name: arrays_of(stored[f"{name}_state_dict"]) for name in MODELS}
-        if min(len(rsl.layers_of(model)) for model in models.values()) > 1:
-            return models
-    except (LookupError, TypeError, AttributeError):
-        pass
-    raise SurefootError(
-        f"{path} holds no actor and critic MLPs of RSL-RL's PPO, version 5 or later. Name a "
-        "model_N.pt that its OnPolicyRunner saved."
-    )
+        settings = _settings_of(models)
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise SurefootError(
+            f"{path} holds no actor and critic that `surefoot rsl` can train. It takes a "
+            "model_N.pt from RSL-RL 5 or later, with two MLPs that both normalize or both do not, "
+            "and a GaussianDistribution. For other models, give RslRlEnv to your own runner."
+        ) from error
+    if not all(np.isfinite(x).all() for model in models.values() for x in model.values()):
+        raise SurefootError(f"{path} holds weights that are not finite. Name an earlier model.")
+    with contextlib.suppress(LookupError, TypeError):  # Only a copy from a run has this.
+        names = {theirs: ours for ours, theirs in rsl.ACTIVATIONS.items()}
+        activation = stored["infos"]["train_cfg"]["actor"]["activation"]
+        settings["network_factory.activation"] = names[activation]
+    return models, settings
 
 
-def settings_of(models: Mapping[str, rsl.StateDict]) -> Settings:
-    """The config keys that the weights show."""
-    actor, critic = ([len(x) for x, _ in rsl.layers_of(models[name])[:-1]] for name in MODELS)
+def _settings_of(models: Mapping[str, rsl.StateDict]) -> Settings:
+    normalizes = rsl.MEAN in models["actor"]
+    noise_type = "log" if rsl.NOISE["log"] in models["actor"] else "scalar"
+    hidden = {}
+    for name, model in models.items():
+        *hidden[name], outputs = (len(weight) for weight, _ in rsl.layers_of(model))
+        widths = (1, *hidden[name], outputs)
+        blank = rsl.blank_model(widths, normalizes, noise_type if name == "actor" else None)
+        if set(model) != set(blank):
+            raise ValueError(f"The {name} is of another kind.")
     return {
         "algorithm": "rsl",
-        "normalize_observations": rsl.MEAN in models["actor"],
-        "network_factory.policy_hidden_layer_sizes": actor,
-        "network_factory.value_hidden_layer_sizes": critic,
-        "network_factory.noise_std_type": "log"
-        if rsl.NOISE["log"] in models["actor"]
-        else "scalar",
+        "normalize_observations": normalizes,
+        "network_factory.policy_hidden_layer_sizes": hidden["actor"],
+        "network_factory.value_hidden_layer_sizes": hidden["critic"],
+        "network_factory.noise_std_type": noise_type,
+        INIT_NOISE: float(rsl.noise_of(models["actor"]).clip(1e-6).mean()),
     }

@@ -67,6 +67,8 @@ def starting_params(
     if last:
         _require_same_env(last, config.env)
         _refuse_another_start(changes(algorithm, config, last))
+    if isinstance(source, checkpoints.RslCheckpoint):
+        source = source.with_noise(config.network_factory.init_noise_std)
     if not isinstance(source, checkpoints.BraxCheckpoint):
         return source.fill(without(blank, left_out))
     saved = {name.partition("/")[0] for name in source.arrays()}

@@ -111,7 +111,7 @@ def whole(bits: np.ndarray, dtype: type[np.int64 | np.float64]) -> float:
 
 def arrays_of(tensors: Mapping[str, torch.Tensor]) -> StateDict:
     return {
-        name: halves(x.item(), np.int64) if name == COUNT else x.numpy(force=True).copy()
+        name: halves(x.item(), np.int64) if name == COUNT else x.float().numpy(force=True).copy()
         for name, x in tensors.items()
     }
 
@@ -119,6 +119,21 @@ def arrays_of(tensors: Mapping[str, torch.Tensor]) -> StateDict:
 def tensors_of(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
     tensor = optional("torch", "rsl").tensor
     return {name: tensor(whole(x, np.int64) if name == COUNT else x) for name, x in arrays.items()}
+
+
+def was_changed_in_place(tensor: torch.Tensor) -> bool:
+    """Autograd counts that on the host, where a comparison would wait for the device."""
+    return tensor._version > 0
+
+
+def noise_of(actor: Mapping[str, np.ndarray]) -> np.ndarray:
+    """The spread of each action."""
+    return actor[NOISE["scalar"]] if NOISE["scalar"] in actor else np.exp(actor[NOISE["log"]])
+
+
+def with_noise(actor: StateDict, spread: float) -> StateDict:
+    values = {NOISE["scalar"]: spread, NOISE["log"]: np.log(spread)}
+    return actor | {k: np.full_like(actor[k], x) for k, x in values.items() if k in actor}
 
 
 def losses_of(update: Mapping[str, float] | tuple[Mapping[str, float], ...]) -> dict[str, float]:

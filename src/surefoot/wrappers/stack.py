@@ -91,6 +91,8 @@ def wrap(
         raise SurefootError("max_cotangent_norm, remat and on_dropped need differentiable=True.")
     if isinstance(record_faults, str | os.PathLike):
         record_faults = FaultRecorder(record_faults)
+    elif record_faults is True:
+        raise SurefootError('record_faults takes a folder, such as "faults", or a FaultRecorder.')
     replicate.repair()
 
     env = Precision(env, precision)
