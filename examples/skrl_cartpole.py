@@ -12,6 +12,7 @@ from skrl.agents.torch.ppo import PPO
 from skrl.envs.wrappers.torch import wrap_env
 from skrl.memories.torch import RandomMemory
 from skrl.resources.preprocessors.torch import RunningStandardScaler
+from skrl.resources.schedulers.torch import KLAdaptiveLR
 from skrl.trainers.torch import SequentialTrainer
 from skrl.utils import set_seed
 from skrl.utils.model_instantiators.torch import deterministic_model, gaussian_model
@@ -19,8 +20,8 @@ from skrl.utils.model_instantiators.torch import deterministic_model, gaussian_m
 import surefoot
 from surefoot.adapters import GymnasiumEnv
 
-ROLLOUT = 32
-MLP = [{"name": "net", "input": "OBSERVATIONS", "layers": [64, 64], "activations": "elu"}]
+ROLLOUT = 64
+MLP = [{"name": "net", "input": "OBSERVATIONS", "layers": [32, 32], "activations": "elu"}]
 
 
 def train(envs: GymnasiumEnv, updates: int) -> PPO:
@@ -29,7 +30,7 @@ def train(envs: GymnasiumEnv, updates: int) -> PPO:
     spaces["device"] = env.device
     agent = PPO(
         models={
-            "policy": gaussian_model(**spaces, network=MLP, output="ACTIONS", initial_log_std=-0.5),
+            "policy": gaussian_model(**spaces, network=MLP, output="ACTIONS", initial_log_std=-1),
             "value": deterministic_model(**spaces, network=MLP, output="ONE"),
         },
         memory=RandomMemory(memory_size=ROLLOUT, num_envs=env.num_envs, device=env.device),
@@ -38,6 +39,10 @@ def train(envs: GymnasiumEnv, updates: int) -> PPO:
             "learning_epochs": 5,
             "mini_batches": 4,
             "discount_factor": 0.985,
+            "value_clip": 0,
+            "learning_rate": 3e-3,
+            "learning_rate_scheduler": KLAdaptiveLR,
+            "time_limit_bootstrap": True,
             "observation_preprocessor": RunningStandardScaler,
             "observation_preprocessor_kwargs": {"size": env.observation_space},
             "value_preprocessor": RunningStandardScaler,
@@ -67,7 +72,7 @@ def mean_return(agent: PPO, envs: GymnasiumEnv) -> float:
     return returns.mean()
 
 
-def main(env: surefoot.Env, seed: int, updates: int = 150) -> float:
+def main(env: surefoot.Env, seed: int, updates: int = 70) -> float:
     set_seed(seed)
     faulty = surefoot.wrappers.InjectFaults(env, rate=0.01, source="obs")
     agent = train(GymnasiumEnv(faulty, 256, clip_actions=1.0, stagger=True), updates)
@@ -75,5 +80,5 @@ def main(env: surefoot.Env, seed: int, updates: int = 150) -> float:
 
 
 if __name__ == "__main__":
-    cartpole = surefoot.envs.load("CartpoleBalance")
-    print(f"Return, of 1000: {main(cartpole, int(sys.argv[1]) if sys.argv[1:] else 0):.1f}")
+    cartpole = surefoot.envs.load("CartpoleBalance", episode_length=200)
+    print(f"Return, of 200: {main(cartpole, int(sys.argv[1]) if sys.argv[1:] else 0):.1f}")

@@ -168,4 +168,4 @@ def test_skrl_learns_through_the_example():
     env = Slider()
     env._config = {"episode_length": 20}
     main = runpy.run_path(str(ROOT / "examples/skrl_cartpole.py"))["main"]
-    assert main(env, seed=0, updates=12) > 18  # Standing still earns 13.
+    assert main(env, seed=0, updates=8) > 18  # Standing still earns 13.

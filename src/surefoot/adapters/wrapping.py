@@ -39,7 +39,8 @@ def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool
         own: Settings = {
             x: int(config[x]) for x in ("episode_length", "action_repeat") if config.get(x)
         }
-        env = wrap(env, **own | options | {"stagger": True})
+        own |= options | {"stagger": True}
+        env = wrap(env, **own)
     if not isinstance(size := getattr(env, "action_size", None), Integral):
         raise SurefootError(f"The env's action_size must be a whole number; got {size!r}.")
     return env, not (is_wrapped or options.get("stagger"))
