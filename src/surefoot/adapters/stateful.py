@@ -1,6 +1,7 @@
 """A batch of envs that holds its own state, for a loop in Python."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
@@ -10,10 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from surefoot.adapters import wrapping
+from surefoot.adapters.flat import Flat
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.errors import SurefootError, require_count, require_positive
 from surefoot.core.info import TIME_OUT
-from surefoot.core.state import with_info, without_info
+from surefoot.core.state import without_info
 from surefoot.core.trees import PyTree
 from surefoot.upstream import envs
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
@@ -105,37 +107,39 @@ class StatefulEnv(Generic[Result]):
         self.max_episode_length = episode.actions_per_episode
         self._unroll_length = min(int(refill_every), self.max_episode_length)
         self._seed, self._resets = int(seed), 0
-        self._state: State | None = None
+        self._state: Flat | None = None
         self._steps_left = 0  # Of the unroll, or 0 outside one.
 
         batched, is_healthy = self.env, jax.vmap(self._layer(TerminateOnFault).is_healthy)
 
-        def reset(keys: jax.Array) -> State:
+        def reset(keys: jax.Array) -> Flat:
             state = batched.reset(keys)
-            return episode.unstaggered(state) if unstaggers else state
+            return Flat.of(episode.unstaggered(state) if unstaggers else state)
 
-        def step(state: State, action: jax.Array) -> tuple[State, Result]:
+        def step(flat: Flat, action: jax.Array) -> tuple[Flat, Result]:
             if clip_actions is not None:
                 clipped = jnp.clip(action, -clip_actions, clip_actions)
                 action = jnp.where(is_healthy(action)[:, None], clipped, action)
-            state = batched.step(state, action)
+            state = batched.step(flat.whole(), action)
             # The state is donated at the next step, and the caller may still hold this.
-            return state, jax.tree.map(jnp.copy, view(state))
+            return Flat.of(state), jax.tree.map(jnp.copy, view(state))
 
         def completed(state: State) -> State:
             if UNROLL.name in state.info:  # Held incidents are left for the real end to report.
                 state = autoreset.end_unroll(without_info(state, HELD.name))
             return jax.tree.map(jnp.copy, state)
 
-        in_place = functools.partial(jax.jit, donate_argnums=0)
-        self._reset, self._step, self._completed = (
-            jax.jit(reset),
-            in_place(step),
-            jax.jit(completed),
-        )
+        def in_place(change: Callable[..., State]) -> Callable[..., Flat]:
+            return jax.jit(lambda flat, *x: Flat.of(change(flat.whole(), *x)), donate_argnums=0)
+
+        self._reset, self._step = jax.jit(reset), jax.jit(step, donate_argnums=0)
         self._begin = in_place(functools.partial(autoreset.begin_unroll, steps=self._unroll_length))
-        self._end = in_place(lambda state, spent: autoreset.end_unroll(with_info(state, **spent)))
-        self._elapsed, self._with_elapsed = jax.jit(episode.elapsed), in_place(episode.with_elapsed)
+        self._end = _first_call_quiet(in_place(autoreset.end_unroll))
+        self._with_elapsed = in_place(episode.with_elapsed)
+        self._elapsed = jax.jit(lambda flat: episode.elapsed(flat.whole()))
+        self._obs = jax.jit(lambda flat: jax.tree.map(jnp.copy, flat.whole().obs))
+        self._copy_out = jax.jit(lambda flat: completed(flat.whole()))
+        self._copy_in = jax.jit(lambda state: Flat.of(completed(state)))
 
     def reset(self, seed: int | None = None) -> Observation:
         """Starts every env anew, kept state included. Without a seed, the starts are new ones."""
@@ -171,12 +175,12 @@ class StatefulEnv(Generic[Result]):
 
     @property
     def obs(self) -> Observation:
-        return jax.tree.map(jnp.copy, self._current().obs)
+        return self._obs(self._current())
 
     @property
     def state(self) -> State:
         """A copy of the state of `wrap`. Assigning one goes on from it, in a new unroll."""
-        return self._completed(self._current())
+        return self._copy_out(self._current())
 
     @state.setter
     def state(self, state: State) -> None:
@@ -185,7 +189,7 @@ class StatefulEnv(Generic[Result]):
                 f"This takes the state of {self.num_envs} envs; got one whose `done` is {shape}."
             )
         self.flush()
-        self._state = self._completed(jax.device_put(state, self.device))
+        self._state = self._copy_in(jax.device_put(state, self.device))
 
     @property
     def elapsed(self) -> jax.Array:
@@ -205,18 +209,15 @@ class StatefulEnv(Generic[Result]):
 
     def state_shapes(self) -> State:
         """The shapes and dtypes of `state`, for which nothing is compiled or run."""
-        return self._reset.eval_shape(self._keys())
+        return jax.eval_shape(Flat.whole, self._reset.eval_shape(self._keys()))
 
     def _end_unroll(self) -> None:
-        """What ends with the unroll is not donated: JAX warns of buffers that it cannot reuse."""
-        state = self._current()
-        spent = {key: state.info[key] for key in (HELD.name, UNROLL.name) if key in state.info}
-        self._state, self._steps_left = self._end(without_info(state, *spent), spent), 0
+        self._state, self._steps_left = self._end(self._current()), 0
 
-    def _current(self) -> State:
+    def _current(self) -> Flat:
         if self._state is None:
             self.reset()
-        return cast(State, self._state)
+        return cast(Flat, self._state)
 
     def _keys(self) -> jax.Array:
         entropy = np.random.SeedSequence(self._seed, spawn_key=[self._resets])
@@ -228,9 +229,35 @@ class StatefulEnv(Generic[Result]):
         if np.shape(value) != shape:
             raise SurefootError(f"{name} must have the shape {shape}; got {np.shape(value)}.")
         kind = jnp.result_type(dtype)
+        if _is_at_home(value, kind, self.device):
+            return value
         # JAX may read a NumPy array in place, and later, when its owner has changed it.
         value = value.astype(kind) if isinstance(value, jax.Array) else np.array(value, kind)
         return jax.device_put(value, self.device)
 
     def _layer(self, kind: type[Layer]) -> Layer:
         return next(layer for layer in envs.layers(self.env) if isinstance(layer, kind))
+
+
+def _is_at_home(value: PyTree, dtype: np.dtype, device: jax.Device) -> bool:
+    is_typed = isinstance(value, jax.Array) and value.dtype == dtype and not value.weak_type
+    return is_typed and value.committed and value.devices() == {device}
+
+
+def _first_call_quiet(end: Callable[[Flat], Flat]) -> Callable[[Flat], Flat]:
+    """What an unroll held has no successor, and JAX warns of that when it compiles.
+
+    A filter at every call would make the program's other warnings repeat.
+    """
+    is_compiled = False
+
+    def call(flat: Flat) -> Flat:
+        nonlocal is_compiled
+        if is_compiled:
+            return end(flat)
+        is_compiled = True
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            return end(flat)
+
+    return call
