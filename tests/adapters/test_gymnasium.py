@@ -106,8 +106,8 @@ def test_a_seed_repeats_the_starts_and_the_envs_own_generator():
 
 @pytest.mark.parametrize("arrays", ["jax", pytest.param("torch", marks=pytest.mark.torch)])
 def test_other_arrays_hold_the_same_numbers(arrays):
-    env, reference = counting(RichCounter, arrays), counting(RichCounter)
     library = pytest.importorskip({"jax": "jax.numpy"}.get(arrays, arrays))
+    env, reference = counting(RichCounter, arrays), counting(RichCounter)
     assert_same(env.reset(seed=1)[0], reference.reset(seed=1)[0])
     action = np.float32([[0], [1], [0]])
     got, expected = env.step(library.asarray(action)), reference.step(action)

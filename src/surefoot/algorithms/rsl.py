@@ -19,7 +19,7 @@ from surefoot.algorithms.base import Algorithm, Budget, Job, Trainer
 from surefoot.algorithms.networks import Params
 from surefoot.config import keys
 from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Needs, Range, Schema
-from surefoot.core.env import Shapes
+from surefoot.core.env import Env, Shapes
 from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
 from surefoot.core.nested import Settings
@@ -123,7 +123,9 @@ class RSL(Algorithm):
                 "WORLD_SIZE is set, and `surefoot rsl` runs as one process. Under torchrun, give "
                 "your own runner a surefoot.adapters.RslRlEnv for each GPU."
             )
-        _torch_side()
+
+    def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
+        _torch_side()  # Before anything is written. A config alone resolves without torch.
 
     def check_sizes(self, config: ConfigDict) -> None:
         if (batch := config.num_envs * config.num_steps_per_env) < config.num_mini_batches:
