@@ -117,7 +117,8 @@ def test_a_stopped_run_ends_the_same_and_torchs_generator_is_left_alone(torch, u
 @pytest.mark.torch
 def test_the_stored_run_resumes_with_its_optimizer(torch, tmp_path, capsys):
     run = shutil.copytree(STORED, tmp_path / "run")
-    assert main(resume(run, f"env={SLIDER}", "max_iterations=24", algorithm="rsl")) == 0
+    with torch.no_grad():  # The caller's mode must not reach the updates.
+        assert main(resume(run, f"env={SLIDER}", "max_iterations=24", algorithm="rsl")) == 0
     assert "afresh" not in capsys.readouterr().err
     assert checkpoints.find(run).learner()["optimizer/0/step"] == 24 * 2 * 4
 
@@ -165,8 +166,7 @@ def test_a_models_file_gives_its_noise_unless_one_is_set_and_other_models_are_re
         (0.125, {"init_noise_std": 0.125}),
     ]:
         own = {f"network_factory__{key}": value for key, value in given.items()}
-        with torch.no_grad():
-            train(run := tmp_path / str(spread), "rsl", init_from=path, target_return=-1e9, **own)
+        train(run := tmp_path / str(spread), "rsl", init_from=path, target_return=-1e9, **own)
         assert checkpoints.find(run).arrays()[f"actor/{rsl.NOISE['scalar']}"] == spread
 
     def error(entries, **flags):

@@ -69,7 +69,6 @@ def test_a_batch_of_any_size_is_rendered_and_a_reset_shows_the_new_start():
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_the_command_trains_and_evaluates_playgrounds_cartpole(tmp_path, capsys):
     flags = ["--config.vision", "--config.env_overrides.vision_config.cam_res=16,16", "--trial"]
     flags += ["--config.num_timesteps=160", "--config.num_evals=1"]
