@@ -117,13 +117,14 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]
     print(f"\n{Table(title, header, list(map(list, rows))).markdown()}", flush=True)
 
 
-def publish(name: str, text: str) -> None:
-    """Rewrites what the benchmarks' page has between the two marks of this name."""
+def publish(name: str, text: str, page: Path | None = None) -> None:
+    """Rewrites what a page, by default the benchmarks', has between the marks of this name."""
+    page = page or PAGE
     begin, end = f"<!-- {name} -->", f"<!-- /{name} -->"
-    before, _, rest = PAGE.read_text().partition(begin)
+    before, _, rest = page.read_text().partition(begin)
     if end not in rest:
-        raise SystemExit(f"{PAGE} has no {begin} and {end}, between which these tables go.")
-    PAGE.write_text(f"{before}{begin}\n{text}\n{end}{rest.partition(end)[2]}")
+        raise SystemExit(f"{page} has no {begin} and {end}, between which these tables go.")
+    page.write_text(f"{before}{begin}\n{text}\n{end}{rest.partition(end)[2]}")
 
 
 def machine() -> str:

@@ -7,22 +7,19 @@ from brax.training.agents.apg import train as apg
 from brax.training.agents.apg.networks import APGNetworks, make_apg_networks
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import brax_trainers, networks
+from surefoot.algorithms import brax_trainers, horizons, networks
 from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import Params
 from surefoot.config import keys, sizes
-from surefoot.config.schema import BELOW_ONE, COUNT, LIMIT, POSITIVE, Key, Needs, Schema
+from surefoot.config.schema import COUNT, LIMIT, POSITIVE, Key, Needs, Schema
 from surefoot.core.env import Env, Shapes
-from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.upstream import trainers
 
 # These go to Brax as they are.
 _ARGUMENTS = {
-    "horizon_length": Key(32, "Env steps that each gradient passes through.", COUNT),
     "learning_rate": Key(2e-3, "Adam's, at the first update.", POSITIVE),
-    "adam_b": Key((0.7, 0.95), "Adam's two decay rates.", BELOW_ONE),
     "use_schedule": Key(True, "Let the learning rate decay."),
     "schedule_decay": Key(
         0.997,
@@ -37,8 +34,7 @@ _ARGUMENTS = {
 _OWN_KEYS = {
     "policy_updates": Key(200, "Updates to train for.", COUNT),
     "num_envs": keys.num_envs(32),
-    "max_cotangent_norm": Key(None, "Bound each env's cotangent at every step.", POSITIVE, float),
-    "remat": Key(False, "Recompute steps in the backward pass, to save memory."),
+    **horizons.KEYS,
 }
 
 _NETWORK_KEYS = {
@@ -61,16 +57,10 @@ class APG(Algorithm):
     short_run = math.inf  # Compiling sooner does not slow a gradient through the physics.
 
     def settle(self, config: ConfigDict) -> None:
-        if len(config.adam_b) != 2:
-            raise SurefootError(f"adam_b must be two numbers; got {config.adam_b}.")
+        horizons.require_two_decay_rates(config)
 
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
-        if config.horizon_length % config.action_repeat:
-            nearest = sizes.nearest_multiple(config.horizon_length, config.action_repeat)
-            raise SurefootError(
-                f"action_repeat={config.action_repeat} must divide horizon_length="
-                f"{config.horizon_length}. The nearest that works is horizon_length={nearest}."
-            )
+        horizons.require_whole_actions(config)
 
     def budget(self, config: ConfigDict) -> Budget:
         per_update = config.num_envs * config.horizon_length
@@ -78,7 +68,7 @@ class APG(Algorithm):
 
     def wrap_options(self, config: ConfigDict) -> Settings:
         # Brax's APG staggers the clocks itself.
-        return {"max_cotangent_norm": config.max_cotangent_norm, "remat": config.remat}
+        return horizons.wrap_options(config)
 
     def make_networks(
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int
@@ -99,7 +89,7 @@ class APG(Algorithm):
             job.programs,
             policy_updates=job.updates_per_epoch,
             num_envs=trainers.PerDevice(sizes.envs_per_device(job.config)),
-            **brax_trainers.arguments(job, _ARGUMENTS),
+            **brax_trainers.arguments(job, [*_ARGUMENTS, "horizon_length", "adam_b"]),
         )
 
         def epoch(state: TrainState, _step: int) -> tuple[TrainState, Metrics]:

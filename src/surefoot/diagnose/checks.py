@@ -16,7 +16,7 @@ from surefoot.core.errors import SurefootError, one_line, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
-from surefoot.diagnose import explanation, gradients, variants
+from surefoot.diagnose import explanation, gradients, teaching, variants
 from surefoot.diagnose.findings import Finding, Report
 from surefoot.diagnose.precisions import NoFloat64Error, compare, recommended
 from surefoot.envs import recipes
@@ -45,7 +45,7 @@ def check(
         env: a single env, or its name.
         num_envs: the size of the batched rollouts.
         steps: their length, under random actions and again under extreme ones.
-        gradient: also try a gradient.
+        gradient: also try gradients: whether they are finite, how they grow, and what has none.
         precisions: also compare the precision policies.
         on_finding: called with each finding as it is made.
         **options: as you give them to `wrap`, such as `bounds` or `randomization_fn`.
@@ -211,20 +211,29 @@ def _check_gradient(env: Env, report: Report) -> None:
     try:
         found = gradients.probe(env, actor)
     except (NotImplementedError, ValueError) as error:
-        report.add("gradient", "warning", f"there is none, so APG cannot run: {one_line(error)}")
+        report.add(
+            "gradient", "warning", f"there is none, so APG and SHAC cannot run: {one_line(error)}"
+        )
         return
     if found.bad:
         # A library's env is not the user's to mend, and PPO does not need the gradient.
         is_ours = found.origin is None or not found.origin.in_library
-        detail = f"not finite in {found.bad} of {found.tried} steps, which APG would drop"
+        detail = f"not finite in {found.bad} of {found.tried} steps, which APG and SHAC would drop"
         detail += f"; from {found.origin}" if found.origin else ""
         report.add("gradient", "defect" if is_ours else "warning", detail)
     elif found.is_zero:
-        report.add("gradient", "warning", "the reward's is exactly zero, so APG cannot learn")
+        report.add(
+            "gradient", "warning", "the reward's is exactly zero, so APG cannot learn, nor can SHAC"
+        )
     elif found.tried:
         report.add("gradient", "ok", f"finite in {found.tried} steps")
     else:
         report.add("gradient", "note", "not tried: no step had finite values")
+        return
+    try:
+        teaching.add_findings(teaching.measure(env), report)
+    except TypeError as error:  # A `custom_vjp` has no forward mode.
+        report.add("gradient norm", "note", f"not measured: {one_line(error)}")
 
 
 def _compare_precisions(

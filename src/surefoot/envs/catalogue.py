@@ -1,6 +1,7 @@
 """The envs that load by name."""
 
 import functools
+import importlib
 from typing import NamedTuple
 
 from surefoot.core.env import Env, RandomizationFn
@@ -10,6 +11,7 @@ from surefoot.envs import objects, parents, user_files
 from surefoot.envs.assets import for_looking_up, robot_with_placeholders
 from surefoot.envs.box_drop import BoxDrop
 from surefoot.envs.box_levels import BoxLevels
+from surefoot.envs.constructors import Builder
 from surefoot.envs.gantry import Gantry
 from surefoot.envs.linkage import Linkage
 from surefoot.envs.push import PushPuck
@@ -20,6 +22,8 @@ from surefoot.upstream import brax_envs, envs, playground
 REFERENCE_ENVS: dict[str, type[ReferenceEnv]] = {
     env.__name__: env for env in (BoxDrop, BoxLevels, Gantry, Linkage, PushPuck, Starfish)
 }
+# Variants of Playground's robots. They lean on its insides, so each is imported only when named.
+REFERENCE_ROBOTS = {"Go1Gait": "surefoot.envs.go1_gait", "Go1Trot": "surefoot.envs.go1_trot"}
 
 
 class Entry(NamedTuple):
@@ -30,7 +34,7 @@ class Entry(NamedTuple):
 
 
 def catalogue() -> dict[str, Entry]:
-    entries = [Entry(name, "surefoot", False, True) for name in REFERENCE_ENVS]
+    entries = [Entry(name, "surefoot", False, True) for name in REFERENCE_ENVS | REFERENCE_ROBOTS]
     for name, suite in playground.suites().items():
         is_robot = suite != "dm_control_suite"
         offline = not is_robot or robot_with_placeholders(name) is not None
@@ -50,6 +54,10 @@ def look_up(name: str) -> Entry:
     return entries[name]
 
 
+def reference_robot(name: str) -> Builder:
+    return getattr(importlib.import_module(REFERENCE_ROBOTS[name]), name)
+
+
 def randomizer(name: str, assets: str | None = None) -> RandomizationFn | None:
     """Returns an env's `(model, rng) -> (batched model, in_axes)`, if it has one.
 
@@ -59,14 +67,17 @@ def randomizer(name: str, assets: str | None = None) -> RandomizationFn | None:
     if user_files.is_file_name(name):
         cls, module = user_files.find_class(name), user_files.module_of(name)
     elif look_up(name).suite == "surefoot":
-        cls, module = REFERENCE_ENVS[name], None
+        cls, module = REFERENCE_ENVS.get(name) or reference_robot(name), None
     elif registered := playground.registrations().get(name):
         cls, module = registered.cls, None
     else:
         return None
     is_set, own = parents.own_randomizer(cls, module)
     if not is_set:
-        own = playground.randomizer(name) or _inherited(parents.of_name(name, {}))
+        parent = (
+            parents.of_class(cls, {}) if name in REFERENCE_ROBOTS else parents.of_name(name, {})
+        )
+        own = playground.randomizer(name) or _inherited(parent)
     return _with_robot(own, cls, assets)
 
 

@@ -28,7 +28,7 @@ from surefoot.core.python_files import explained
 from surefoot.core.recipe import Snapshot
 from surefoot.envs import assets as robot_assets
 from surefoot.envs import constructors, objects, parents, snapshots, source_files, user_files
-from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
+from surefoot.envs.catalogue import REFERENCE_ENVS, REFERENCE_ROBOTS, look_up, reference_robot
 from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
 
 IMPLS = ("jax", "warp")
@@ -92,6 +92,11 @@ def load(
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
         cls = brax_envs.class_named(name)
         env = _construct(cls, "jax", {"backend": "mjx"} | overrides)
+    elif name in REFERENCE_ROBOTS:
+        robot = reference_robot(name)
+        build = functools.partial(_construct, robot, impl, overrides, num_envs)
+        env = robot_assets.build_offline(name, build, None if placeholder_meshes else assets)
+        _size_as_tuned(env, str(parents.of_class(robot, overrides)), num_envs, overrides)
     elif entry.suite == "surefoot":
         reference = REFERENCE_ENVS[name]
         env = reference(_configured(reference.default_config(), impl, overrides))

@@ -71,6 +71,13 @@ def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Tr
         transitions: the steps since the last call, with time first and then the envs.
             `extras["state_extras"]` must hold each step's "truncation", "fault" and "final_obs".
     """
+    return filtered_with_mask(state, transitions)[:2]
+
+
+def filtered_with_mask(
+    state: State, transitions: Transition
+) -> tuple[State, Transition, jax.Array]:
+    """`leave_out_runaways`, and which rows it left out."""
     if MEMORY.name not in state.info:
         raise SurefootError("leave_out_runaways needs a state from wrap(..., runaways=True).")
     reported = transitions.extras.get("state_extras", {}) if transitions.extras else {}
@@ -99,7 +106,7 @@ def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Tr
         own = {"left_out": left_out_so_far, "runaway": verdict.ends_runaway}
         own = jax.tree.map(lambda x: x.astype(jnp.float32), own)
         filtered = _with_reported(filtered, episode_metrics=own | totals)
-    return with_info(state, **{MEMORY.name: memory}), filtered
+    return with_info(state, **{MEMORY.name: memory}), filtered, verdict.left_out
 
 
 def drained(state: State) -> tuple[State, dict[str, int]]:

@@ -14,8 +14,9 @@ from mujoco import mjx
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.physics import rotations
-from surefoot.upstream import jax_config, solver
+from surefoot.physics import rotations, singularities
+from surefoot.physics.derivatives import with_derivative_of
+from surefoot.upstream import jax_config, rays, solver
 
 
 def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
@@ -26,7 +27,7 @@ def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
     """
     require_differentiable(model)
     with implicit_gradients():
-        return mjx.step(model, data)
+        return mjx.step(rays.castable(model), data)
 
 
 def require_differentiable(model: PyTree) -> None:
@@ -85,7 +86,12 @@ _as_solution.defjvp(_solution_jvp, symbolic_zeros=True)
 
 # A block in which every use of MJX is differentiated this way.
 implicit_gradients = solver.derivative_hooks(
-    _solve,
-    rotations.with_derivative_of(rotations.integrate),
-    rotations.with_derivative_of(rotations.subtract),
+    solve=_solve,
+    quat_integrate=with_derivative_of(rotations.integrate),
+    quat_sub=with_derivative_of(rotations.subtract),
+    quat_to_axis_angle=rotations.axis_and_angle,
+    safe_div=singularities.safe_division,
+    _ray_quad=singularities.ray_roots,
+    _kbi=singularities.impedance,
+    _cylinder=singularities.cylinder_distance,
 )

@@ -11,18 +11,8 @@ import jax.numpy as jnp
 
 from surefoot.upstream.solver import quat_inv, quat_mul
 
+_AxisAngle = tuple[jax.Array, jax.Array]
 _SMALL = 1e-6  # Below this squared angle, two terms of each series are exact to rounding.
-
-
-def with_derivative_of(smooth: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Makes a replacement that keeps the original's values and takes `smooth`'s derivatives."""
-
-    def replacement(original: Callable[..., jax.Array], *args: jax.Array) -> jax.Array:
-        fn = jax.custom_jvp(original)
-        fn.defjvp(lambda primals, tangents: (fn(*primals), jax.jvp(smooth, primals, tangents)[1]))
-        return fn(*args)
-
-    return replacement
 
 
 def integrate(quat: jax.Array, velocity: jax.Array, dt: jax.Array) -> jax.Array:
@@ -46,3 +36,11 @@ def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
     cos = jnp.where(small, quat[0], 1)
     series = (1 - squared / (3 * cos**2) + squared**2 / (5 * cos**4)) / cos
     return 2 * quat[1:] * jnp.where(small, series, jnp.arctan2(sin, quat[0]) / sin)
+
+
+def axis_and_angle(original: Callable[..., _AxisAngle], quat: jax.Array) -> _AxisAngle:
+    """MJX only uses their product. At rest that stays zero, and gets its derivative."""
+    axis, angle = original(quat)
+    at_rest = angle == 0
+    change = 2 * jnp.sign(quat[0]) * (quat - jax.lax.stop_gradient(quat))[1:]
+    return jnp.where(at_rest, change, axis), jnp.where(at_rest, 1, angle)

@@ -13,7 +13,7 @@ from mujoco import mjx
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import clip, rendering, warp
+from surefoot.upstream import clip, rays, rendering, warp
 from surefoot.upstream.patching import replaced
 
 RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
@@ -97,6 +97,8 @@ def refuse_fixed_batch(env: Env) -> None:
 def repair(env: Env) -> None:
     """Applies the lasting repairs that this env needs in order to trace."""
     clip.repair(type(innermost(env)))
+    if (castable := rays.castable(model := model_of(env))) is not model:
+        set_model(env, castable)
     if uses_warp(env):
         warp.repair_large_scalars()
     if renders(env):

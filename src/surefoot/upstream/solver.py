@@ -9,21 +9,21 @@ from surefoot.upstream.patching import TracePatch
 from surefoot.upstream.private import private
 
 _SOLVER, _MATH = "mujoco.mjx._src.solver", "mujoco.mjx._src.math"
+_SDF = "mujoco.mjx._src.collision_sdf"
+_MODULES = {
+    **dict.fromkeys(("quat_integrate", "quat_sub", "quat_to_axis_angle", "safe_div"), _MATH),
+    "solve": _SOLVER,
+    "_ray_quad": "mujoco.mjx._src.ray",
+    "_kbi": "mujoco.mjx._src.constraint",
+    "_cylinder": _SDF,
+}
 _PURPOSE = "gradients"
 
 
-def derivative_hooks(
-    solve: Callable[..., mjx.Data],
-    quat_integrate: Callable[..., jax.Array],
-    quat_sub: Callable[..., jax.Array],
-) -> TracePatch:
-    """MJX looks these three up on their modules each time that it traces a step."""
-    return TracePatch(
-        (_SOLVER, "solve", solve),
-        (_MATH, "quat_integrate", quat_integrate),
-        (_MATH, "quat_sub", quat_sub),
-        needed_for=_PURPOSE,
-    )
+def derivative_hooks(**replacements: Callable[..., object]) -> TracePatch:
+    """MJX looks these functions up on their modules each time that it traces a step."""
+    targets = ((_MODULES[name], name, x) for name, x in replacements.items())
+    return TracePatch(*targets, needed_for=_PURPOSE)
 
 
 def solution_of(data: mjx.Data) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -55,3 +55,7 @@ def quat_mul(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def quat_inv(quat: jax.Array) -> jax.Array:
     return private(f"{_MATH}:quat_inv", _PURPOSE)(quat)
+
+
+def cylinder_normal(pos: jax.Array, size: jax.Array) -> jax.Array:
+    return private(f"{_SDF}:_cylinder_grad", _PURPOSE)(pos, size)

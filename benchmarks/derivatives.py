@@ -1,0 +1,166 @@
+"""Compares `surefoot.step`'s derivatives with differences of stock `mjx.step`, at singular poses.
+
+python benchmarks/derivatives.py                 # all scenes, into docs/derivatives.md
+python benchmarks/derivatives.py rays joints     # some, only printed
+
+It fails on a derivative that is not finite, in float64 or float32, on one that is off by more than
+1e-5 where the step is smooth, and on a value that is not stock MJX's.
+"""
+
+import argparse
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import harness
+import jax
+import jax.numpy as jnp
+import numpy as np
+import singular_poses
+from mujoco import mjx
+from singular_poses import Scene
+
+import surefoot
+from surefoot.train import runtime
+from surefoot.upstream import rays, xla
+
+PAGE = harness.PAGE.with_name("derivatives.md")
+TOLERANCE = 1e-5
+EXACT, ONE_SIDED = "exact", "one-sided"
+_STEP = 1e-7  # Of the differences. MJX rounds a vector below 1e-8 to zero.
+_KINK = 1e-3  # The change of slope, over twice that step, above which it is not smooth.
+_ROUNDING = 1e-9  # XLA fuses a step differently once it is differentiated.
+
+
+class Verdict(NamedTuple):
+    word: str
+    error: float  # The largest, among the inputs in which the step is smooth.
+
+
+def _outputs(scene: Scene, step: Callable[..., mjx.Data]) -> Callable[..., jax.Array]:
+    """Its first argument changes the positions, the velocities, the controls and the sizes."""
+    model = mjx.put_model(scene.model, impl="jax")
+    data = mjx.make_data(scene.model, impl="jax")
+
+    def outputs(change: jax.Array, qpos: jax.Array, qvel: jax.Array) -> jax.Array:
+        position, speed, (ctrl,), size = jnp.split(change, np.cumsum([scene.period] * 2 + [1]))
+        moved = data.replace(
+            qpos=qpos + jnp.resize(position, model.nq),
+            qvel=qvel + jnp.resize(speed, model.nv),
+            ctrl=data.ctrl + ctrl + 0.5,
+        )
+        new = step(model.replace(geom_size=model.geom_size + size), moved)
+        return jnp.concatenate([new.qvel, new.sensordata])
+
+    return outputs
+
+
+def _reverse(outputs: Callable[..., jax.Array], *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, pull = jax.vjp(lambda change: outputs(change, *inputs[1:]), inputs[0])
+    # A zero weight is how a discarded branch's NaN gets through, so all outputs count once.
+    return values, jax.lax.map(lambda row: pull(row)[0], jnp.eye(len(values), dtype=values.dtype))
+
+
+def sweep(scene: Scene, float32: bool = True) -> dict[str, dict[str, Verdict]]:
+    """By entry, and then by pose."""
+    zero = np.zeros(2 * scene.period + 4)
+    is_finite = dict.fromkeys(scene.poses, True)
+    if float32:
+        with jax.enable_x64(False):
+            ours = jax.jit(functools.partial(_reverse, _outputs(scene, surefoot.step)))
+            is_finite = {k: np.isfinite(ours(zero, *x)[1]).all() for k, x in scene.poses.items()}
+    found: dict[str, dict[str, Verdict]] = {name: {} for name in scene.entries}
+    with jax.enable_x64(True):
+        ours = jax.jit(functools.partial(_reverse, _outputs(scene, surefoot.step)))
+        stock = jax.jit(_outputs(scene, lambda model, data: mjx.step(rays.castable(model), data)))
+        for pose, state in scene.poses.items():
+            values, jacobian = jax.device_get(ours(zero, *state))
+            offsets = _STEP * np.arange(-2, 3)[:, None, None] * np.eye(len(zero))
+            around = np.array([[stock(x, *state) for x in row] for row in offsets]).swapaxes(1, 2)
+            for name, rows in scene.entries.items():
+                verdict = _judged(values[rows], jacobian[rows], around[:, rows])
+                found[name][pose] = verdict if is_finite[pose] else Verdict("NaN in float32", 0)
+    return found
+
+
+def _judged(values: np.ndarray, jacobian: np.ndarray, around: np.ndarray) -> Verdict:
+    if not np.isfinite(jacobian).all():
+        return Verdict("NaN", 0)
+    if not np.allclose(values, around[2, :, 0], rtol=_ROUNDING, atol=_ROUNDING):
+        return Verdict("other values", 0)
+    slopes = np.diff(around, axis=0) / _STEP
+    central = slopes[1:3].mean(axis=0)
+    sizes = np.maximum(np.abs(central).max(axis=0), 1)
+    is_smooth = np.ptp(slopes, axis=0).max(axis=0) <= _KINK * sizes
+    error = float((np.abs(jacobian - central).max(axis=0) / sizes)[is_smooth].max(initial=0))
+    if error > TOLERANCE:
+        return Verdict(f"off by {error:.0e}", error)
+    return Verdict(EXACT if is_smooth.all() else ONE_SIDED, error)
+
+
+def _pairs_with(*kinds: str) -> Scene:
+    pairs = [x for x in singular_poses.PAIRS if x[0] in kinds and singular_poses.is_supported(x)]
+    return singular_poses.geom_pairs(pairs)
+
+
+# A NaN in one entry spreads through the solver, so each scene holds only a few pairs.
+PAIR_SCENES = {
+    kinds[0]: functools.partial(_pairs_with, *kinds)
+    for kinds in (
+        ["plane"],
+        ["hfield"],
+        ["sphere"],
+        ["capsule"],
+        ["ellipsoid", "cylinder"],
+        ["box", "mesh"],
+    )
+}
+SCENES = PAIR_SCENES | {
+    name: getattr(singular_poses, name) for name in ("cones", "rays", "sensors", "joints")
+}
+
+
+def _table(name: str, found: dict[str, dict[str, Verdict]]) -> harness.Table:
+    """Entries with the same verdicts share a row, but for the pairs."""
+    rows: dict[object, list[str]] = {}
+    for entry, by_pose in found.items():
+        words = [x.word for x in by_pose.values()]
+        row = rows.setdefault(entry if name in PAIR_SCENES else tuple(words), ["", *words])
+        row[0] += f"; {entry}" if row[0] else entry
+    title = "Geom pairs" if name in PAIR_SCENES else name.capitalize()
+    return harness.Table(f"### {title}", ["", *by_pose], list(rows.values()))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Derivatives at singular poses.")
+    parser.add_argument("scenes", nargs="*", help=f"any of {', '.join(SCENES)}")
+    names = parser.parse_args().scenes
+    if unknown := set(names) - set(SCENES):
+        parser.error(f"there is no scene {unknown.pop()!r}")
+    xla.prefer_older_cpu_emitters()
+    runtime.use_compilation_cache()
+    tables, verdicts = [], []
+    for name in names or SCENES:
+        found = sweep(SCENES[name]())
+        verdicts += [x for by_pose in found.values() for x in by_pose.values()]
+        tables.append(_table(name, found))
+        print(f"\n{tables[-1].markdown()}", flush=True)
+        jax.clear_caches()
+    refused = "; ".join(
+        ", ".join(x) for x in singular_poses.PAIRS if not singular_poses.is_supported(x)
+    )
+    summary = (
+        f"Refused by MJX, as the model is loaded: {refused}.\n\nOf {len(verdicts)} cases, "
+        f"{sum(x.word == EXACT for x in verdicts)} are exact. The largest error where the step is "
+        f"smooth is {max(x.error for x in verdicts):.0e}."
+    )
+    print(f"\n{summary}")
+    if any(x.word not in (EXACT, ONE_SIDED) for x in verdicts):
+        raise SystemExit("Some derivatives are wrong.")
+    if not names:
+        text = "\n\n".join([*(x.markdown() for x in harness.joined(tables)), summary])
+        harness.publish("sweep", text, PAGE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,185 @@
+"""One update of SHAC on one device: a window of steps, the policy's step and the critic's."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from brax.training.acme import running_statistics
+from brax.training.types import Transition
+from jax.flatten_util import ravel_pytree
+from ml_collections import ConfigDict
+
+from surefoot.algorithms import env_gradients, windows
+from surefoot.algorithms.base import Metrics, TrainState
+from surefoot.algorithms.networks import Params
+from surefoot.algorithms.shac_networks import SHACNetworks
+from surefoot.core.env import Env, Observation, State
+from surefoot.core.trees import PyTree, cast_floats
+from surefoot.faults import runaways
+
+AXIS = "i"
+
+
+class Learner(NamedTuple):
+    params: Params
+    target_value: PyTree
+    policy_optimizer: optax.OptState
+    value_optimizer: optax.OptState
+
+
+class Scheduled(NamedTuple):
+    """What changes with the steps taken."""
+
+    rate_share: jax.Array | np.ndarray  # Of both learning rates.
+    noise: jax.Array | np.ndarray
+
+
+class _Rollout(NamedTuple):
+    envs: State
+    obs: Observation  # With stand-ins for the skipped steps.
+    window: windows.Window
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Update:
+    env: Env
+    config: ConfigDict
+    nets: SHACNetworks
+
+    def new_learner(self, params: Params) -> Learner:
+        optimizers = map(self._adam.init, (params["policy"]["params"], params["value"]))
+        return Learner(params, params["value"], *optimizers)
+
+    def __call__(self, state: TrainState, now: Scheduled) -> tuple[TrainState, Metrics]:
+        config, learner = self.config, state.learner
+        params = learner.params | {"policy": learner.params["policy"] | {"noise": now.noise}}
+        key, noise_key = jax.random.split(state.keys)
+
+        gradient, rollout, metrics = self._policy_gradient(
+            params, learner.target_value, state.envs, noise_key
+        )
+        rate = now.rate_share * config.learning_rate
+        weights, policy_optimizer = self._descended(
+            params["policy"]["params"], gradient, learner.policy_optimizer, rate
+        )
+        normalizer = params["normalizer"]
+        if config.normalize_observations:
+            updated = running_statistics.update(normalizer, rollout.obs, pmap_axis_name=AXIS)
+            normalizer = jax.tree.map(lambda x, y: x.astype(y.dtype), updated, normalizer)
+        value, value_optimizer, value_metrics = self._fitted_critic(
+            learner, normalizer, rollout, now.rate_share * config.critic_learning_rate
+        )
+
+        learner = Learner(
+            {
+                "normalizer": normalizer,
+                "policy": params["policy"] | {"params": weights},
+                "value": value,
+            },
+            optax.incremental_update(value, learner.target_value, config.tau),
+            policy_optimizer,
+            value_optimizer,
+        )
+        metrics |= value_metrics | {"learning_rate": rate, "noise": now.noise}
+        return TrainState(learner, rollout.envs, key), metrics
+
+    def _policy_gradient(
+        self, params: Params, critic: PyTree, envs: State, key: jax.Array
+    ) -> tuple[PyTree, _Rollout, Metrics]:
+        """The envs share the weights, so a gradient by those would sum over them.
+
+        It is taken by a nudge to each output of the policy, and carried to the weights env by env.
+        """
+        config, distribution = self.config, self.nets.parametric_action_distribution
+        steps = config.horizon_length // config.action_repeat
+
+        def outputs(weights: PyTree, obs: Observation) -> jax.Array:
+            policy = params["policy"] | {"params": weights}
+            return self.nets.policy_network.apply(params["normalizer"], policy, obs)
+
+        def step(envs: State, inputs: tuple[jax.Array, jax.Array]) -> tuple[State, Transition]:
+            nudge, key = inputs
+            action = distribution.sample(outputs(weights, envs.obs) + nudge, key)
+            new = self.env.step(envs, action)
+            reported = {name: new.info[name] for name in runaways.FIELDS}
+            extras = {"state_extras": reported, "policy_extras": nudge}  # Not off-policy.
+            return new, Transition(envs.obs, action, new.reward, 1 - new.done, new.obs, extras)
+
+        def loss(nudges: jax.Array) -> tuple[jax.Array, _Rollout]:
+            last, rows = jax.lax.scan(step, envs, (nudges, jax.random.split(key, steps)))
+            rollout = self._judged(last, rows, params["normalizer"], critic)
+            return -windows.objective(rollout.window, config.discounting).sum() / steps, rollout
+
+        def of_one_env(obs: Observation, slopes: jax.Array) -> jax.Array:
+            return ravel_pytree(jax.vjp(lambda x: outputs(x, obs), weights)[1](slopes))[0]
+
+        weights, count = params["policy"]["params"], len(envs.done)
+        nudges = jnp.zeros((steps, count, distribution.param_size), jnp.float32)
+        (total, rollout), slopes = jax.value_and_grad(loss, has_aux=True)(nudges)
+        rows = jax.vmap(of_one_env, in_axes=1)(rollout.obs, slopes)
+        mean, metrics = env_gradients.clipped_mean(rows, config.clip_quantile, AXIS)
+        gradient = ravel_pytree(weights)[1](mean)
+        metrics |= {"grad_norm": jnp.linalg.norm(mean), "policy_loss": total / count}
+        return gradient, rollout, metrics
+
+    def _judged(
+        self, last: State, rows: Transition, normalizer: PyTree, critic: PyTree
+    ) -> _Rollout:
+        left_out = jnp.zeros(rows.reward.shape, bool)
+        if runaways.MEMORY.name in last.info:
+            last, rows, left_out = runaways.filtered_with_mask(last, rows)
+        reported = rows.extras["state_extras"]
+        done, truncated = rows.discount == 0, reported["truncation"] != 0
+        window = windows.Window(
+            rewards=(self.config.reward_scaling * rows.reward).astype(jnp.float32),
+            next_values=self.nets.value_network.apply(normalizer, critic, reported["final_obs"]),
+            terminated=done & ~truncated,
+            truncated=done & truncated,
+            skipped=left_out & truncated,
+        )
+        return _Rollout(
+            last, cast_floats(networks_input(self.config, rows.observation), jnp.float32), window
+        )
+
+    def _fitted_critic(
+        self, learner: Learner, normalizer: PyTree, rollout: _Rollout, rate: jax.Array
+    ) -> tuple[PyTree, optax.OptState, Metrics]:
+        config, window = self.config, rollout.window
+        targets = windows.lambda_returns(window, config.discounting, config.td_lambda)
+
+        def loss(value: PyTree) -> jax.Array:
+            errors = self.nets.value_network.apply(normalizer, value, rollout.obs) - targets
+            return jnp.square(jnp.where(window.skipped, 0, errors)).mean()
+
+        def step(carry: PyTree, _: None) -> tuple[PyTree, Metrics]:
+            value, optimizer = carry
+            error, gradient = jax.lax.pmean(jax.value_and_grad(loss)(value), AXIS)
+            metrics = {"critic_loss": error, "critic_grad_norm": optax.tree.norm(gradient)}
+            return self._descended(value, gradient, optimizer, rate), metrics
+
+        start = (learner.params["value"], learner.value_optimizer)
+        (value, optimizer), metrics = jax.lax.scan(step, start, length=config.critic_steps)
+        return value, optimizer, jax.tree.map(jnp.mean, metrics)
+
+    def _descended(
+        self, params: PyTree, gradient: PyTree, optimizer: optax.OptState, rate: jax.Array
+    ) -> tuple[PyTree, optax.OptState]:
+        direction, optimizer = self._adam.update(gradient, optimizer)
+        return optax.apply_updates(params, optax.tree.scale(-rate, direction)), optimizer
+
+    @property
+    def _adam(self) -> optax.GradientTransformation:
+        clipping = optax.clip_by_global_norm(self.config.max_gradient_norm)
+        return optax.chain(clipping, optax.scale_by_adam(*self.config.adam_b))
+
+
+def networks_input(config: ConfigDict, obs: PyTree) -> PyTree:
+    """The entries of an observation, or of its shapes, that the policy or the critic reads."""
+    if not isinstance(obs, Mapping):
+        return obs
+    settings = config.network_factory
+    return {key: obs[key] for key in (settings.policy_obs_key, settings.value_obs_key)}

@@ -1,0 +1,90 @@
+"""Replacements for MJX's functions whose derivatives are not finite at some pose.
+
+Most take a root or a power on a branch that a later `where` discards, and zero times NaN is NaN.
+Each takes MJX's function first, and returns the very same values.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import mujoco
+from jax.typing import ArrayLike
+from mujoco import mjx
+
+from surefoot.physics.derivatives import with_derivative_of
+from surefoot.upstream import solver
+
+_Roots = tuple[jax.Array, jax.Array]
+_Impedance = tuple[jax.Array, jax.Array, jax.Array]  # With the stiffness and the damping first.
+_ON_AXIS = 1e-8  # In metres. MJX treats a shorter vector as zero.
+
+
+def ray_roots(original: Callable[..., _Roots], a: jax.Array, b: jax.Array, c: jax.Array) -> _Roots:
+    """A ray that misses has no roots of its quadratic, so it is given one that has."""
+    misses = b * b - a * c < mujoco.mjMINVAL
+    near, far = original(jnp.where(misses, 1, a), b, jnp.where(misses, -1, c))
+    return jnp.where(misses, jnp.inf, near), jnp.where(misses, jnp.inf, far)
+
+
+def safe_division(
+    original: Callable[..., jax.Array], numerator: ArrayLike, denominator: ArrayLike
+) -> jax.Array:
+    """The slope divides by the denominator's square, which underflows long before that does."""
+    is_tiny = jnp.abs(denominator) < mujoco.mjMINVAL
+    constant = original(*jax.lax.stop_gradient((numerator, denominator)))
+    return jnp.where(is_tiny, constant, original(numerator, jnp.where(is_tiny, 1, denominator)))
+
+
+def impedance(
+    original: Callable[..., _Impedance],
+    model: mjx.Model,
+    solref: jax.Array,
+    solimp: jax.Array,
+    pos: jax.Array,
+) -> _Impedance:
+    """Beyond its width, MJX raises a negative number to `solimp`'s power."""
+    is_beyond = jnp.abs(pos) / jnp.maximum(mujoco.mjMINVAL, solimp[2]) > 1
+    # A stiffness given directly may have no damping, by which the other formula divides.
+    is_undamped = (solref[0] <= 0) & (solref[1] == 0)
+    safe_solref = jnp.stack([solref[0], jnp.where(is_undamped, -1, solref[1])])
+    stiffness, damping, within = original(model, safe_solref, solimp, jnp.where(is_beyond, 0, pos))
+    most = jnp.clip(solimp[1], mujoco.mjMINIMP, mujoco.mjMAXIMP)
+    damping = jnp.where(is_undamped, -solref[1] / most, damping)
+    return stiffness, damping, jnp.where(is_beyond, most, within)
+
+
+def cylinder_distance(
+    original: Callable[..., jax.Array], pos: jax.Array, size: jax.Array
+) -> jax.Array:
+    """MJX's rule for it leaves out the size, and has no derivative of its own on the axis.
+
+    That is needed because the contact is found by descending the distance's gradient.
+    """
+    distance = jax.custom_jvp(lambda pos, size: original(pos, size))
+
+    @distance.defjvp
+    def _(primals: _Roots, tangents: _Roots) -> _Roots:
+        normal = with_derivative_of(_cylinder_normal)(solver.cylinder_normal, *primals)
+        outwards = jnp.stack([_length(normal[:2]), jnp.abs(normal[2])])
+        by_size = outwards @ tangents[1][:2]
+        return distance(*primals), jnp.dot(normal, tangents[0]) - by_size
+
+    return distance(pos, size)
+
+
+def _cylinder_normal(pos: jax.Array, size: jax.Array) -> jax.Array:
+    gaps = jnp.stack([_length(pos[:2]), jnp.abs(pos[2])]) - size[:2]
+    inside = jax.nn.one_hot(jnp.argmax(gaps), 2, dtype=gaps.dtype)
+    shares = jnp.where(gaps.max() < 0, inside, _direction(jnp.maximum(gaps, 0)))
+    return jnp.append(shares[0] * _direction(pos[:2]), shares[1] * jnp.sign(pos[2]))
+
+
+def _length(vector: jax.Array) -> jax.Array:
+    return _direction(vector) @ vector
+
+
+def _direction(vector: jax.Array) -> jax.Array:
+    squared = vector @ vector
+    is_zero = squared < _ON_AXIS**2
+    return jnp.where(is_zero, 0, vector * jax.lax.rsqrt(jnp.where(is_zero, 1, squared)))
