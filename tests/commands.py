@@ -48,6 +48,18 @@ TINY = {
         "learning_rate": 0.02,
         "network_factory.hidden_layer_sizes": (8,),
     },
+    "shac": {
+        "num_timesteps": 3840,
+        "num_envs": 16,
+        "horizon_length": 4,
+        "learning_rate": 0.02,
+        "critic_learning_rate": 0.02,
+        "discounting": 0.8,
+        "critic_steps": 4,
+        "decay_steps": 3840,
+        "network_factory.policy_hidden_layer_sizes": (8,),
+        "network_factory.value_hidden_layer_sizes": (8,),
+    },
     "rsl": {
         "max_iterations": 16,
         "num_envs": 32,

@@ -86,6 +86,16 @@ class Slider:
         return {"state": x, "critic": jnp.concatenate([x, -x])} if self.dict_obs else x
 
 
+class LateSlider(Slider):
+    """It pays for where a step began, so only a critic can tell what that step's action earns."""
+
+    def __init__(self):
+        super().__init__(dict_obs=True)
+
+    def step(self, state, action):
+        return super().step(state, action).replace(reward=1 - jnp.sum((state.data - 100) ** 2))
+
+
 class SliderLevels(Slider):
     """A curriculum: each episode that ends near the goal makes the next one start further off."""
 

@@ -11,6 +11,7 @@ import pytest
 from commands import ROOT
 from toys import physics_skipped
 
+from surefoot.algorithms import ALGORITHMS
 from surefoot.cli import main
 from surefoot.diagnose.explanation import find_records
 
@@ -23,7 +24,7 @@ def run_command(line):
     words = shlex.split(line.removeprefix("./dev "), comments=True)
     if words[0] == "python":
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
-    if words[1] in ("ppo", "apg", "sac", "rsl"):  # The same config, for fewer steps.
+    if words[1] in ALGORITHMS:  # The same config, for fewer steps.
         words = [re.sub(r"(num_timesteps)=.*", r"\1=1280", word) for word in words] + ["--trial"]
     if words[1] == "eval" and not ctypes.util.find_library("OSMesa"):
         words = [word for word in words if word != "--video"]

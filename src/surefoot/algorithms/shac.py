@@ -1,6 +1,7 @@
 """A short-horizon actor-critic (Xu et al., 2022): gradients through a window, then a critic."""
 
 import math
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,11 @@ from surefoot.algorithms import brax_trainers, horizons, networks, shac_networks
 from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import Params
 from surefoot.algorithms.shac_networks import SHACNetworks
-from surefoot.algorithms.shac_update import AXIS, Learner, Scheduled, Update, networks_input
+from surefoot.algorithms.shac_update import AXIS, Learner, Scheduled, Update, read_entries
 from surefoot.config import keys, sizes
 from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, POSITIVE, SHARE, Key, Needs, Schema
 from surefoot.core.env import Env, Shapes
+from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 
 # The gradient is divided by each observation's spread, so a constant one must not have none.
@@ -66,6 +68,13 @@ class SHAC(Algorithm):
 
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
         horizons.require_whole_actions(config)
+        for key in ("policy_obs_key", "value_obs_key"):
+            entry = config.network_factory[key]
+            if entry != _NETWORK_KEYS[key].default and not isinstance(obs_shapes, Mapping):
+                raise SurefootError(
+                    f"network_factory.{key} is {entry!r}, but the env's observation is not a dict. "
+                    "Remove that key."
+                )
 
     def budget(self, config: ConfigDict) -> Budget:
         return Budget(config.num_timesteps, config.num_envs * config.horizon_length)
@@ -79,7 +88,7 @@ class SHAC(Algorithm):
         return shac_networks.make(config, obs_shapes, action_size)
 
     def blank_params(self, config: ConfigDict, nets: SHACNetworks, obs_shapes: Shapes) -> Params:
-        shapes = networks_input(config, obs_shapes)
+        shapes = read_entries(config, obs_shapes)
         return {
             "normalizer": networks.blank_normalizer(shapes, _VARIANCE_FLOOR),
             "policy": networks.blank_params(nets.policy_network),
@@ -99,7 +108,11 @@ class SHAC(Algorithm):
             }
             key, env_key = jax.random.split(key)
             envs = job.env.reset(jax.random.split(env_key, sizes.envs_per_device(config)))
-            return TrainState(update.new_learner(params), envs, key)
+            # A weak type would be gone after the first epoch, and the second would compile again.
+            learner = jax.tree.map(
+                lambda x: jnp.array(x, jnp.result_type(x)), update.new_learner(params)
+            )
+            return TrainState(learner, envs, key)
 
         run = jax.pmap(lambda *xs: jax.lax.scan(update, *xs), AXIS, donate_argnums=0)
 

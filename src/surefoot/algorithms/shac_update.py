@@ -142,7 +142,7 @@ class Update:
             skipped=left_out & truncated,
         )
         return _Rollout(
-            last, cast_floats(networks_input(self.config, rows.observation), jnp.float32), window
+            last, cast_floats(read_entries(self.config, rows.observation), jnp.float32), window
         )
 
     def _fitted_critic(
@@ -177,7 +177,7 @@ class Update:
         return optax.chain(clipping, optax.scale_by_adam(*self.config.adam_b))
 
 
-def networks_input(config: ConfigDict, obs: PyTree) -> PyTree:
+def read_entries(config: ConfigDict, obs: PyTree) -> PyTree:
     """The entries of an observation, or of its shapes, that the policy or the critic reads."""
     if not isinstance(obs, Mapping):
         return obs

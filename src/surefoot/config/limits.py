@@ -13,7 +13,7 @@ _INT32 = 2**31 - 1
 _COUNTS = (
     *("num_envs", "num_eval_envs", "episode_length", "action_repeat", "faults.history"),
     *("batch_size", "num_minibatches", "unroll_length", "horizon_length"),
-    *("num_updates_per_batch", "grad_updates_per_step"),
+    *("num_updates_per_batch", "grad_updates_per_step", "critic_steps"),
     *("num_steps_per_env", "num_learning_epochs", "num_mini_batches"),
     *(f"physics.{name}" for name in ("iterations", "ls_iterations", "substeps", "njmax")),
     *(f"network_factory.{whose}hidden_layer_sizes" for whose in ("", "policy_", "value_")),

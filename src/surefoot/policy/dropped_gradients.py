@@ -1,4 +1,4 @@
-"""Finds the cause of the gradients that an APG run dropped."""
+"""Finds the cause of the gradients that an APG or SHAC run dropped."""
 
 from pathlib import Path
 

@@ -19,6 +19,7 @@ from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.envs import stand_ins
+from surefoot.envs.catalogue import REFERENCE_ROBOTS
 from surefoot.envs.loading import IMPLS
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics import c_backend
@@ -107,7 +108,7 @@ def evaluate_checkpoint(
         report = _report(checkpoint, config, impl, *episodes)
         if video_path and filmed:
             model = envs.mj_model_of(env)
-            if config.placeholder_meshes:
+            if config.placeholder_meshes or config.env in REFERENCE_ROBOTS:
                 model = stand_ins.as_collision_shapes(model)
             videos.write(model, *filmed, video_path)
             report["video"] = str(video_path)
