@@ -32,6 +32,9 @@ _KEYS = {
     "learning_rate": Key(2e-3, "Adam's for the policy, at the first update.", POSITIVE),
     "critic_learning_rate": Key(2e-3, "Adam's for the critic, at the first update.", POSITIVE),
     "noise": Key(0.4, "The spread of the actions before their tanh, at first.", NON_NEGATIVE),
+    "entropy_cost": Key(
+        0.0, "Keeps actions off their limits, where they have no slope.", NON_NEGATIVE
+    ),
     "decay_steps": Key(1_000_000, "Env steps over which the rates and the noise fall.", COUNT),
     "final_rate_share": Key(0.05, "What is left of both learning rates by then.", SHARE),
     "final_noise_share": Key(0.5, "What is left of the noise by then.", SHARE),

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from brax.training.acme import running_statistics
+from brax.training.distribution import TanhBijector
 from brax.training.types import Transition
 from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
@@ -103,16 +104,21 @@ class Update:
 
         def step(envs: State, inputs: tuple[jax.Array, jax.Array]) -> tuple[State, Transition]:
             nudge, key = inputs
-            action = distribution.sample(outputs(weights, envs.obs) + nudge, key)
+            raw = distribution.sample_no_postprocessing(outputs(weights, envs.obs) + nudge, key)
+            action = distribution.postprocess(raw)
             new = self.env.step(envs, action)
             reported = {name: new.info[name] for name in runaways.FIELDS}
-            extras = {"state_extras": reported, "policy_extras": nudge}  # Not off-policy.
+            extras = {"state_extras": reported, "policy_extras": raw}
             return new, Transition(envs.obs, action, new.reward, 1 - new.done, new.obs, extras)
 
         def loss(nudges: jax.Array) -> tuple[jax.Array, _Rollout]:
             last, rows = jax.lax.scan(step, envs, (nudges, jax.random.split(key, steps)))
             rollout = self._judged(last, rows, params["normalizer"], critic)
-            return -windows.objective(rollout.window, config.discounting).sum() / steps, rollout
+            returns = windows.objective(rollout.window, config.discounting)
+            # The noise is given, so only the tanh's slope can change the actions' entropy.
+            entropy = TanhBijector().forward_log_det_jacobian(rows.extras["policy_extras"]).sum(-1)
+            bonus = config.entropy_cost * jnp.where(rollout.window.skipped, 0, entropy)
+            return -(returns.sum() + bonus.sum()) / steps, rollout
 
         def of_one_env(obs: Observation, slopes: jax.Array) -> jax.Array:
             return ravel_pytree(jax.vjp(lambda x: outputs(x, obs), weights)[1](slopes))[0]

@@ -16,6 +16,7 @@ from surefoot.upstream import playground
 _PARENT = "Go1JoystickFlatTerrain"
 _Joystick = playground.registrations()[_PARENT].cls
 _TROT = np.array([1, -1, -1, 1])  # Front right, front left, rear right, rear left.
+_STANCE = np.float32([[0.19, -0.12], [0.19, 0.12], [-0.19, -0.12], [-0.19, 0.12]])
 _FOOT_RADIUS = 0.023
 _FALLEN = np.cos(np.radians(60))
 
@@ -34,13 +35,14 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         "tracking_lin_vel": 1.0,
         "lin_vel_error": -1.0,
         "ang_vel_error": -0.5,
-        "orientation": -20.0,
+        "orientation": -10.0,
         "height": -30.0,
         "lin_vel_z": -0.2,
         "ang_vel_xy": -0.05,
         "pose": -0.1,
         "action_rate": -0.02,
-        "trot": -100.0,
+        "trot": -150.0,
+        "stride": -20.0,
     }
 
     @classmethod
@@ -48,7 +50,7 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         config = registry.get_default_config(_PARENT)
         sigma = config.reward_config.tracking_sigma
         config.reward_config = ConfigDict({"scales": dict(cls.scales), "tracking_sigma": sigma})
-        config.gait_config = ConfigDict({"frequency": 2.5, "step_height": 0.07, "height": 0.29})
+        config.gait_config = ConfigDict({"frequency": 3.0, "step_height": 0.07, "height": 0.29})
         config.impl = "jax"
         return config
 
@@ -57,10 +59,15 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
     ) -> None:
         super().__init__("flat_terrain", config or self.default_config(), config_overrides)
 
+    def reset(self, rng: jax.Array) -> State:
+        state = super().reset(rng)
+        return state.replace(metrics=state.metrics | {"fell": jnp.zeros_like(state.done)})
+
     def step(self, state: State, action: jax.Array) -> State:
         state = super().step(state, action)
         names = self._config.reward_config.scales
-        return state.replace(reward=sum(state.metrics[f"reward/{name}"] for name in names))
+        reward = sum(state.metrics[f"reward/{name}"] for name in names)
+        return state.replace(reward=reward, metrics=state.metrics | {"fell": state.done})
 
     def _get_termination(self, data: mjx.Data) -> jax.Array:
         return self.get_upvector(data)[2] < _FALLEN
@@ -87,6 +94,8 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         command, gait = info["command"], self._config.gait_config
         velocity, turn_rate = self.get_local_linvel(data), self.get_gyro(data)[2]
         swing = _FOOT_RADIUS + gait.step_height * self._lifts(data)
+        torso = self._torso_body_id
+        feet = (data.site_xpos[self._feet_site_id] - data.xpos[torso]) @ data.xmat[torso]
         off_pose = jnp.square(data.qpos[7:] - self._default_pose).reshape(4, 3)
         return {
             "alive": jnp.ones(()),
@@ -100,6 +109,7 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
             "pose": (off_pose * np.array([1, 1, 0.1], np.float32)).sum(),
             "action_rate": jnp.square(action - info["last_act"]).sum(),
             "trot": jnp.square(self._feet_heights(data) - swing).sum(),
+            "stride": jnp.square(feet[:, :2] - self._strides(data, command)).sum(),
         }
 
     def _phase(self, data: mjx.Data) -> jax.Array:
@@ -108,6 +118,16 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
     def _lifts(self, data: mjx.Data) -> jax.Array:
         """For each foot, from 0 in stance to 1 at the top of its swing."""
         return jnp.maximum(_TROT * jnp.sin(self._phase(data)), 0)
+
+    def _strides(self, data: mjx.Data, command: jax.Array) -> jax.Array:
+        """Where each foot belongs under the trunk: back at the commanded speed, then forward.
+
+        Without this the gradient speeds the robot up by leaning on planted feet, until it tips.
+        """
+        frequency = self._config.gait_config.frequency
+        ahead = 1 - 4 * jnp.abs(frequency * data.time % 1 - 0.5)  # From -1 at lift-off to 1.
+        speeds = command[:2] + command[2] * _STANCE[:, ::-1] * np.float32([-1, 1])
+        return _STANCE + (_TROT * ahead)[:, None] * speeds / (4 * frequency)
 
     def _feet_heights(self, data: mjx.Data) -> jax.Array:
         return data.site_xpos[self._feet_site_id, 2]

@@ -1,0 +1,122 @@
+"""Derivatives where MJX's own are NaN. `benchmarks/derivatives.py` has the whole sweep."""
+
+import importlib
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+import pytest
+from commands import ROOT
+from hypothesis import given
+from hypothesis import strategies as st
+from mujoco import mjx
+from mujoco.mjx._src import collision_sdf, constraint, math, ray
+from toys import assert_same
+
+import surefoot
+from surefoot.physics.implicit import implicit_gradients
+
+ALTIMETER = """<mujoco><worldbody><geom type="plane" size="1 1 1"/><geom size=".1" pos="3 0 0"/>
+  <body pos="0 0 .5"><joint type="slide"/><geom size=".1" contype="0" conaffinity="0"/>
+  <site name="down" quat="0 1 0 0"/></body></worldbody>
+  <sensor><rangefinder site="down"/></sensor></mujoco>"""
+MODEL = mjx.put_model(mujoco.MjModel.from_xml_string(ALTIMETER), impl="jax")
+
+# Each is looked up when it is called, and takes six numbers.
+FUNCTIONS = {
+    "ray": lambda x: jnp.nan_to_num(jnp.stack(ray._ray_quad(x[0] ** 2, x[1], x[2])), posinf=0),
+    "division": lambda x: math.safe_div(x[0], x[1] * 1e-25),
+    "impedance": lambda x: jnp.stack(
+        constraint._kbi(MODEL, -jnp.abs(x[:2]), jnp.array([0.9, 0.95, 0.5, 0.5, 1.5]), x[2])
+    ),
+    "cylinder": lambda x: jax.grad(collision_sdf._cylinder)(x[:3], 0.5 + x[3:] ** 2),
+    "rotation": lambda x: jnp.multiply(*math.quat_to_axis_angle(x[:4].at[0].set(1))),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_each_replacement_has_mjxs_values_and_finite_derivatives_where_mjx_has_not(name):
+    def both(x):
+        return FUNCTIONS[name](x), jax.jacrev(FUNCTIONS[name])(x)
+
+    stock = jax.jit(jax.vmap(both))
+    inputs = np.random.default_rng(0).choice([0, 0, 0.25, -1, 2], (300, 6)).astype(np.float32)
+    values, slopes = stock(inputs)
+    with implicit_gradients():
+        our_values, our_slopes = stock(inputs)
+    assert_same(our_values, values)
+    assert np.isfinite(our_slopes).all()
+    assert not np.allclose(our_slopes, slopes)
+
+
+@given(st.integers(0, 1000))
+def test_a_cylinders_distance_follows_its_size(seed):
+    x = np.random.default_rng(seed).uniform(0.1, 1, 5)
+    with jax.enable_x64(True), implicit_gradients():
+        slopes = cylinder(x)[1]
+        steps = 1e-6 * np.eye(5)
+        differences = [(cylinder(x + h)[0] - cylinder(x - h)[0]) / 2e-6 for h in steps]
+    np.testing.assert_allclose(slopes, differences, atol=1e-6)
+
+
+@jax.jit
+@jax.value_and_grad
+def cylinder(x):
+    return collision_sdf._cylinder(x[:3], jnp.append(x[3:], 0))
+
+
+def test_a_rangefinder_needs_no_material_and_has_slope_one_beside_a_sphere_that_it_misses():
+    def reading(height):
+        return surefoot.step(MODEL, mjx.make_data(MODEL).replace(qpos=height[None])).sensordata[0]
+
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(reading))(0.1), (0.6, 1), rtol=1e-6)
+
+
+def test_an_envs_rangefinder_needs_no_material():
+    class Altimeter:
+        action_size, mjx_model = 1, property(lambda self: self._mjx_model)
+
+        def __init__(self):
+            self._mjx_model = MODEL
+
+    env = Altimeter()
+    surefoot.Precision(env)
+    assert jax.eval_shape(mjx.forward, env.mjx_model, mjx.make_data(MODEL)).sensordata.size == 1
+
+
+@pytest.fixture
+def derivatives(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return importlib.import_module("derivatives")
+
+
+def test_the_sweep_has_every_pair_and_sensor_that_mjx_has(derivatives):
+    from mujoco.mjx._src import collision_driver, types
+
+    scenes = derivatives.singular_poses
+    pairs = {(a.name.lower(), b.name.lower()) for a, b in collision_driver._COLLISION_FUNC}
+    assert pairs <= set(scenes.PAIRS)
+    swept = {*scenes.sensors().model.sensor_type, *scenes.rays().model.sensor_type}
+    assert {x.name for x in types.SensorType if int(x) not in swept} == {"TACTILE"}
+
+
+def test_the_sweep_tells_a_kink_from_a_wrong_slope(derivatives):
+    def verdict(function, slope):
+        around = function(1e-7 * np.arange(-2, 3.0)).reshape(5, 1, 1)
+        return derivatives._judged(around[2, 0], np.array([[slope]]), around).word
+
+    assert verdict(np.sin, 1) == "exact" and verdict(np.abs, 1) == "one-sided"
+    assert verdict(np.sin, 1.0001) == "off by 1e-04" and verdict(np.abs, np.nan) == "NaN"
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_the_whole_sweep(derivatives):
+    for name, scene in derivatives.SCENES.items():
+        found = derivatives.sweep(scene())
+        assert {x.word for poses in found.values() for x in poses.values()} <= {
+            "exact",
+            "one-sided",
+        }, name
+        jax.clear_caches()
