@@ -38,15 +38,15 @@ _PPO = {
 # By task and algorithm: the config, and its overrides.
 RUNS = {
     "cheetah-shac": ("cheetah_shac", {}),
-    "cheetah-ppo": ("CheetahRun", _PPO | {"num_timesteps": 4_096_000}),
+    "cheetah-ppo": ("CheetahRun", _PPO | {"num_timesteps": 3_072_000}),
     "cheetah-apg": (
         "CheetahRun",
-        {"policy_updates": 1000, "schedule_decay": 0.998, "num_evals": 6, "num_eval_envs": 32},
+        {"policy_updates": 600, "num_evals": 6, "num_eval_envs": 32},
     ),
     "swingup-shac": ("swingup_shac", {}),
     "swingup-ppo": ("CartpoleSwingup", _PPO | {"num_timesteps": 4_096_000}),
-    "walker-shac": ("walker_shac", {}),
-    "walker-ppo": ("WalkerWalk", _PPO | {"num_timesteps": 4_096_000}),
+    "balance-shac": ("balance_shac", {}),
+    "balance-ppo": ("cartpole_ppo", {}),
 }
 
 

@@ -8,9 +8,13 @@ def get_config() -> ConfigDict:
         {
             "algorithm": "shac",
             "env": "CheetahRun",
-            "num_timesteps": 1_024_000,
-            "decay_steps": 1_024_000,
+            "num_timesteps": 1_966_080,
+            "decay_steps": 1_966_080,
+            "num_envs": 64,
+            "horizon_length": 16,
+            "learning_rate": 1.5e-3,
+            "entropy_cost": 0.02,
             "num_evals": 11,
-            "num_eval_envs": 16,
+            "num_eval_envs": 32,
         }
     )

@@ -8,8 +8,10 @@ def get_config() -> ConfigDict:
         {
             "algorithm": "shac",
             "env": "CartpoleSwingup",
-            "num_timesteps": 512_000,
-            "decay_steps": 512_000,
+            "num_timesteps": 614_400,
+            "decay_steps": 614_400,
+            "entropy_cost": 0.01,
+            "train_episode_length": 400,
             "num_evals": 6,
             "num_eval_envs": 32,
         }

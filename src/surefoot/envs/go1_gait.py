@@ -18,6 +18,7 @@ _Joystick = playground.registrations()[_PARENT].cls
 _TROT = np.array([1, -1, -1, 1])  # Front right, front left, rear right, rear left.
 _STANCE = np.float32([[0.19, -0.12], [0.19, 0.12], [-0.19, -0.12], [-0.19, 0.12]])
 _FOOT_RADIUS = 0.023
+_LEAD = 0.4  # In m/s. Strides for a speed further from the present one would trip it.
 _FALLEN = np.cos(np.radians(60))
 
 Terms = dict[str, jax.Array]
@@ -33,16 +34,16 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
     scales: ClassVar[dict[str, float]] = {
         "alive": 2.0,
         "tracking_lin_vel": 1.0,
-        "lin_vel_error": -1.0,
+        "lin_vel_error": -0.6,
         "ang_vel_error": -0.5,
-        "orientation": -10.0,
+        "orientation": -20.0,
         "height": -30.0,
         "lin_vel_z": -0.2,
         "ang_vel_xy": -0.05,
         "pose": -0.1,
         "action_rate": -0.02,
         "trot": -150.0,
-        "stride": -20.0,
+        "stride": -30.0,
     }
 
     @classmethod
@@ -94,6 +95,7 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         command, gait = info["command"], self._config.gait_config
         velocity, turn_rate = self.get_local_linvel(data), self.get_gyro(data)[2]
         swing = _FOOT_RADIUS + gait.step_height * self._lifts(data)
+        aim = velocity[:2] + _LEAD * jnp.tanh((command[:2] - velocity[:2]) / _LEAD)
         torso = self._torso_body_id
         feet = (data.site_xpos[self._feet_site_id] - data.xpos[torso]) @ data.xmat[torso]
         off_pose = jnp.square(data.qpos[7:] - self._default_pose).reshape(4, 3)
@@ -109,7 +111,7 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
             "pose": (off_pose * np.array([1, 1, 0.1], np.float32)).sum(),
             "action_rate": jnp.square(action - info["last_act"]).sum(),
             "trot": jnp.square(self._feet_heights(data) - swing).sum(),
-            "stride": jnp.square(feet[:, :2] - self._strides(data, command)).sum(),
+            "stride": jnp.square(feet[:, :2] - self._strides(data, aim, command[2])).sum(),
         }
 
     def _phase(self, data: mjx.Data) -> jax.Array:
@@ -119,14 +121,14 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         """For each foot, from 0 in stance to 1 at the top of its swing."""
         return jnp.maximum(_TROT * jnp.sin(self._phase(data)), 0)
 
-    def _strides(self, data: mjx.Data, command: jax.Array) -> jax.Array:
-        """Where each foot belongs under the trunk: back at the commanded speed, then forward.
+    def _strides(self, data: mjx.Data, velocity: jax.Array, turn_rate: jax.Array) -> jax.Array:
+        """Where each foot belongs under the trunk: back at this speed in stance, then forward.
 
         Without this the gradient speeds the robot up by leaning on planted feet, until it tips.
         """
         frequency = self._config.gait_config.frequency
         ahead = 1 - 4 * jnp.abs(frequency * data.time % 1 - 0.5)  # From -1 at lift-off to 1.
-        speeds = command[:2] + command[2] * _STANCE[:, ::-1] * np.float32([-1, 1])
+        speeds = velocity + turn_rate * _STANCE[:, ::-1] * np.float32([-1, 1])
         return _STANCE + (_TROT * ahead)[:, None] * speeds / (4 * frequency)
 
     def _feet_heights(self, data: mjx.Data) -> jax.Array:
