@@ -91,6 +91,7 @@ def test_a_randomized_gain_runs_away(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_reward_that_meets_its_bound_first_is_only_a_symptom(tmp_path):
     """Two springs and an actuator are each unstable, so no one kind's removal cures it."""
 

@@ -35,7 +35,9 @@ def cured(recipe, fix):
     ("cause", "impl", "driver", "fix"),
     [
         ("stiff spring", "warp", "spring", "physics.substeps"),
-        ("stiff damper", "jax", "damper", "physics.integrator"),
+        pytest.param(
+            "stiff damper", "jax", "damper", "physics.integrator", marks=pytest.mark.extended
+        ),
     ],
 )
 def test_a_stiff_model(cause, impl, driver, fix, tmp_path):

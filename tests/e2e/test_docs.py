@@ -16,6 +16,7 @@ from surefoot.cli import main
 from surefoot.diagnose.explanation import find_records
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MARKS = {"pytorch": pytest.mark.torch} | dict.fromkeys(("go1", "shac"), pytest.mark.extended)
 # These set up the environment and start the tests; `.ci/run` is what runs them.
 RUN_BY_CI = ("./dev pytest", "pip install")
 
@@ -36,7 +37,7 @@ def run_command(line):
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(x, id=x.stem, marks=[pytest.mark.torch] * (x.stem == "pytorch")) for x in PAGES],
+    [pytest.param(x, id=x.stem, marks=MARKS.get(x.stem, ())) for x in PAGES],
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
     if page.stem == "pytorch":

@@ -75,6 +75,7 @@ def test_a_robot_takes_updates_on_warp(tmp_path):
     assert '"randomization": "episode"' in (tmp_path / "config.json").read_text()
 
 
+@pytest.mark.extended
 def test_the_cartpole_config_learns(tmp_path):
     command = ["--config", ROOT / "configs/cartpole_ppo.py", "--out", tmp_path]
     Fresh(command, [ROOT / "train/ppo.py"], JAX_DISABLE_MOST_OPTIMIZATIONS="0").finish()
