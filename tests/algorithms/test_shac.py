@@ -87,6 +87,13 @@ class TestRuns:
         assert_finite(arrays)
         assert arrays["normalizer/std"] < 30
 
+    def test_a_new_run_starts_from_anothers_networks_in_float64(self, seeds, tmp_path):
+        options = {"init_from": seeds / "seed0", "precision": "float64", "num_timesteps": 256}
+        log = train(tmp_path, "shac", **LATE | options, learning_rate=1e-4)
+        assert min(line[RETURN] for line in log) > 8.3
+        arrays = checkpoints.find(tmp_path).arrays()
+        assert {x.dtype.name for name, x in arrays.items() if "params" in name} == {"float32"}
+
     def test_a_stored_run_goes_on(self, tmp_path, capsys):
         run = shutil.copytree(ROOT / "tests/fixtures/run_v2_shac", tmp_path / "run")
         assert main(resume(run, f"env={SLIDER}", "num_timesteps=3904", algorithm="shac")) == 0

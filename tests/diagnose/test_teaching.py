@@ -53,9 +53,20 @@ def test_the_norms_are_the_gradients_and_a_stable_env_gets_the_longest_window():
     assert report.data["suggested_horizon"] == 64
 
 
-def test_the_window_ends_where_the_norm_explodes_unless_the_episode_ends_first():
-    assert "horizon_length=8" in str(findings(Linear(1.8)))
-    assert findings(Linear(1.8, length=9)).data["suggested_horizon"] == 64
+def test_the_window_ends_where_the_norm_explodes_or_can_no_longer_be_measured():
+    assert "explodes after 8 steps, so try --config.horizon_length=8" in str(findings(Linear(1.8)))
+    assert "end or get a NaN gradient within 32" in str(findings(Linear(1.0, length=20)))
+
+
+def test_a_nan_slope_is_neither_healthy_nor_zero():
+    class Rooted(Linear):
+        def step(self, state, action):
+            state = super().step(state, action)
+            root = jnp.sqrt(jnp.square(0 * action[0]))
+            return state.replace(reward=root, metrics=state.metrics | {"reward/now": root})
+
+    report = findings(Rooted(1.0))
+    assert "NaN from the first step" in str(report) and "reward/now" not in str(report)
 
 
 def test_check_names_the_terms_without_a_gradient():

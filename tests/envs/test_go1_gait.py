@@ -9,9 +9,11 @@ from toys import physics_skipped
 
 import surefoot
 from surefoot.envs import load
+from surefoot.envs.go1_trot import Go1Trot
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 
 
-@pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 def test_it_loads_offline_with_playgrounds_physics_commands_and_tracking():
     env = load("Go1Gait", "jax", **{"reward_config.scales.alive": -3})
     parent = load("Go1JoystickFlatTerrain", "jax", placeholder_meshes=True)
@@ -31,7 +33,7 @@ def test_it_loads_offline_with_playgrounds_physics_commands_and_tracking():
 
 
 def test_the_reference_trot_lifts_diagonal_feet_straight_up():
-    env = load("Go1Trot", "jax")
+    env = load(type("Mine", (Go1Trot,), {}), "jax")  # A subclass needs no download either.
     data, feet = mujoco.MjData(env.mj_model), []
     for phase in (0, 0.25, 0.75):
         data.time = phase / env._config.gait_config.frequency

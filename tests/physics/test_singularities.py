@@ -11,7 +11,7 @@ from commands import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from mujoco import mjx
-from mujoco.mjx._src import collision_sdf, constraint, math, ray
+from mujoco.mjx._src import collision_sdf, constraint, math, ray, smooth
 from toys import assert_same
 
 import surefoot
@@ -22,6 +22,13 @@ ALTIMETER = """<mujoco><worldbody><geom type="plane" size="1 1 1"/><geom size=".
   <site name="down" quat="0 1 0 0"/></body></worldbody>
   <sensor><rangefinder site="down"/></sensor></mujoco>"""
 MODEL = mjx.put_model(mujoco.MjModel.from_xml_string(ALTIMETER), impl="jax")
+BALL = mjx.put_model(
+    mujoco.MjModel.from_xml_string(
+        """<mujoco><worldbody><body><joint name="j" type="ball"/><geom size="1"/></body></worldbody>
+        <actuator><position joint="j"/></actuator></mujoco>"""
+    ),
+    impl="jax",
+)
 
 # Each is looked up when it is called, and takes six numbers.
 FUNCTIONS = {
@@ -31,7 +38,11 @@ FUNCTIONS = {
         constraint._kbi(MODEL, -jnp.abs(x[:2]), jnp.array([0.9, 0.95, 0.5, 0.5, 1.5]), x[2])
     ),
     "cylinder": lambda x: jax.grad(collision_sdf._cylinder)(x[:3], 0.5 + x[3:] ** 2),
-    "rotation": lambda x: jnp.multiply(*math.quat_to_axis_angle(x[:4].at[0].set(1))),
+    "ball's actuator": lambda x: (
+        smooth.transmission(
+            BALL, mjx.make_data(BALL).replace(qpos=x[:4].at[0].set(1))
+        ).actuator_length
+    ),
 }
 
 
@@ -48,6 +59,11 @@ def test_each_replacement_has_mjxs_values_and_finite_derivatives_where_mjx_has_n
     assert_same(our_values, values)
     assert np.isfinite(our_slopes).all()
     assert not np.allclose(our_slopes, slopes)
+
+
+def test_an_env_still_gets_the_angle_of_no_rotation():
+    with implicit_gradients():
+        assert math.quat_to_axis_angle(jnp.array([1.0, 0, 0, 0]))[1] == 0
 
 
 @given(st.integers(0, 1000))

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from surefoot.algorithms import brax_trainers, horizons, networks, shac_networks
 from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
-from surefoot.algorithms.networks import Params
+from surefoot.algorithms.networks import Networks, Params
 from surefoot.algorithms.shac_networks import SHACNetworks
 from surefoot.algorithms.shac_update import AXIS, Learner, Scheduled, Update, read_entries
 from surefoot.config import keys, sizes
@@ -90,7 +90,8 @@ class SHAC(Algorithm):
     ) -> SHACNetworks:
         return shac_networks.make(config, obs_shapes, action_size)
 
-    def blank_params(self, config: ConfigDict, nets: SHACNetworks, obs_shapes: Shapes) -> Params:
+    def blank_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
+        assert isinstance(nets, SHACNetworks)
         shapes = read_entries(config, obs_shapes)
         return {
             "normalizer": networks.blank_normalizer(shapes, _VARIANCE_FLOOR),

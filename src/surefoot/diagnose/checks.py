@@ -232,7 +232,7 @@ def _check_gradient(env: Env, report: Report) -> None:
         return
     try:
         teaching.add_findings(teaching.measure(env), report)
-    except TypeError as error:  # A `custom_vjp` has no forward mode.
+    except (TypeError, ValueError, NotImplementedError) as error:  # Such as from a `custom_vjp`.
         report.add("gradient norm", "note", f"not measured: {one_line(error)}")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from surefoot.core import nested
 from surefoot.core.env import Env, State
 from surefoot.core.trees import PyTree, is_float
 from surefoot.diagnose.findings import Report
@@ -24,7 +25,12 @@ _TERM = re.compile("reward|cost|penalty|bonus")
 
 
 class Slopes(NamedTuple):
-    norms: np.ndarray  # Of the return's gradient in all earlier actions, by horizon and env.
+    """`norms` are of the return's gradient in all earlier actions, by horizon and env.
+
+    They are NaN once an env's episode has ended, or its slope is.
+    """
+
+    norms: np.ndarray
     stepwise: list[str]  # The terms that changed, and never had a gradient.
     constant: list[str]
     smooth: list[str]
@@ -43,7 +49,7 @@ def measure(env: Env, num_envs: int = 8) -> Slopes:
     def step(state: State, tangents: PyTree, action: jax.Array, changes: jax.Array) -> PyTree:
         leaves, structure = jax.tree.flatten(state)
 
-        def stepped(floats: list[jax.Array], action: jax.Array) -> tuple[list[jax.Array], State]:
+        def stepped(floats: list[jax.Array], action: jax.Array) -> tuple[PyTree, State]:
             varied = iter(floats)
             merged = [next(varied) if is_float(x) else x for x in leaves]
             with implicit_gradients():
@@ -60,7 +66,8 @@ def measure(env: Env, num_envs: int = 8) -> Slopes:
     tangents = [np.zeros((num_envs, _DIRECTIONS, *x.shape[1:]), x.dtype) for x in _floats(state)]
     owners = [name for name, x in sorted(state.metrics.items()) for _ in _floats(x)]
     response, running = np.zeros((num_envs, _DIRECTIONS)), np.ones(num_envs, bool)
-    norms, smooth, values = [], set(), {name: set() for name in owners}
+    values: dict[str, set[bytes]] = {name: set() for name in owners}
+    norms, smooth, unknown = [], set(), set()
     for _ in range(HORIZONS[-1]):
         action = np.tanh(random.normal(0, _ACTION_SPREAD, (num_envs, env.action_size)))
         changes = random.choice([-1, 1], (num_envs, _DIRECTIONS, env.action_size))
@@ -69,13 +76,15 @@ def measure(env: Env, num_envs: int = 8) -> Slopes:
         )
         running &= np.isfinite(state.reward)
         response[running] += np.asarray(of_reward)[running]
-        norms.append(np.sqrt(np.square(response).mean(axis=1)))
+        norms.append(np.where(running, np.sqrt(np.square(response).mean(axis=1)), np.nan))
         for name, value, slope in zip(owners, _floats(state.metrics), of_metrics, strict=True):
             values[name].update(x.tobytes() for x in np.asarray(value)[running] + 0)
-            smooth.update([name] if np.asarray(slope)[running].any() else [])
+            slopes = np.asarray(slope)[running]
+            smooth.update([name] if np.nan_to_num(slopes).any() else [])
+            unknown.update([name] if np.isnan(slopes).any() else [])
         running &= np.asarray(state.done) == 0  # No gradient crosses a reset.
 
-    terms = _terms(env, list(values))
+    terms = [x for x in _terms(env, list(values)) if x in smooth or x not in unknown]
     return Slopes(
         np.array(norms)[np.array(HORIZONS) - 1],
         stepwise=[x for x in terms if x not in smooth and len(values[x]) > 1],
@@ -85,18 +94,20 @@ def measure(env: Env, num_envs: int = 8) -> Slopes:
 
 
 def window(norms: np.ndarray) -> int:
-    """The longest of `HORIZONS` before the norm explodes."""
-    for (horizon, now), (_, later) in itertools.pairwise(zip(HORIZONS, norms, strict=True)):
+    """Takes those at the first of `HORIZONS`. Returns the longest before the norm explodes."""
+    for (horizon, now), (_, later) in itertools.pairwise(zip(HORIZONS, norms, strict=False)):
         if horizon >= _SHORTEST and now > 0 and later > _STEEPEST * now:
             return horizon
-    return HORIZONS[-1]
+    return HORIZONS[len(norms) - 1]
 
 
 def add_findings(found: Slopes, report: Report) -> None:
-    norms = np.nan_to_num(found.norms, nan=np.inf, posinf=np.inf)
-    typical, largest = np.sort(norms, axis=1)[:, norms.shape[1] // 2], norms.max(axis=1)
-    if np.isfinite(typical[0]) and largest.any():
-        _add_growth(typical if typical[-1] else largest, largest, report)
+    reached = found.norms[np.isnan(found.norms).mean(axis=1) <= 0.5]
+    if not len(reached):
+        report.add("gradient norm", "note", "not measured: it is NaN from the first step")
+    elif (largest := np.nanmax(reached, axis=1)).any():
+        median = np.nanquantile(reached, 0.5, axis=1, method="higher")
+        _add_growth(median if median[-1] else largest, largest, report)
     report.data["zero_gradient_terms"] = found.stepwise + found.constant
     parts = [
         f"{what}: {', '.join(names)}"
@@ -109,29 +120,35 @@ def add_findings(found: Slopes, report: Report) -> None:
     if parts:
         report.add("reward terms", "warning" if found.stepwise else "note", "; ".join(parts))
     elif found.smooth:
-        report.add("reward terms", "ok", f"all {len(found.smooth)} in `metrics` have a gradient")
+        report.add("reward terms", "ok", f"{len(found.smooth)} in `metrics` have a gradient")
 
 
 def _add_growth(typical: np.ndarray, largest: np.ndarray, report: Report) -> None:
     steps = window(typical)
-    shown = ", ".join(f"{x:.2g} at {h}" for h, x in zip(HORIZONS, typical, strict=True))
+    shown = ", ".join(f"{x:.2g} at {h}" for h, x in zip(HORIZONS, typical, strict=False))
     report.add("gradient norm", "note", f"by horizon, in a typical env: {shown} steps")
-    if steps < HORIZONS[-1]:
+    if steps < HORIZONS[len(typical) - 1]:
         advice = f"it explodes after {steps} steps, so try --config.horizon_length={steps}"
+    elif steps < HORIZONS[-1]:
+        advice = (
+            f"most episodes end or get a NaN gradient within {2 * steps} steps, so try "
+            f"--config.horizon_length={steps}"
+        )
     else:
         advice = f"it does not explode, so --config.horizon_length={steps} or less will do"
     report.add("gradient window", "note" if steps < HORIZONS[-1] else "ok", advice)
     report.data["gradient_norms"] = [
         {"horizon": h, "typical": float(x), "largest": float(y)}
-        for h, x, y in zip(HORIZONS, typical, largest, strict=True)
+        for h, x, y in zip(HORIZONS, typical, largest, strict=False)
     ]
     report.data["suggested_horizon"] = steps
 
 
 def _terms(env: Env, metrics: list[str]) -> list[str]:
     """The metrics that are named as parts of the reward or, if none is, all of them."""
-    scales = envs.config_of(env).get("reward_config", {}).get("scales", {})
-    return [x for x in metrics if _TERM.search(x) or x in scales] or metrics
+    settings = nested.flatten(envs.config_of(env))
+    named = (x for x in metrics if _TERM.search(x) or f"reward_config.scales.{x}" in settings)
+    return list(named) or metrics
 
 
 def _floats(tree: PyTree) -> list[jax.Array]:

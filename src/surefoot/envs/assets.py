@@ -45,16 +45,6 @@ def build_variant(
     return build_with_assets(name, build, folder)
 
 
-def build_offline(
-    name: str, build: Callable[[], MjxEnv], folder: str | os.PathLike | None
-) -> MjxEnv:
-    """Builds one of Surefoot's own robots, on stand-ins unless `folder` has the real meshes."""
-    if folder is not None:
-        return build_with_assets(name, build, folder)
-    with stand_ins.in_place():
-        return build()
-
-
 def for_looking_up(robot: str | None, folder: str | None) -> AbstractContextManager[None]:
     """Lets a randomizer load its robot again, as the hands' do to find bodies by name."""
     if folder is not None:

@@ -1,17 +1,15 @@
 """The envs that load by name."""
 
 import functools
-import importlib
 from typing import NamedTuple
 
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.trees import PyTree
-from surefoot.envs import objects, parents, user_files
+from surefoot.envs import objects, parents, reference_robots, user_files
 from surefoot.envs.assets import for_looking_up, robot_with_placeholders
 from surefoot.envs.box_drop import BoxDrop
 from surefoot.envs.box_levels import BoxLevels
-from surefoot.envs.constructors import Builder
 from surefoot.envs.gantry import Gantry
 from surefoot.envs.linkage import Linkage
 from surefoot.envs.push import PushPuck
@@ -22,8 +20,6 @@ from surefoot.upstream import brax_envs, envs, playground
 REFERENCE_ENVS: dict[str, type[ReferenceEnv]] = {
     env.__name__: env for env in (BoxDrop, BoxLevels, Gantry, Linkage, PushPuck, Starfish)
 }
-# Variants of Playground's robots. They lean on its insides, so each is imported only when named.
-REFERENCE_ROBOTS = {"Go1Gait": "surefoot.envs.go1_gait", "Go1Trot": "surefoot.envs.go1_trot"}
 
 
 class Entry(NamedTuple):
@@ -34,7 +30,10 @@ class Entry(NamedTuple):
 
 
 def catalogue() -> dict[str, Entry]:
-    entries = [Entry(name, "surefoot", False, True) for name in REFERENCE_ENVS | REFERENCE_ROBOTS]
+    entries = [
+        Entry(name, "surefoot", False, True)
+        for name in (*REFERENCE_ENVS, *reference_robots.MODULES)
+    ]
     for name, suite in playground.suites().items():
         is_robot = suite != "dm_control_suite"
         offline = not is_robot or robot_with_placeholders(name) is not None
@@ -54,10 +53,6 @@ def look_up(name: str) -> Entry:
     return entries[name]
 
 
-def reference_robot(name: str) -> Builder:
-    return getattr(importlib.import_module(REFERENCE_ROBOTS[name]), name)
-
-
 def randomizer(name: str, assets: str | None = None) -> RandomizationFn | None:
     """Returns an env's `(model, rng) -> (batched model, in_axes)`, if it has one.
 
@@ -67,17 +62,14 @@ def randomizer(name: str, assets: str | None = None) -> RandomizationFn | None:
     if user_files.is_file_name(name):
         cls, module = user_files.find_class(name), user_files.module_of(name)
     elif look_up(name).suite == "surefoot":
-        cls, module = REFERENCE_ENVS.get(name) or reference_robot(name), None
+        cls, module = REFERENCE_ENVS.get(name) or reference_robots.class_named(name), None
     elif registered := playground.registrations().get(name):
         cls, module = registered.cls, None
     else:
         return None
     is_set, own = parents.own_randomizer(cls, module)
     if not is_set:
-        parent = (
-            parents.of_class(cls, {}) if name in REFERENCE_ROBOTS else parents.of_name(name, {})
-        )
-        own = playground.randomizer(name) or _inherited(parent)
+        own = playground.randomizer(name) or _inherited(parents.of_name(name, {}))
     return _with_robot(own, cls, assets)
 
 

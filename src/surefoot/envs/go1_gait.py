@@ -16,7 +16,7 @@ from surefoot.upstream import playground
 _PARENT = "Go1JoystickFlatTerrain"
 _Joystick = playground.registrations()[_PARENT].cls
 _TROT = np.array([1, -1, -1, 1])  # Front right, front left, rear right, rear left.
-_STANCE = np.float32([[0.19, -0.12], [0.19, 0.12], [-0.19, -0.12], [-0.19, 0.12]])
+_STANCE = np.array([[0.19, -0.12], [0.19, 0.12], [-0.19, -0.12], [-0.19, 0.12]])
 _FOOT_RADIUS = 0.023
 _LEAD = 0.4  # In m/s. Strides for a speed further from the present one would trip it.
 _FALLEN = np.cos(np.radians(60))
@@ -128,7 +128,7 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         """
         frequency = self._config.gait_config.frequency
         ahead = 1 - 4 * jnp.abs(frequency * data.time % 1 - 0.5)  # From -1 at lift-off to 1.
-        speeds = velocity + turn_rate * _STANCE[:, ::-1] * np.float32([-1, 1])
+        speeds = velocity + turn_rate * _STANCE[:, ::-1] * np.array([-1, 1])
         return _STANCE + (_TROT * ahead)[:, None] * speeds / (4 * frequency)
 
     def _feet_heights(self, data: mjx.Data) -> jax.Array:

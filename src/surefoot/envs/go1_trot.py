@@ -42,4 +42,4 @@ class Go1Trot(Go1Gait):
         standing = self._default_pose.reshape(4, 3)
         lift = self._config.gait_config.step_height * self._lifts(data)
         thighs = jnp.arccos(jnp.cos(standing[:, 1]) - lift / _LEG_LENGTH)
-        return (standing + jnp.outer(thighs - standing[:, 1], _THIGH_AND_KNEE)).ravel()
+        return (standing + (thighs - standing[:, 1])[:, None] * _THIGH_AND_KNEE).ravel()

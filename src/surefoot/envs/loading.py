@@ -27,8 +27,16 @@ from surefoot.core.nested import Settings
 from surefoot.core.python_files import explained
 from surefoot.core.recipe import Snapshot
 from surefoot.envs import assets as robot_assets
-from surefoot.envs import constructors, objects, parents, snapshots, source_files, user_files
-from surefoot.envs.catalogue import REFERENCE_ENVS, REFERENCE_ROBOTS, look_up, reference_robot
+from surefoot.envs import (
+    constructors,
+    objects,
+    parents,
+    reference_robots,
+    snapshots,
+    source_files,
+    user_files,
+)
+from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
 from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
 
 IMPLS = ("jax", "warp")
@@ -74,8 +82,11 @@ def load(
         cls, name = name, user_files.name_of(name) or objects.label(name)
     elif user_files.is_file_name(name):
         cls = user_files.find_class(name)
+    elif name in reference_robots.MODULES:
+        cls = reference_robots.class_named(name)
 
     if cls is not None:
+        placeholder_meshes |= assets is None and reference_robots.derives_from_one(cls)
         build = functools.partial(_construct, cls, impl, overrides, num_envs)
         with explained(f"Could not build {name}", name.rpartition(":")[0]):
             env = robot_assets.build_variant(
@@ -92,11 +103,6 @@ def load(
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
         cls = brax_envs.class_named(name)
         env = _construct(cls, "jax", {"backend": "mjx"} | overrides)
-    elif name in REFERENCE_ROBOTS:
-        robot = reference_robot(name)
-        build = functools.partial(_construct, robot, impl, overrides, num_envs)
-        env = robot_assets.build_offline(name, build, None if placeholder_meshes else assets)
-        _size_as_tuned(env, str(parents.of_class(robot, overrides)), num_envs, overrides)
     elif entry.suite == "surefoot":
         reference = REFERENCE_ENVS[name]
         env = reference(_configured(reference.default_config(), impl, overrides))

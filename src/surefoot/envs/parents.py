@@ -14,7 +14,7 @@ from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
-from surefoot.envs import constructors, objects, user_files
+from surefoot.envs import constructors, objects, reference_robots, user_files
 from surefoot.envs.constructors import Builder
 from surefoot.upstream import envs, playground
 from surefoot.upstream.patching import replaced
@@ -31,6 +31,8 @@ def of_name(name: str, overrides: Settings) -> str | None:
     """Playground's own envs are their own parents. `overrides` may choose a constructor's task."""
     if user_files.is_file_name(name):
         return of_class(user_files.find_class(name), overrides)
+    if name in reference_robots.MODULES:
+        return of_class(reference_robots.class_named(name), overrides)
     if (registered := playground.registrations().get(name)) is None:
         return None
     if registered.is_stock:

@@ -83,13 +83,20 @@ def _solution_jvp(precision: str | None, primals: PyTree, tangents: PyTree) -> P
 
 
 _as_solution.defjvp(_solution_jvp, symbolic_zeros=True)
+_angles_in_products = solver.derivative_hooks(quat_to_axis_angle=rotations.axis_and_angle)
+
+
+def _transmission(stock: Callable[..., mjx.Data], model: mjx.Model, data: mjx.Data) -> mjx.Data:
+    with _angles_in_products():  # Only here: an env may want the angle by itself.
+        return stock(model, data)
+
 
 # A block in which every use of MJX is differentiated this way.
 implicit_gradients = solver.derivative_hooks(
     solve=_solve,
     quat_integrate=with_derivative_of(rotations.integrate),
     quat_sub=with_derivative_of(rotations.subtract),
-    quat_to_axis_angle=rotations.axis_and_angle,
+    transmission=_transmission,
     safe_div=singularities.safe_division,
     _ray_quad=singularities.ray_roots,
     _kbi=singularities.impedance,

@@ -39,7 +39,7 @@ def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def axis_and_angle(original: Callable[..., _AxisAngle], quat: jax.Array) -> _AxisAngle:
-    """MJX only uses their product. At rest that stays zero, and gets its derivative."""
+    """For a caller that uses only their product. At rest it stays zero, and gets its slope."""
     axis, angle = original(quat)
     at_rest = angle == 0
     change = 2 * jnp.sign(quat[0]) * (quat - jax.lax.stop_gradient(quat))[1:]

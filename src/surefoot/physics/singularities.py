@@ -66,18 +66,22 @@ def cylinder_distance(
     @distance.defjvp
     def _(primals: _Roots, tangents: _Roots) -> _Roots:
         normal = with_derivative_of(_cylinder_normal)(solver.cylinder_normal, *primals)
-        outwards = jnp.stack([_length(normal[:2]), jnp.abs(normal[2])])
-        by_size = outwards @ tangents[1][:2]
+        by_size = _side_and_cap(*primals) @ tangents[1][:2]
         return distance(*primals), jnp.dot(normal, tangents[0]) - by_size
 
     return distance(pos, size)
 
 
-def _cylinder_normal(pos: jax.Array, size: jax.Array) -> jax.Array:
+def _side_and_cap(pos: jax.Array, size: jax.Array) -> jax.Array:
+    """The distance's slopes away from the axis and along it."""
     gaps = jnp.stack([_length(pos[:2]), jnp.abs(pos[2])]) - size[:2]
     inside = jax.nn.one_hot(jnp.argmax(gaps), 2, dtype=gaps.dtype)
-    shares = jnp.where(gaps.max() < 0, inside, _direction(jnp.maximum(gaps, 0)))
-    return jnp.append(shares[0] * _direction(pos[:2]), shares[1] * jnp.sign(pos[2]))
+    return jnp.where(gaps.max() < 0, inside, _direction(jnp.maximum(gaps, 0)))
+
+
+def _cylinder_normal(pos: jax.Array, size: jax.Array) -> jax.Array:
+    side, cap = _side_and_cap(pos, size)
+    return jnp.append(side * _direction(pos[:2]), cap * jnp.sign(pos[2]))
 
 
 def _length(vector: jax.Array) -> jax.Array:

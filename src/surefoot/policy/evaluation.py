@@ -19,9 +19,8 @@ from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.envs import stand_ins
-from surefoot.envs.catalogue import REFERENCE_ROBOTS
 from surefoot.envs.loading import IMPLS
-from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.envs.objects import NO_OBJECTS, Objects, loaded_recipe
 from surefoot.physics import c_backend
 from surefoot.policy import settings as evaluation_settings
 from surefoot.policy import video as videos
@@ -108,7 +107,8 @@ def evaluate_checkpoint(
         report = _report(checkpoint, config, impl, *episodes)
         if video_path and filmed:
             model = envs.mj_model_of(env)
-            if config.placeholder_meshes or config.env in REFERENCE_ROBOTS:
+            recipe = loaded_recipe(env)
+            if config.placeholder_meshes or (recipe and recipe.get("placeholder_meshes")):
                 model = stand_ins.as_collision_shapes(model)
             videos.write(model, *filmed, video_path)
             report["video"] = str(video_path)

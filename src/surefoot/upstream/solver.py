@@ -16,6 +16,7 @@ _MODULES = {
     "_ray_quad": "mujoco.mjx._src.ray",
     "_kbi": "mujoco.mjx._src.constraint",
     "_cylinder": _SDF,
+    "transmission": "mujoco.mjx._src.smooth",
 }
 _PURPOSE = "gradients"
 
