@@ -171,9 +171,8 @@ def joints() -> Scene:
 
     def cord(through: str, end: str = "far") -> str:
         path = f'<site site="s{{0}}"/>{through}<site site="{end}"/>'
-        return (
-            f'<tendon><spatial stiffness="9" damping="1" springlength="0">{path}</spatial></tendon>'
-        )
+        spring = 'name="t{0}" stiffness="9" damping="1" springlength="0"'
+        return f"<tendon><spatial {spring}>{path}</spatial></tendon>"
 
     def servo(target: str) -> str:
         return f'<actuator><position kp="9" kv=".1" {target}/></actuator>'
@@ -204,7 +203,10 @@ def joints() -> Scene:
             equality('joint joint1="j{0}" joint2="j{0}b" polycoef="0 1 1 1 1"'),
         ),
         "tendon equality": (hinge, fixed + equality('tendon tendon1="t{0}"')),
-        "tendon of no length": (slides, cord("", "origin")),
+        "tendon of no length": (
+            slides,
+            cord("", "origin") + '<sensor><tendonpos tendon="t{0}"/></sensor>',
+        ),
         "tendon round a sphere": (slides, cord('<geom geom="globe"/>')),
         "tendon round a cylinder": (slides, cord('<geom geom="drum" sidesite="over"/>')),
         "tendon inside a cylinder": (slides, cord('<geom geom="ring" sidesite="within"/>')),
@@ -222,6 +224,7 @@ def joints() -> Scene:
     rest = "".join(acts.format(i) for i, (_, acts) in enumerate(parts.values()))
     model = _model(world, rest, 'density="1.2" viscosity=".01"')
     entries = {name: np.flatnonzero(model.dof_bodyid == i + 1) for i, name in enumerate(parts)}
+    entries["tendon of no length"] = np.append(entries["tendon of no length"], model.nv)
     return Scene(model, _rest_and_askew(model), entries, period=7)
 
 

@@ -11,7 +11,7 @@ from commands import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from mujoco import mjx
-from mujoco.mjx._src import collision_sdf, constraint, math, ray, smooth
+from mujoco.mjx._src import collision_driver, collision_sdf, constraint, math, ray, smooth, types
 from toys import assert_same
 
 import surefoot
@@ -29,6 +29,13 @@ BALL = mjx.put_model(
     ),
     impl="jax",
 )
+CAN = mjx.put_model(
+    mujoco.MjModel.from_xml_string(
+        """<mujoco><worldbody><geom type="plane" size="1 1 1"/>
+        <body><freejoint/><geom type="cylinder" size=".1 .1"/></body></worldbody></mujoco>"""
+    ),
+    impl="jax",
+)
 
 # Each is looked up when it is called, and takes six numbers.
 FUNCTIONS = {
@@ -38,6 +45,11 @@ FUNCTIONS = {
         constraint._kbi(MODEL, -jnp.abs(x[:2]), jnp.array([0.9, 0.95, 0.5, 0.5, 1.5]), x[2])
     ),
     "cylinder": lambda x: jax.grad(collision_sdf._cylinder)(x[:3], 0.5 + x[3:] ** 2),
+    "upright cylinder": lambda x: (
+        collision_driver.collision(
+            CAN, mjx.kinematics(CAN, mjx.make_data(CAN).replace(qpos=CAN.qpos0.at[4:].add(x[:3])))
+        )._impl.contact.dist
+    ),
     "ball's actuator": lambda x: (
         smooth.transmission(
             BALL, mjx.make_data(BALL).replace(qpos=x[:4].at[0].set(1))
@@ -108,8 +120,6 @@ def derivatives(monkeypatch):
 
 
 def test_the_sweep_has_every_pair_and_sensor_that_mjx_has(derivatives):
-    from mujoco.mjx._src import collision_driver, types
-
     scenes = derivatives.singular_poses
     pairs = {(a.name.lower(), b.name.lower()) for a, b in collision_driver._COLLISION_FUNC}
     assert pairs <= set(scenes.PAIRS)
@@ -119,8 +129,11 @@ def test_the_sweep_has_every_pair_and_sensor_that_mjx_has(derivatives):
 
 def test_the_sweep_tells_a_kink_from_a_wrong_slope(derivatives):
     def verdict(function, slope):
-        around = function(1e-7 * np.arange(-2, 3.0)).reshape(5, 1, 1)
-        return derivatives._judged(around[2, 0], np.array([[slope]]), around).word
+        around = function(
+            np.outer(derivatives._STEPS, np.arange(-2, 3))[..., None, None]
+            * derivatives._directions(1).T
+        )
+        return derivatives._judged(around[0, 2, 0], np.array([[slope]]), around).word
 
     assert verdict(np.sin, 1) == "exact" and verdict(np.abs, 1) == "one-sided"
     assert verdict(np.sin, 1.0001) == "off by 1e-04" and verdict(np.abs, np.nan) == "NaN"
@@ -134,5 +147,6 @@ def test_the_whole_sweep(derivatives):
         assert {x.word for poses in found.values() for x in poses.values()} <= {
             "exact",
             "one-sided",
+            "one-sided†",
         }, name
         jax.clear_caches()

@@ -100,5 +100,6 @@ implicit_gradients = solver.derivative_hooks(
     safe_div=singularities.safe_division,
     _ray_quad=singularities.ray_roots,
     _kbi=singularities.impedance,
+    collision=singularities.upright_cylinders,
     _cylinder=singularities.cylinder_distance,
 )

@@ -1,4 +1,4 @@
-"""Replacements for MJX's functions whose derivatives are not finite at some pose.
+"""Replacements for MJX's functions whose derivatives are NaN or wrong at some pose.
 
 Most take a root or a power on a branch that a later `where` discards, and zero times NaN is NaN.
 Each takes MJX's function first, and returns the very same values.
@@ -17,6 +17,7 @@ from surefoot.upstream import solver
 
 _Roots = tuple[jax.Array, jax.Array]
 _Impedance = tuple[jax.Array, jax.Array, jax.Array]  # With the stiffness and the damping first.
+_PLANE_AND_CYLINDER = (mujoco.mjtGeom.mjGEOM_PLANE, mujoco.mjtGeom.mjGEOM_CYLINDER)
 _ON_AXIS = 1e-8  # In metres. MJX treats a shorter vector as zero.
 
 
@@ -52,6 +53,30 @@ def impedance(
     most = jnp.clip(solimp[1], mujoco.mjMINIMP, mujoco.mjMAXIMP)
     damping = jnp.where(is_undamped, -solref[1] / most, damping)
     return stiffness, damping, jnp.where(is_beyond, most, within)
+
+
+def upright_cylinders(
+    original: Callable[..., mjx.Data], model: mjx.Model, data: mjx.Data
+) -> mjx.Data:
+    """MJX gives two of a cylinder's three contacts with a plane one depth.
+
+    Upright, that leaves out a tilt between them. Each takes the slope of its own point's height.
+    """
+    data = original(model, data)
+    is_plane, is_cylinder = (model.geom_type == int(kind) for kind in _PLANE_AND_CYLINDER)
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[[*model.pair_geom1, *model.pair_geom2]] = True
+    contact = solver.contacts_of(data)
+    if not (is_plane.any() and (is_cylinder & collides).any() and contact.dist.size):
+        return data
+    plane, cylinder = contact.geom.T
+    normal = contact.frame[:, 0]
+    height = ((contact.pos - data.geom_xpos[plane]) * normal).sum(axis=1)  # Half way up.
+    applies = jnp.asarray(is_plane)[plane] & jnp.asarray(is_cylinder)[cylinder]
+    excess = jnp.where(applies, height - contact.dist / 2, 0)
+    missing = excess - jax.lax.stop_gradient(excess)
+    pos = contact.pos - normal * missing[:, None] / 2
+    return solver.with_contacts(data, contact.replace(dist=contact.dist + missing, pos=pos))
 
 
 def cylinder_distance(

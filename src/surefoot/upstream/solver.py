@@ -16,6 +16,7 @@ _MODULES = {
     "_ray_quad": "mujoco.mjx._src.ray",
     "_kbi": "mujoco.mjx._src.constraint",
     "_cylinder": _SDF,
+    "collision": "mujoco.mjx._src.collision_driver",
     "transmission": "mujoco.mjx._src.smooth",
 }
 _PURPOSE = "gradients"
@@ -44,6 +45,14 @@ def forces_at(
     create = private(f"{_SOLVER}:Context", _PURPOSE).create
     context = create(model, data.replace(qacc=qacc), grad=False)
     return context.Ma - data.qfrc_smooth, context.qfrc_constraint, context.efc_force
+
+
+def contacts_of(data: mjx.Data) -> mjx.Contact:
+    return data._impl.contact
+
+
+def with_contacts(data: mjx.Data, contacts: mjx.Contact) -> mjx.Data:
+    return data.tree_replace({"_impl.contact": contacts})
 
 
 def has_capstan_friction(model: mjx.Model) -> bool:
