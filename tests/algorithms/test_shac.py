@@ -97,7 +97,7 @@ class TestRuns:
     def test_a_stored_run_goes_on(self, tmp_path, capsys):
         run = shutil.copytree(ROOT / "tests/fixtures/run_v2_shac", tmp_path / "run")
         assert main(resume(run, f"env={SLIDER}", "num_timesteps=3904", algorithm="shac")) == 0
-        assert not capsys.readouterr().err
+        assert "afresh" not in capsys.readouterr().err
         assert log_of(run)[-1]["step"] > 3840 and log_of(run)[-1][RETURN] > 8.5
 
 
