@@ -33,7 +33,8 @@ def score(run: Path, impl: str) -> list[object]:
 def strip(run: Path, picture: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         video = Path(folder, "gait.mp4")
-        surefoot.evaluate(run, impl="c", episodes=1, episode_length=_FRAMES.stop, video=video)
+        settings = {"impl": "c", "seed": _SEED, "episode_length": 2 * _FRAMES.stop}
+        surefoot.evaluate(run, episodes=1, video=video, **settings)
         reader = imageio_ffmpeg.read_frames(str(video))
         width, height = next(reader)["size"]
         chosen = list(itertools.islice(reader, _FRAMES.start, _FRAMES.stop, _FRAMES.step))

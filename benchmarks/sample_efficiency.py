@@ -44,9 +44,8 @@ RUNS = {
         {"policy_updates": 600, "num_evals": 6, "num_eval_envs": 32},
     ),
     "swingup-shac": ("swingup_shac", {}),
-    "swingup-ppo": ("CartpoleSwingup", _PPO | {"num_timesteps": 4_096_000}),
+    "swingup-ppo": ("cartpole_ppo", {"env": "CartpoleSwingup", "num_timesteps": 2_457_600}),
     "balance-shac": ("balance_shac", {}),
-    "balance-ppo": ("cartpole_ppo", {}),
 }
 
 

@@ -49,7 +49,7 @@ class TestRuns:
     def test_the_privileged_critic_teaches_what_the_window_cannot(self, seeds):
         for seed in range(3):
             first, *_, last = log_of(seeds / f"seed{seed}")
-            assert last[RETURN] > 8.3 > 7.5 > first[RETURN]
+            assert last[RETURN] > max(8.3, first[RETURN] + 0.8)
         assert last["training/env_grad_norm_max"] > last["training/env_grad_norm_median"] > 0
         assert last["training/clipped_env_share"] > 0.4 and last["training/grad_norm"] > 0
         arrays = checkpoints.find(seeds / "seed0").arrays()

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mujoco import mjx
 from mujoco.mjx._src import collision_driver, collision_sdf, constraint, math, ray, smooth, types
-from toys import assert_same
+from toys import Slider, assert_same
 
 import surefoot
 from surefoot.physics.implicit import implicit_gradients
@@ -102,8 +102,8 @@ def test_a_rangefinder_needs_no_material_and_has_slope_one_beside_a_sphere_that_
 
 
 def test_an_envs_rangefinder_needs_no_material():
-    class Altimeter:
-        action_size, mjx_model = 1, property(lambda self: self._mjx_model)
+    class Altimeter(Slider):
+        mjx_model = property(lambda self: self._mjx_model)
 
         def __init__(self):
             self._mjx_model = MODEL
