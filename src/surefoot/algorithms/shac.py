@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -101,7 +102,7 @@ class SHAC(Algorithm):
 
     def start(self, job: Job) -> Trainer:
         config, devices = job.config, sizes.local_device_count(job.config)
-        nets = self.make_networks(config, job.obs_shapes, job.env.action_size)
+        nets = cast(SHACNetworks, job.networks)
         update = Update(job.env, config, nets)
 
         def initial(shared_key: jax.Array, key: jax.Array) -> TrainState:

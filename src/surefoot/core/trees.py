@@ -62,3 +62,7 @@ def from_storable(value: ArrayLike, like: jax.Array) -> jax.Array:
     if isinstance(value, np.ndarray) and value.dtype.type is np.void:
         value = value.view(like.dtype)  # NumPy's files keep only the bytes of a bfloat16.
     return jnp.asarray(value, like.dtype)
+
+
+def float_leaves(tree: PyTree) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]

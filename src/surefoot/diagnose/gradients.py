@@ -11,7 +11,7 @@ from mujoco import mjx
 
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.state import physics_of, with_physics
-from surefoot.core.trees import PyTree, is_float
+from surefoot.core.trees import PyTree, float_leaves
 from surefoot.diagnose.provenance import Origin, explain_gradient
 from surefoot.physics.implicit import implicit_gradients, require_differentiable
 from surefoot.upstream import envs
@@ -41,7 +41,7 @@ def probe(
         physics = physics.replace(**varied) if isinstance(physics, mjx.Data) else varied
         with implicit_gradients():
             new = env.step(with_physics(state, physics), action)
-        return _floats((new.reward, new.obs, _dynamic_part(new))), new
+        return float_leaves((new.reward, new.obs, _dynamic_part(new))), new
 
     @jax.jit
     @jax.vmap
@@ -52,7 +52,7 @@ def probe(
         weights = [
             jnp.stack([jnp.ones_like(x), jnp.full_like(x, i == 0)]) for i, x in enumerate(values)
         ]
-        gradients = _floats(jax.vmap(pull)(weights))
+        gradients = float_leaves(jax.vmap(pull)(weights))
         finite = [jnp.isfinite(x[0]).all() for x in gradients]
         moves = [(x[1] != 0).any() for x in gradients]
         healthy = [jnp.isfinite(x).all() for x in values]
@@ -81,7 +81,3 @@ def _dynamic_part(state: State) -> PyTree:
     if isinstance(physics, mjx.Data):
         return {name: getattr(physics, name) for name in _DYNAMIC}
     return physics
-
-
-def _floats(tree: PyTree) -> list[jax.Array]:
-    return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]

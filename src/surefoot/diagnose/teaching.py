@@ -9,7 +9,7 @@ import numpy as np
 
 from surefoot.core import nested
 from surefoot.core.env import Env, State
-from surefoot.core.trees import PyTree, is_float
+from surefoot.core.trees import PyTree, float_leaves, is_float
 from surefoot.diagnose.findings import Report
 from surefoot.physics.implicit import implicit_gradients
 from surefoot.upstream import envs
@@ -54,17 +54,21 @@ def measure(env: Env, num_envs: int = 8) -> Slopes:
             merged = [next(varied) if is_float(x) else x for x in leaves]
             with implicit_gradients():
                 new = env.step(jax.tree.unflatten(structure, merged), action)
-            return (_floats(new), _floats(new.metrics), new.reward), new
+            return (float_leaves(new), float_leaves(new.metrics), new.reward), new
 
         def push(tangent: list[jax.Array], change: jax.Array) -> PyTree:
-            return jax.jvp(stepped, (_floats(state), action), (tangent, change), has_aux=True)[1:]
+            return jax.jvp(stepped, (float_leaves(state), action), (tangent, change), has_aux=True)[
+                1:
+            ]
 
         return jax.vmap(push, out_axes=(0, None))(tangents, changes)
 
     random = np.random.default_rng(0)
     state = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.PRNGKey(0), num_envs))
-    tangents = [np.zeros((num_envs, _DIRECTIONS, *x.shape[1:]), x.dtype) for x in _floats(state)]
-    owners = [name for name, x in sorted(state.metrics.items()) for _ in _floats(x)]
+    tangents = [
+        np.zeros((num_envs, _DIRECTIONS, *x.shape[1:]), x.dtype) for x in float_leaves(state)
+    ]
+    owners = [name for name, x in sorted(state.metrics.items()) for _ in float_leaves(x)]
     response, running = np.zeros((num_envs, _DIRECTIONS)), np.ones(num_envs, bool)
     values: dict[str, set[bytes]] = {name: set() for name in owners}
     norms, smooth, unknown = [], set(), set()
@@ -77,7 +81,7 @@ def measure(env: Env, num_envs: int = 8) -> Slopes:
         running &= np.isfinite(state.reward)
         response[running] += np.asarray(of_reward)[running]
         norms.append(np.where(running, np.sqrt(np.square(response).mean(axis=1)), np.nan))
-        for name, value, slope in zip(owners, _floats(state.metrics), of_metrics, strict=True):
+        for name, value, slope in zip(owners, float_leaves(state.metrics), of_metrics, strict=True):
             values[name].update(x.tobytes() for x in np.asarray(value)[running] + 0)
             slopes = np.asarray(slope)[running]
             smooth.update([name] if np.nan_to_num(slopes).any() else [])
@@ -149,7 +153,3 @@ def _terms(env: Env, metrics: list[str]) -> list[str]:
     settings = nested.flatten(envs.config_of(env))
     named = (x for x in metrics if _TERM.search(x) or f"reward_config.scales.{x}" in settings)
     return list(named) or metrics
-
-
-def _floats(tree: PyTree) -> list[jax.Array]:
-    return [leaf for leaf in jax.tree.leaves(tree) if is_float(leaf)]
