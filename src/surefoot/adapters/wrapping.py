@@ -12,7 +12,7 @@ from surefoot.upstream.traits import traits_of
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
 
 _OF_GRADIENTS = ("differentiable", "max_cotangent_norm", "remat", "on_dropped")
-_OF_LOADING = ("impl", "placeholder_meshes", "assets")
+_OF_LOADING = ("placeholder_meshes", "assets")
 _OPTIONS = [x for x in inspect.signature(wrap).parameters if x not in ("env", *_OF_GRADIENTS)]
 
 
@@ -30,7 +30,8 @@ def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool
             )
         if name not in (*_OPTIONS, *_OF_GRADIENTS):
             raise SurefootError(f"There is no option {name!r}. {suggest(name, _OPTIONS)}")
-    env = load(env, num_envs=num_envs) if isinstance(env, str) else env
+    if isinstance(env, str):
+        env = load(env, options.get("impl"), num_envs=num_envs)
     if is_wrapped := traits_of(env).is_batched:
         _require_whole_stack(env, options)
     else:

@@ -104,7 +104,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
 
     sub = command("check", actions.check, "Try an env before a long run.", takes_overrides=True)
     sub.add_argument("env", metavar="ENV", help="an env's name, or a config file")
-    sub.add_argument("--impl", help="jax or warp")
+    sub.add_argument("--impl", help="jax, warp, or c for C MuJoCo")
     sub.add_argument("--num-envs", type=int, default=16, metavar="N")
     sub.add_argument("--steps", type=int, default=100, metavar="N")
     sub.add_argument("--no-gradient", action="store_true", help="skip the gradient")

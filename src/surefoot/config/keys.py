@@ -6,8 +6,8 @@ from typing import get_args
 
 from surefoot.config import wrappers
 from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, SHARE, Key, Range
-from surefoot.envs.loading import IMPLS
 from surefoot.physics.precision import POLICIES
+from surefoot.upstream.envs import IMPLS
 from surefoot.upstream.xla import AUTOTUNER_FIXES
 from surefoot.wrappers import Bounds
 from surefoot.wrappers.autoreset import Refill, Starts
@@ -21,7 +21,8 @@ _ENV = {
     "env_overrides": Key({}, "The env's own config, such as env_overrides.sim_dt=0.002."),
     "impl": Key(
         "auto",
-        "The physics backend. Warp on a GPU, unless gradients, float64 or a Brax env need JAX.",
+        "The physics backend. Warp on a GPU, and otherwise C MuJoCo where that is faster than JAX. "
+        "Gradients, float64 and Brax's envs get JAX.",
         ("auto", *IMPLS),
         restarts_envs=True,
     ),
@@ -72,6 +73,17 @@ _RUN = {
     "target_return": Key(None, "Stop at the first evaluation that reaches it.", kind=float),
     "init_from": Key(None, "Start from the networks of this run or checkpoint.", kind=str),
     "keep_checkpoints": Key(3, "How many of the latest stay, beside the best.", COUNT),
+}
+
+SHAPING = {
+    "shaping.steps": Key(
+        0,
+        "For a joystick env: train on a shaped reward, which fades into the env's own over the "
+        "second half of this many steps. Evaluations always use the env's own.",
+        NON_NEGATIVE,
+    ),
+    "shaping.alive": Key(7.5, "What that reward pays for each second without a fall."),
+    "shaping.speed_error": Key(3.0, "What it takes for each m/s of error.", NON_NEGATIVE),
 }
 
 _FAULTS = {
@@ -141,7 +153,9 @@ _LOG = {
     "log.wandb_project": Key(None, "Copy the log to this Weights & Biases project.", kind=str),
 }
 
-SHARED: dict[str, Key] = _ENV | wrappers.KEYS | _RUN | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
+SHARED: dict[str, Key] = (
+    _ENV | wrappers.KEYS | _RUN | SHAPING | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
+)
 STAGGER = Key(True, "Cut each env's first episode at a random time.", restarts_envs=True)
 REFILL = Key(
     "auto",

@@ -67,6 +67,9 @@ def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Set
     given = dict(given)
     if own.env is not None:
         described = _described(own.env)
+        # C MuJoCo can take over an env that is already built.
+        if given.get("impl", stored.get("impl")) == "c":
+            described["impl"] = "c"
         _refuse_changes_to(described, given, own.env)
         stored = {k: v for k, v in stored.items() if not _is_built_in(k)}
         given |= described

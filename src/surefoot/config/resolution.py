@@ -5,9 +5,10 @@ import numbers
 import warnings
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
-from surefoot.config import limits, wrappers
+from surefoot.config import keys, limits, wrappers
 from surefoot.config.schema import Schema
 from surefoot.config.sources import parsed
 from surefoot.core import nested
@@ -24,6 +25,13 @@ from surefoot.upstream import envs, playground
 # Playground resets every env between epochs to make up for its cached starts. Ours are fresh, and
 # that would wipe kept state. The episode length is left to the env, so that overrides reach it.
 _NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
+OF_WARP = ("physics.naconmax", "physics.njmax")
+_WITHOUT_GRADIENTS = {"warp": "Warp", "c": "C MuJoCo"}
+# Playground's batches fill a GPU. A CPU gains nothing past a few hundred envs, and waits longer.
+_SIZES_FOR_A_CPU = {
+    "ppo": {"num_envs": 256, "batch_size": 32, "num_minibatches": 8},
+    "rsl": {"num_envs": 256},
+}
 _ENV_DEFAULTS = {"episode_length": 1000, "action_repeat": 1}
 
 
@@ -57,6 +65,7 @@ def refuse_idle_keys(schema: Schema, config: ConfigDict) -> None:
     """Refuses a key that was set, and that would do nothing without another."""
     wrappers.refuse_idle(config)
     values = schema.filled(config.to_dict())
+    _refuse_idle_shaping(schema, values)
     for name, key in schema.keys.items():
         if not key.only_with or values[name] == key.default:
             continue
@@ -69,6 +78,14 @@ def refuse_idle_keys(schema: Schema, config: ConfigDict) -> None:
             if not key.only_warns:
                 raise SurefootError(message)
             warnings.warn(message, SurefootWarning, stacklevel=1)
+
+
+def _refuse_idle_shaping(schema: Schema, values: Settings) -> None:
+    if not values["shaping.steps"]:
+        for name in (x for x in keys.SHAPING if values[x] != schema.keys[x].default):
+            raise SurefootError(f"{name} does nothing until shaping.steps is set.")
+    elif values.get("num_resets_per_eval"):
+        raise SurefootError("num_resets_per_eval would start the shaping over. Set one to 0.")
 
 
 def settle_from_env(config: ConfigDict, env: Env) -> None:
@@ -147,6 +164,10 @@ def _tuned(schema: Schema, given: Settings, own: Objects, parent: str | None) ->
     tuned = nested.flatten(playground.tuned(trainer, str(parent)))
     if tuned and schema.algorithm == "ppo":
         tuned["num_timesteps"] = playground.ppo_steps_spent(tuned)
+    sizes = _SIZES_FOR_A_CPU.get(schema.algorithm, {})
+    # They must divide each other, so whoever sets one gets Playground's for the rest.
+    if tuned and jax.default_backend() == "cpu" and not sizes.keys() & given.keys():
+        tuned |= sizes
     if has_vision:  # As in Brax, such networks read nothing but the images unless they are told to.
         tuned = {f"network_factory.{x}_obs_key": "" for x in ("policy", "value")} | tuned
     return {key: value for key, value in tuned.items() if key not in skipped}
@@ -187,16 +208,23 @@ def _check_env_overrides(overrides: Settings) -> None:
 
 
 def _settle_backend(config: ConfigDict, schema: Schema) -> None:
+    """On a CPU, "auto" may remain. It is then JAX, unless training finds C MuJoCo faster."""
+    of_warp = [name for name in OF_WARP if config[name] is not None]
     if config.impl == "auto" and config.env_overrides.get("vision"):
         config.impl = "warp"
     elif config.impl == "auto":
         needs_jax = schema.needs.gradients or config.precision == "float64"
         is_brax = not user_files.is_file_name(config.env) and look_up(config.env).suite == "brax"
-        config.impl = "jax" if needs_jax or is_brax else loading.default_impl()
+        if needs_jax or is_brax:
+            config.impl = "jax"
+        elif jax.default_backend() != "cpu" or of_warp:
+            config.impl = loading.default_impl()
     require_possible(config.precision, config.impl)
-    if schema.needs.gradients and config.impl == "warp":
-        name = schema.algorithm.upper()
-        raise SurefootError(f'{name} needs gradients, and Warp has none. Use impl="jax".')
+    if schema.needs.gradients and config.impl in _WITHOUT_GRADIENTS:
+        name, backend = schema.algorithm.upper(), _WITHOUT_GRADIENTS[config.impl]
+        raise SurefootError(f'{name} needs gradients, and {backend} has none. Use impl="jax".')
+    if config.impl == "c" and of_warp:
+        raise SurefootError(f"{of_warp[0]} is for Warp, and C MuJoCo sizes its own. Remove it.")
 
 
 def _settle_paths(config: ConfigDict) -> None:

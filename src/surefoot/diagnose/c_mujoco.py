@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -19,12 +19,13 @@ from mujoco_playground import MjxEnv
 
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, one_line
-from surefoot.diagnose import onset
+from surefoot.diagnose import onset, stages
 from surefoot.diagnose.stages import Substep
-from surefoot.faults.detection import Bounds
+from surefoot.faults.detection import Bounds, unhealthy
 from surefoot.faults.recorder import INPUT_FIELDS
 from surefoot.faults.records import MAX_BYTES, FaultRecord, read_record
-from surefoot.physics.c_worlds import without_warnings
+from surefoot.physics.c_models import with_values, without_warnings
+from surefoot.physics.c_worlds import Worlds
 from surefoot.upstream import specs
 
 OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
@@ -35,28 +36,13 @@ _TUNABLE = (
     *("tendon_stiffness", "tendon_damping", "body_mass", "body_inertia", "eq_solref"),
 )
 _SET_BY_THE_ENV = ("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat")
+_WATCHED = ("qpos", "qvel", "qacc", "act", "sensordata")
 _KEY_FIELDS = {"qpos": "qpos", "qvel": "qvel", "act": "act", "ctrl": "ctrl"}
 _KEY_FIELDS |= {"mpos": "mocap_pos", "mquat": "mocap_quat"}
 
 
 def with_recorded_parameters(model: mujoco.MjModel, record: FaultRecord) -> mujoco.MjModel:
     return with_values(model, record.group("info/randomized"))
-
-
-def with_values(model: mujoco.MjModel, values: Mapping[str, np.ndarray]) -> mujoco.MjModel:
-    """A copy, with the fields of an `mjx.Model` that it shares, by names such as "opt.timestep"."""
-    model = copy.copy(model)
-    for name, value in values.items():
-        section, _, field = name.rpartition(".")
-        owner = model.opt if section == "opt" else model
-        if np.size(old := getattr(owner, field, ())) == value.size:
-            setattr(owner, field, value.reshape(np.shape(old)) if np.ndim(old) else value.item())
-    # For a simple body, C MuJoCo takes the inertia from here, where MJX computes it.
-    derived = copy.copy(model)
-    with without_warnings(), contextlib.suppress(mujoco.FatalError):  # A mass may be 0 or NaN.
-        mujoco.mj_setConst(derived, mujoco.MjData(derived))
-        model.dof_M0 = derived.dof_M0
-    return model
 
 
 def stepped_values(model: mjx.Model) -> dict[str, jax.Array]:
@@ -74,20 +60,40 @@ def is_healthy(
     `repeats` of them show whether a growth that is still within bounds goes on.
     """
     speeds = []
-    model = copy.copy(model)
-    data = mujoco.MjData(model)
-    with without_warnings():
-        for number, (options, before, _) in enumerate(substeps * repeats):
-            for name in OPTIONS:
-                setattr(model.opt, name, options[f"opt.{name}"].item())
-            _set(data, before, _SET_BY_THE_ENV if number else INPUT_FIELDS)
-            mujoco.mj_step(model, data)
-            fields = ("qpos", "qvel", "qacc", "act", "sensordata")
-            within = all((np.abs(getattr(data, x)) <= getattr(bounds, x)).all() for x in fields)
-            if data.warning.number.any() or not within:  # MuJoCo warns, and then resets itself.
-                return False
-            speeds.append(float(np.abs(data.qvel).max()))
+    for after, _ in _replayed(model, substeps * repeats):
+        if any(unhealthy(x, getattr(bounds, name)).any() for name, x in after.items()):
+            return False
+        speeds.append(float(np.abs(after["qvel"]).max()))
     return not onset.goes_on(speeds[len(substeps) - 1 :: len(substeps)])
+
+
+def why_given_up(model: mujoco.MjModel, substeps: list[Substep]) -> str | None:
+    """What C MuJoCo says of substeps that it fails at, other than by a blow-up."""
+    return next(filter(None, (failure for _, failure in _replayed(model, substeps))), None)
+
+
+def _replayed(
+    model: mujoco.MjModel, substeps: list[Substep]
+) -> Iterator[tuple[dict[str, np.ndarray], str | None]]:
+    """`model` has the substeps' options. Its own results carry over, as do the env's controls."""
+    worlds, blank = Worlds(model, 1), mujoco.MjData(model)
+    results = {x: np.empty((1, getattr(blank, x).size)) for x in _WATCHED if getattr(blank, x).size}
+    for number, (_, before, _) in enumerate(substeps):
+        names = _SET_BY_THE_ENV if number else INPUT_FIELDS
+        worlds.run(1, {x: before[x].reshape(1, -1) for x in names if before[x].size}, {}, results)
+        yield results, worlds.failure
+
+
+def with_results(model: mujoco.MjModel, substep: Substep) -> Substep:
+    """Fills in what each stage of C's step made, which training only sees as NaN once it is bad."""
+    model = copy.copy(model)
+    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
+    data = mujoco.MjData(model)
+    _set(data, substep.before, INPUT_FIELDS)
+    if all(np.isfinite(x).all() for x in substep.before.values()):
+        with without_warnings(), contextlib.suppress(mujoco.FatalError):
+            mujoco.mj_step(model, data)
+    return substep._replace(after=stages.snapshot(data))
 
 
 def view(path: Path) -> None:

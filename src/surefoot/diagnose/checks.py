@@ -23,6 +23,7 @@ from surefoot.envs import recipes
 from surefoot.physics import buffers
 from surefoot.upstream import envs, stepping, warp
 from surefoot.wrappers import Fault, FaultRecorder, Precision, TerminateOnFault, wrap
+from surefoot.wrappers.in_c import on_backend
 
 _HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
 _TIGHT = 0.9
@@ -53,7 +54,8 @@ def check(
     require_count("num_envs", num_envs)
     require_count("steps", steps)
     if isinstance(env, str):
-        env = recipes.build({"env": env, "num_envs": num_envs})
+        env = recipes.build({"env": env, "num_envs": num_envs, "impl": options.get("impl")})
+    env = on_backend(env, options.pop("impl", None))
     report = Report()
     report.listen(on_finding)
     if not _check_contract(env, report, num_envs, options):

@@ -10,7 +10,7 @@ from surefoot.diagnose import onset, variants
 from surefoot.diagnose.replay import Outcome, Replay, Starts, Trace
 from surefoot.faults.records import FaultRecord
 from surefoot.physics import buffers
-from surefoot.upstream import envs
+from surefoot.upstream import envs, stepping
 from surefoot.wrappers.tune import INTEGRATORS
 
 _STEP_DIVISORS = (4, 16, 64)
@@ -64,6 +64,9 @@ class Trials:
         self._starts, self._baseline = starts, baseline
 
     def of_precision(self) -> Iterator[Cure]:
+        if envs.c_physics_of(self._env):
+            yield Cure("float64 physics", {}, note="C MuJoCo already computes in float64")
+            return
         current = self._record.header.settings.get("precision", "float32")
         name, config = "float32 matmuls", {"precision": "float32"}
         if envs.uses_warp(self._env):
@@ -97,7 +100,7 @@ class Trials:
             if cure.works:
                 break
         for name in INTEGRATORS:
-            if name != tuned.get("integrator", options.integrator.name.lower()):
+            if name != tuned.get("integrator", stepping.integrator_name(options.integrator)):
                 yield self._try(f"the {name} integrator", {"physics.integrator": name})
 
     def of_buffers(self) -> Iterator[Cure]:

@@ -16,6 +16,7 @@ from surefoot.diagnose.replay import Outcome, Replay, Starts, emulates_tf32
 from surefoot.faults.detection import Fault, unhealthy
 from surefoot.faults.records import FaultRecord
 from surefoot.physics import buffers
+from surefoot.physics.c_models import with_values
 from surefoot.upstream import envs, stepping
 from surefoot.upstream.traits import traits_of
 
@@ -58,13 +59,19 @@ class Inquiry:
         self._starts = replay.starts()
         self._baseline = replay.run(self._starts, capture=True)
         if self.model is not None and replay.substeps:
-            self.model = c_mujoco.with_values(self.model, replay.substeps[0].options)
+            self.model = with_values(self.model, replay.substeps[0].options)
+        given_up = None
+        if envs.c_physics_of(self._env):
+            replay.substeps[:] = [c_mujoco.with_results(self.model, x) for x in replay.substeps]
+            given_up = c_mujoco.why_given_up(self.model, replay.substeps)
         fault = self._baseline.step.fault
         report.reproduced = bool(fault)
         if not fault:
             report.where = self._why_not_reproduced()
         elif fault & Fault.OVERFLOW and header.demand:
             report.cause, report.where = "overflow", buffers.advice(self.model, header.demand)
+        elif given_up:
+            report.cause, report.where = "physics", f"C MuJoCo gave up on the step: {given_up}."
         elif not fault & Fault.RESET and self._env_speeds_it_up():
             self._blame_env_for_growth()
         elif not fault & Fault.RESET and (failure := self._failure()):
@@ -98,7 +105,7 @@ class Inquiry:
         for cure in itertools.chain(*kinds):
             report.cures.append(cure)
             self._narrate()
-        if report.cause == "physics":
+        if report.cause == "physics" and not envs.c_physics_of(self._env):
             repeats = _C_REPEATS if self._within_bounds else 1
             healthy = c_mujoco.is_healthy(self.model, replay.substeps, replay.bounds, repeats)
             report.c_mujoco_is_healthy = healthy

@@ -10,6 +10,7 @@ from surefoot.faults import records
 from surefoot.faults.recipes import recipe_of
 from surefoot.faults.recorder import model_file
 from surefoot.upstream import envs
+from surefoot.wrappers.in_c import on_backend
 
 _HOW_TO_GIVE_IT = "Name it with --env, or call surefoot.explain(record, env=your_env)."
 
@@ -18,6 +19,11 @@ def env_of(record: records.FaultRecord, given: Env | str | None, notes: list[str
     """Adds to `notes` whatever may differ from the env that made the record."""
     if given is None or isinstance(given, str):
         return _rebuilt(record, given, notes)
+    env = _with_additions(record, given)
+    return on_backend(env, "c") if record.header.recipe.get("impl") == "c" else env
+
+
+def _with_additions(record: records.FaultRecord, given: Env) -> Env:
     if "added_by_config" in recipe_of(given):
         return given
     # As `fit` was given it.

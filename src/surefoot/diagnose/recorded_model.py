@@ -1,5 +1,7 @@
 """An env made of a record's own model, for when the real env's code is not at hand."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import mujoco_playground as playground
@@ -9,6 +11,7 @@ from surefoot.core.env import State
 from surefoot.core.state import physics_of
 from surefoot.diagnose.c_mujoco import saved_model
 from surefoot.faults.records import FaultRecord
+from surefoot.physics import c_backend
 
 
 class RecordedModel:
@@ -16,10 +19,14 @@ class RecordedModel:
 
     def __init__(self, record: FaultRecord) -> None:
         self.mj_model = saved_model(record)
-        self._impl = record.header.recipe["impl"]
+        in_c = record.header.recipe["impl"] == "c"
+        self._impl = "jax" if in_c else record.header.recipe["impl"]
         self._record = record
         self.action_size = len(record.action)
-        self.mjx_model = mjx.put_model(self.mj_model, impl=self._impl)
+        with c_backend.building() if in_c else contextlib.nullcontext():
+            self.mjx_model = mjx.put_model(self.mj_model, impl=self._impl)
+        if in_c:
+            c_backend.move_to_c(self)
 
     def reset(self, rng: jax.Array) -> State:
         data = mjx.make_data(self.mj_model, impl=self._impl)

@@ -32,6 +32,7 @@ from surefoot.wrappers import (
     TerminateOnFault,
     TunePhysics,
 )
+from surefoot.wrappers.in_c import on_backend
 
 _MAX_WORLDS = 64  # An overflow depends on the batch, so it is replayed in copies of the env.
 _MAX_LEAD_UP, _MARGIN = 200, 20  # Steps before the fault, and after it.
@@ -90,6 +91,7 @@ class Replay:
             physics = {"naconmax": header.demand.naconmax, "njmax": header.demand.njmax} | physics
             share = physics["naconmax"] * self.worlds / header.num_envs
             physics["naconmax"] = math.ceil(share)
+        env = on_backend(env)
         self._env = TunePhysics(env, **physics) if physics else env
 
     def starts(self) -> Starts:
@@ -173,6 +175,8 @@ class Replay:
                 }
                 stack.enter_context(envs.using_model(env, with_parameters(model, fitted)))
             stack.enter_context(variants.arithmetic(env, self._precision, self._emulates))
+            if engine := envs.c_physics_of(env):  # Also for the calls of `mjx.forward` here.
+                stack.enter_context(stepping.taken_over_by(engine))
             plain = ReportOverflow(Precision(env, self._precision))  # type: ignore[arg-type]
             runaways = self.record.header.settings.get("runaways", True)
             yield (
@@ -261,7 +265,8 @@ class Replay:
         options = c_mujoco.stepped_values(model)
         before = {name: getattr(data, name) for name in INPUT_FIELDS}
         data = step(model, data)
-        jax.debug.callback(store, (options, before, stages.snapshot(data)), ordered=True)
+        after = {} if stepping.engine() else stages.snapshot(data)  # See `c_mujoco.with_results`.
+        jax.debug.callback(store, (options, before, after), ordered=True)
         return data
 
 

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple, SupportsInt
 
-import jax
 import mujoco
 import numpy as np
 from mujoco import mjx
 
+from surefoot.core.trees import PyTree
 from surefoot.faults.detection import Bounds, unhealthy
 from surefoot.upstream import data_fields
 
@@ -58,7 +58,7 @@ class Failure(NamedTuple):
     driver: str | None  # The forces that cause it, or else what pushes that joint hardest.
 
 
-def snapshot(data: mjx.Data) -> dict[str, jax.Array]:
+def snapshot(data: mjx.Data | mujoco.MjData) -> dict[str, PyTree]:
     """What `first_failure` needs from the result of a step."""
     names = {name for name, *_ in _STAGES} | set(_FORCES)
     internal = data_fields.internals(data)

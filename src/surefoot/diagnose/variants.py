@@ -23,8 +23,8 @@ def device_has_tf32() -> bool:
 
 
 def on_jax_backend(env: Env) -> Env | None:
-    """Returns the env itself, a JAX twin of a Warp env, or None if there can be no twin."""
-    if not envs.uses_warp(env):
+    """Returns the env itself, its twin on JAX, or None if there can be no twin."""
+    if envs.impl_of(env) == "jax":
         return env
     recipe = recipe_of(env)
     if recipe["unknown_wrappers"]:
@@ -33,7 +33,7 @@ def on_jax_backend(env: Env) -> Env | None:
         twin = recipes.build(recipe | {"impl": "jax"})
     except (SurefootError, NotImplementedError):  # MJX's JAX backend lacks some of Warp's features.
         return None
-    return None if envs.uses_warp(twin) else twin
+    return twin if envs.impl_of(twin) == "jax" else None
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Builds an env from its name."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -37,9 +38,9 @@ from surefoot.envs import (
     user_files,
 )
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
+from surefoot.physics import c_backend
 from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
 
-IMPLS = ("jax", "warp")
 _SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
 
 
@@ -61,7 +62,8 @@ def load(
     Args:
         name: a name from `surefoot envs`, `path/to/file.py:Class`, or a class. Your own class is
             given only the arguments that its constructor takes.
-        impl: "jax" or "warp". By default, Warp on a GPU or for `vision=True`, and JAX otherwise.
+        impl: "jax", "warp", or "c" for C MuJoCo. By default, Warp on a GPU or for `vision=True`,
+            and JAX otherwise.
         placeholder_meshes: load a robot offline, with stand-ins for its visual meshes.
         assets: a clone of MuJoCo Menagerie. Without it, the first robot downloads one.
         num_envs: how many envs will share a device. It sizes the Warp contact buffer of an env
@@ -72,11 +74,54 @@ def load(
     if not isinstance(name, str | type):
         raise SurefootError(f"An env is named by text, such as 'CartpoleBalance'; got {name!r}.")
     if impl is not None:
-        require_choice("impl", impl, IMPLS)
+        require_choice("impl", impl, envs.IMPLS)
     if num_envs is not None:
         require_count("num_envs", num_envs)
+    if impl == "c" and overrides.get("vision"):
+        raise SurefootError(c_backend.NO_VISION)
     placement.repair()
 
+    # For C, the env is built as for JAX, whose `Model` and `Data` then only hold the numbers.
+    with c_backend.building() if impl == "c" else contextlib.nullcontext():
+        env, name, cls, placeholder_meshes = _built(
+            name, "jax" if impl == "c" else impl, placeholder_meshes, assets, num_envs, overrides
+        )
+
+    if not (hasattr(env, "reset") and hasattr(env, "step")):
+        raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
+    aero.move_to_warp(env)
+    envs.repair(env)
+    if impl == "c":
+        c_backend.move_to_c(env)
+    actual = envs.impl_of(env)
+    if impl not in (None, actual) and envs.model_of(env) is not None:
+        message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
+        warnings.warn(message, SurefootWarning, stacklevel=2)
+    if actual == "warp":
+        envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
+    vars(env)["surefoot_recipe"] = {
+        "env": None if objects.is_label(name) else user_files.absolute_name(name),
+        "impl": actual,
+        "placeholder_meshes": placeholder_meshes,
+        "assets": assets and os.path.abspath(os.path.expanduser(assets)),
+        "num_envs": num_envs,
+        "overrides": overrides,
+        "snapshot": _snapshot(env, name, cls, overrides),
+    }
+    if not objects.is_label(name):
+        objects.note_as_loaded(env)
+    return env
+
+
+def _built(
+    name: str | type[Env],
+    impl: str | None,
+    placeholder_meshes: bool,
+    assets: str | os.PathLike[str] | None,
+    num_envs: int | None,
+    overrides: Settings,
+) -> tuple[Env, str, Callable[..., Env] | None, bool]:
+    """Returns the env, its name as text, its class if known, and whether it has placeholders."""
     cls: Callable[..., Env] | None = None
     if isinstance(name, type):
         cls, name = name, user_files.name_of(name) or objects.label(name)
@@ -119,29 +164,7 @@ def load(
             _size_as_tuned(env, str(parent), num_envs, overrides)
         if kept := envs.kept_by(env):
             vars(env)["keep"] = tuple(kept)
-
-    if not (hasattr(env, "reset") and hasattr(env, "step")):
-        raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
-    aero.move_to_warp(env)
-    envs.repair(env)
-    actual = envs.impl_of(env)
-    if impl not in (None, actual) and envs.model_of(env) is not None:
-        message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
-        warnings.warn(message, SurefootWarning, stacklevel=2)
-    if actual == "warp":
-        envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
-    vars(env)["surefoot_recipe"] = {
-        "env": None if objects.is_label(name) else user_files.absolute_name(name),
-        "impl": actual,
-        "placeholder_meshes": placeholder_meshes,
-        "assets": assets and os.path.abspath(os.path.expanduser(assets)),
-        "num_envs": num_envs,
-        "overrides": overrides,
-        "snapshot": _snapshot(env, name, cls, overrides),
-    }
-    if not objects.is_label(name):
-        objects.note_as_loaded(env)
-    return env
+    return env, name, cls, placeholder_meshes
 
 
 def _snapshot(env: Env, name: str, cls: Callable[..., Env] | None, overrides: Settings) -> Snapshot:

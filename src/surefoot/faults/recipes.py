@@ -28,7 +28,7 @@ def recipe_of(env: Env) -> Recipe:
             if wrappers:
                 recipe["wrappers"] = wrappers
             if "env" in own:
-                return recipe | {"unknown_wrappers": skipped}
+                return recipe | {"unknown_wrappers": skipped, "impl": envs.impl_of(env)}
         elif not envs.is_builtin(layer):
             skipped.append(type(layer).__name__)
     base, model = envs.innermost(env), envs.model_of(env)
@@ -40,7 +40,7 @@ def recipe_of(env: Env) -> Recipe:
     config = envs.config_of(env)
     return recipe | {
         "env": source,
-        "impl": model.impl.value if isinstance(model, mjx.Model) else None,
+        "impl": envs.impl_of(env) if isinstance(model, mjx.Model) else None,
         "overrides": without(config.to_dict(), {"impl"}) if hasattr(config, "to_dict") else {},
         "unknown_wrappers": skipped[:-1],
         "is_guess": True,

@@ -1,15 +1,15 @@
 """Runs an env's own code with C MuJoCo for its physics.
 
-Calls of `mjx.step` and `mjx.forward` become host callbacks, which fill the same `mjx.Data`. So
-observations, rewards, randomization and wrappers are the env's own, and so is its batching.
+Calls of `mjx.step` and `mjx.forward` go to the host, and fill the same `mjx.Data`. So observations,
+rewards, randomization, resets and wrappers are the env's own, and so is its batching.
 """
 
 import contextlib
 import dataclasses
 import functools
-import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Container
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -17,147 +17,208 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env
-from surefoot.core.errors import SurefootError, SurefootWarning
-from surefoot.core.state import physics_of, with_physics
-from surefoot.core.trees import PyTree, is_float, map_named, named_leaves
-from surefoot.physics import c_worlds
-from surefoot.upstream import envs, liveness, specs, stepping
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line
+from surefoot.core.state import physics_of, with_physics, without
+from surefoot.core.trees import PyTree
+from surefoot.physics import c_models
+from surefoot.physics.c_worlds import Worlds
+from surefoot.upstream import envs, host_function, mjx_shells, stepping
+from surefoot.upstream.contract import fresh_containers, regularized
+from surefoot.upstream.host_function import Rows
+from surefoot.upstream.mjx_shells import PUBLIC_FIELDS, STATE_FIELDS
 
-IMPL = "c"
-_PUBLIC = tuple(x.name for x in dataclasses.fields(mjx.Data) if x.name != "_impl")
-# MuJoCo's `mjSTATE_INTEGRATION`: all that a step depends on.
-_INPUTS = (
-    *("time", "qpos", "qvel", "act", "history", "plastic", "plugin_state", "qacc_warmstart"),
-    *("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat", "userdata"),
+NO_GRADIENTS = 'C MuJoCo has no gradients. Use impl="jax".'
+NO_VISION = 'C MuJoCo has no vision: Warp renders from its own physics. Use impl="warp".'
+_NOT_LOOKED_UP = (
+    'impl="c" takes the place of `mjx.step`, which this env does not look up as it steps. Call it '
+    "as mjx.step(model, data), and neither import nor store it by name."
 )
-_ONLY_READ = ("ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat")
+_LEFT_ALONE = (
+    *("ctrl", "qfrc_applied", "xfrc_applied", "eq_active", "mocap_pos", "mocap_quat"),
+    "qfrc_inverse",
+)
+_WRITTEN = tuple(name for name in PUBLIC_FIELDS if name not in _LEFT_ALONE)
 # The private fields that C lays out as MJX does. Contacts and constraint rows are not among them.
-_PRIVATE = (
+_ALIKE = (
     *("cinert", "cacc", "cfrc_int", "cfrc_ext", "subtree_linvel", "subtree_angmom"),
     *("ten_velocity", "actuator_velocity"),
 )
 
 
-@contextlib.contextmanager
-def stepping_in_c(env: Env) -> Iterator[None]:
-    """In a block, whatever is traced of this single env and its wrappers steps in C."""
-    if (compiled := envs.mj_model_of(env)) is None:
-        raise SurefootError('impl="c" needs an env with an `mj_model`, and this one has none.')
-    if lacking := _read_and_not_in_c(env):
-        warnings.warn(
-            f"The env reads {', '.join(lacking)} of `Data`, which C MuJoCo lays out otherwise. MJX "
-            "works those out from C's state, and all the motion is C's.",
-            SurefootWarning,
-            stacklevel=1,
-        )
-    backend = _Backend(env, compiled, with_mjx=bool(lacking))
-    with stepping.around("step", backend.step), stepping.around("forward", backend.forward):
-        yield
+@dataclasses.dataclass(frozen=True)
+class CPhysics:
+    """C MuJoCo in the place of MJX, for one env.
 
+    Attributes:
+        models: makes C's models from the env's.
+        private_fields: those of `Data` that C fills. The others are None, so nothing stale is read.
+        with_mjx: `Data` is whole instead, and MJX works out the others from C's state.
+    """
 
-class _Backend:
-    def __init__(self, env: Env, compiled: mujoco.MjModel, with_mjx: bool) -> None:
-        self._env, self._compiled, self._with_mjx = env, compiled, with_mjx
+    models: c_models.Models
+    private_fields: tuple[str, ...] = ()
+    with_mjx: bool = False
 
-    def step(self, physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
-        return self._in_c("step", physics, m, d)
+    def run(self, method: Callable[..., State], *args: PyTree) -> State:
+        """Calls an env's `reset` or `step`. Where such calls nest, the outermost prevails."""
+        physics = outer if isinstance(outer := stepping.engine(), CPhysics) else self
+        with stepping.taken_over_by(physics):
+            state = method(*args)
+        if physics.with_mjx or not isinstance(data := physics_of(state), mjx.Data):
+            return state
+        # The env may have made its `Data` beforehand, or have had MJX fill more of it.
+        return with_physics(state, mjx_shells.stripped(data, physics.private_fields))
+
+    def recomputed(self, m: mjx.Model, d: mjx.Data, but_for: Container[str]) -> mjx.Data:
+        """Derives public fields from the state again, so that their old values are never needed."""
+        with stepping.taken_over_by(self):
+            new = mjx.forward(m, d)
+        names = [x for x in _WRITTEN if x not in STATE_FIELDS and x not in but_for]
+        return d.replace(**{x: jnp.nan_to_num(getattr(new, x)) for x in names})
+
+    def make_data(
+        self, make: stepping.PhysicsFn, m: mjx.Model | mujoco.MjModel, *_: object, **__: object
+    ) -> mjx.Data:
+        if not self.models.fits(m):
+            return make(m, impl="jax")
+        data = mjx_shells.data(self.models.compiled, self.private_fields)
+        data = data.replace(qpos=jnp.array(m.qpos0, float))
+        return data.replace(_impl=make(m, impl="jax")._impl) if self.with_mjx else data
 
     def forward(self, physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
-        return self._in_c("forward", physics, m, d)
+        return self._in_c(m, d, 0, physics)
+
+    def step(self, physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
+        return self._in_c(m, d, 1, physics)
+
+    def steps(self, m: mjx.Model, d: mjx.Data, count: int) -> mjx.Data | None:
+        return None if self.with_mjx else self._in_c(m, d, count)
 
     def _in_c(
-        self, call: c_worlds.Call, physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data
+        self, m: mjx.Model, d: mjx.Data, steps: int, physics: stepping.PhysicsFn | None = None
     ) -> mjx.Data:
-        compiled = self._compiled
-        if _sizes(m) != _sizes(compiled):
-            raise SurefootError(
-                'impl="c" runs the env\'s `mj_model`, but the env steps a model of another size.'
-            )
-        changes = c_worlds.differences(m, compiled)
-        if c_worlds.needs_full_inertia(compiled, changes):
-            compiled = self._without_simple_bodies
-            changes = c_worlds.differences(m, compiled)
-        shared = {name: x for name, x in changes.items() if isinstance(x, np.ndarray)}
-        varying = {name: x for name, x in changes.items() if name not in shared}
-
-        leaves = named_leaves(d)
-        outputs = {
-            name.removeprefix("_impl/"): jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
-            for name, x in leaves.items()
-            if _is_from_c(name, x)
+        model, parameters = self.models.split(m)
+        if steps:
+            stepping.note_model(m)
+        state = {name: x for name in STATE_FIELDS if jnp.size(x := getattr(d, name))}
+        old = {name: getattr(d, name) for name in _WRITTEN}
+        old |= {name: getattr(d._impl, name) for name in self.private_fields}
+        shapes = {
+            name: jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x, 0.0))
+            for name, x in old.items()
+            if jnp.size(x)
         }
-        inputs = {name: leaves[name] for name in _INPUTS if name in leaves and leaves[name].size}
-        worlds = c_worlds.Worlds(compiled, shared, varying, call, outputs)
-        results = jax.pure_callback(worlds, outputs, varying, inputs, vmap_method="broadcast_all")
-        return map_named(
-            lambda name, x: results[name.removeprefix("_impl/")] if _is_from_c(name, x) else x,
-            physics(m, d) if self._with_mjx else d,
-        )
+        new = old | host_function.call(_Simulation(model, steps), state | parameters, shapes)
+        if physics and self.with_mjx:
+            impl = physics(m, d)._impl
+        else:
+            impl = mjx_shells.stripped(d, self.private_fields)._impl
+        impl = impl.replace(**{name: new.pop(name) for name in self.private_fields})
+        return d.replace(**new, _impl=impl)
 
-    @functools.cached_property
-    def _without_simple_bodies(self) -> mujoco.MjModel:
-        if (spec := specs.spec_of(self._env)) is not None:
-            for body in spec.bodies:
-                body.simple = False
-            if _sizes(compiled := spec.compile()) == _sizes(self._compiled):
-                return compiled
+
+@dataclasses.dataclass(frozen=True)
+class _Simulation:
+    model: mujoco.MjModel
+    steps: int
+    without_derivative: str = NO_GRADIENTS
+
+    def compiled(self) -> Callable[[Rows, Rows], None]:
+        # Devices that run one program each keep their own, or every call would change the models.
+        idle: list[Worlds] = []
+        devices = jax.local_device_count()
+
+        def run(inputs: Rows, results: Rows) -> None:
+            parameters = without(inputs, STATE_FIELDS)
+            with c_models.without_warnings():
+                if len(idle) < devices and all(x.changed(parameters).all() for x in idle):
+                    idle.append(Worlds(self.model, len(inputs["time"])))
+                if len(idle) > 1:
+                    idle.sort(key=lambda x: np.count_nonzero(x.changed(parameters)))
+                idle[0].run(self.steps, without(inputs, parameters), parameters, results)
+                failure = idle[0].failure
+            if failure:
+                message = f"C MuJoCo gave up on an env, which is a fault: {failure}."
+                warnings.warn(message, SurefootWarning, stacklevel=1)
+
+        return run
+
+
+def physics_for(env: Env) -> CPhysics:
+    """The leanest with which this single env and its wrappers trace. Refuses what C cannot run."""
+    if (compiled := envs.mj_model_of(env)) is None or envs.model_of(env) is None:
         raise SurefootError(
-            "The env moves an inertial frame or a joint, which C MuJoCo ignores in a body that it "
-            'compiled as simple. Give such bodies simple="false", or give the env an `xml_path`.'
+            'impl="c" needs an env with an `mj_model` and an `mjx_model`, and this one lacks them.'
         )
+    if envs.renders(env):
+        raise SurefootError(NO_VISION)
+    models = c_models.Models(compiled, envs.innermost(env))
+    for private_fields in ((), _ALIKE):
+        try:
+            return _tried(CPhysics(models, private_fields), env)
+        except SurefootError:
+            raise
+        except (AttributeError, TypeError, ValueError) as error:
+            cause = error  # It read a field that is None. Any other cause shows again below.
+
+    needs = "reads private fields of `Data`, such as contacts, which C MuJoCo lays out otherwise"
+    if envs.model_of(env).impl != mjx.Impl.JAX:
+        raise SurefootError(f'The env {needs}. Load it with impl="c" instead.') from cause
+    try:
+        mjx.make_data(mjx.put_model(compiled, impl="jax"), impl="jax")
+    except NotImplementedError as error:
+        raise SurefootError(
+            f"The env {needs}, and MJX cannot supply them ({one_line(error)}). Read sensors."
+        ) from cause
+    physics = _tried(CPhysics(models, _ALIKE, with_mjx=True), env)
+    warnings.warn(
+        f"The env {needs}. MJX works those out from C's state, which is slow. Contact sensors "
+        "come from C.",
+        SurefootWarning,
+        stacklevel=1,
+    )
+    return physics
 
 
-def _sizes(model: mjx.Model | mujoco.MjModel) -> tuple[int, ...]:
-    return model.nq, model.nv, model.nu, model.nbody, model.ngeom, model.nsensordata
-
-
-def _is_from_c(name: str, leaf: jax.Array) -> bool:
-    is_written = name in _PUBLIC and name not in _ONLY_READ
-    is_alike = is_written or (name.startswith("_impl/") and name.partition("/")[2] in _PRIVATE)
-    return is_alike and is_float(leaf) and 0 not in np.shape(leaf)
-
-
-def _read_and_not_in_c(env: Env) -> list[str]:
-    """The results of the physics that C cannot give, and that the env's own code depends on."""
+def _tried(physics: CPhysics, env: Env) -> CPhysics:
     stepped: list[mjx.Model] = []
-    unseen: list[mjx.Model] = []
-    lacking: dict[str, jax.Array] = {}
 
-    def stand_in(_physics: stepping.PhysicsFn, _m: mjx.Model, d: mjx.Data) -> mjx.Data:
-        return map_named(lambda name, x: lacking[name].astype(x.dtype) if name in lacking else x, d)
-
-    def step(physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
+    def looked_up(step: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
         stepped.append(m)
-        return stand_in(physics, m, d)
+        with stepping.noting_models(lambda _: None):
+            return step(m, d)
 
-    def episode(probes: dict[str, jax.Array], steps: int) -> PyTree:
-        lacking.update(probes)
-        # New functions each time, or an env's own `jit` would keep the probes of an earlier trace.
-        with (
-            stepping.around("step", functools.partial(step)),
-            stepping.around("forward", functools.partial(stand_in)),
-            stepping.noting_models(lambda model: unseen.append(model)),
-        ):
-            states = [env.reset(jax.random.PRNGKey(0))]
-            for _ in range(steps):
-                states.append(env.step(states[-1], jnp.zeros(env.action_size)))
-        return states
+    def refuse(*_: mjx.Model) -> NoReturn:
+        raise SurefootError(_NOT_LOOKED_UP)
 
-    def seen_by_the_user(probes: dict[str, jax.Array]) -> PyTree:
-        states = episode(probes, steps=2)
-        inputs = [named_leaves(physics_of(state)) for state in states]
-        return [with_physics(x, None) for x in states], [list(map(x.get, _INPUTS)) for x in inputs]
+    def episode() -> None:
+        first = regularized(physics.run(env.reset, jax.random.PRNGKey(0)))
+        physics.run(env.step, fresh_containers(first), jnp.zeros(env.action_size))
 
-    (first,) = jax.eval_shape(lambda: episode({}, steps=0))
-    fields = named_leaves(physics_of(first))
-    probes = {k: x for k, x in fields.items() if k.startswith("_impl/") and not _is_from_c(k, x)}
-    program = jax.make_jaxpr(seen_by_the_user)(probes)
-    if unseen or not stepped:
-        raise SurefootError(
-            'impl="c" takes the place of `mjx.step`, which this env does not look up as it steps. '
-            "Call it as mjx.step(model, data), and neither import nor store it by name."
-        )
-    is_read = liveness.live_inputs(program, [True] * len(program.out_avals))
-    read = itertools.compress(sorted(probes), is_read)
-    return [name.removeprefix("_impl/").replace("/", ".") for name in read]
+    with stepping.around("step", looked_up), stepping.noting_models(refuse):
+        jax.eval_shape(episode)
+    if not stepped:
+        refuse()
+    return physics
+
+
+def building() -> contextlib.AbstractContextManager[None]:
+    """In a block, an env that is built for C gets its `mjx.Model`, also one that MJX refuses."""
+    return stepping.around("put_model", _put_model)
+
+
+def _put_model(
+    put: Callable[..., mjx.Model], m: mujoco.MjModel, *_: object, **__: object
+) -> PyTree:
+    try:
+        return put(m, impl="jax")
+    except NotImplementedError:
+        return mjx_shells.model(m, put(mujoco.MjModel.from_xml_string("<mujoco/>"), impl="jax"))
+
+
+def move_to_c(env: Env) -> None:
+    """For good, and in the env itself: Playground's wrappers step `env.unwrapped`."""
+    physics = vars(env)["surefoot_c_physics"] = physics_for(env)
+    for name in ("reset", "step"):
+        vars(env)[name] = functools.partial(physics.run, getattr(env, name))

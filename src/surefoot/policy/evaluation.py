@@ -14,14 +14,11 @@ from surefoot import algorithms
 from surefoot.config import layering
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation, RandomizationFn, State
-from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.envs import stand_ins
-from surefoot.envs.loading import IMPLS
 from surefoot.envs.objects import NO_OBJECTS, Objects, loaded_recipe
-from surefoot.physics import c_backend
 from surefoot.policy import settings as evaluation_settings
 from surefoot.policy import video as videos
 from surefoot.policy.loading import Policy
@@ -29,9 +26,13 @@ from surefoot.runs import checkpoints
 from surefoot.train import environments, memory, recorded_envs, runtime
 from surefoot.train.evaluator import SOURCE_METRICS, Actor, Evaluator
 from surefoot.upstream import envs
+from surefoot.wrappers.velocity_tracking import popped_tracking_error
+
+# For an env with a velocity command, under the name that it has in training's log.
+_Tracking = TypedDict("_Tracking", {"eval/tracking_error": float}, total=False)
 
 
-class Evaluation(TypedDict):
+class Evaluation(_Tracking):
     """What `surefoot eval --json` prints."""
 
     checkpoint: str
@@ -72,8 +73,8 @@ def evaluate(
         episodes: how many. By default, as in training.
         randomization_fn: in place of the env's own, or the one that `fit` was given.
         video: an .mp4 file to write one episode to.
-        **settings: config keys to change, such as `episode_length` or `impl`, which here may also
-            be "c" for C MuJoCo. Actions have no noise unless you give `deterministic_eval=False`.
+        **settings: config keys to change, such as `episode_length` or `impl`. Actions have no
+            noise unless you give `deterministic_eval=False`.
     """
     named: Settings = {} if episodes is None else {"num_eval_envs": episodes}
     if isinstance(env, str):
@@ -90,7 +91,7 @@ def evaluate_checkpoint(
     own: Objects = NO_OBJECTS,
 ) -> Evaluation:
     """Runs `num_eval_envs` episodes, under the run's config with these dotted overrides."""
-    with _prepared(checkpoint, overrides, own) as (policy, config, env, impl):
+    with _prepared(checkpoint, overrides, own) as (policy, config, env):
         if video_path:
             videos.require_possible(envs.mj_model_of(env), video_path)
         wrapped = environments.for_evaluation(env, config, own)
@@ -101,16 +102,14 @@ def evaluate_checkpoint(
 
         sizes = (config.num_eval_envs, config.episode_length, config.action_repeat)
         key = jax.random.PRNGKey(config.seed % 2**32)
-        with c_backend.stepping_in_c(env) if impl == c_backend.IMPL else contextlib.nullcontext():
-            episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
-            filmed = _one_episode(wrapped, config, actor, key) if video_path else None
-        report = _report(checkpoint, config, impl, *episodes)
-        if video_path and filmed:
+        episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
+        report = _report(checkpoint, config, *episodes)
+        if video_path:
             model = envs.mj_model_of(env)
             recipe = loaded_recipe(env)
             if config.placeholder_meshes or (recipe and recipe.get("placeholder_meshes")):
                 model = stand_ins.as_collision_shapes(model)
-            videos.write(model, *filmed, video_path)
+            videos.write(model, *_one_episode(wrapped, config, actor, key), video_path)
             report["video"] = str(video_path)
     return report
 
@@ -125,17 +124,12 @@ class _Prepared(NamedTuple):
     policy: Policy
     config: ConfigDict
     env: Env  # Single.
-    impl: str
 
 
 @contextlib.contextmanager
 def _prepared(
     checkpoint: checkpoints.Checkpoint, overrides: Settings, own: Objects
 ) -> Iterator[_Prepared]:
-    impl = overrides.get("impl", "auto")
-    require_choice("impl", impl, ("auto", *IMPLS, c_backend.IMPL))
-    if in_c := impl == c_backend.IMPL:
-        overrides = evaluation_settings.for_c(overrides)
     settings = evaluation_settings.layered(checkpoint, overrides, own)
     with runtime.configured(settings), memory.exhaustion_explained("the number of episodes"):
         policy = Policy(checkpoint)
@@ -146,9 +140,7 @@ def _prepared(
         env = recorded_envs.single_for_evaluation(config, own, recorded)
         settle_from_env(config, env)
         policy.require_fit(env, config)
-        if in_c and envs.renders(env):
-            raise SurefootError("Warp renders from its own physics. Evaluate with impl=warp.")
-        yield _Prepared(policy, config, env, c_backend.IMPL if in_c else envs.impl_of(env))
+        yield _Prepared(policy, config, env)
 
 
 def describe(report: Evaluation) -> str:
@@ -157,6 +149,7 @@ def describe(report: Evaluation) -> str:
         "{env} at step {step:,}, {impl}, {precision}: {episodes} episodes",
         "return  {return_mean:.1f} +- {return_std:.1f}, from {return_min:.1f} to {return_max:.1f}",
         "length  {length_mean:.1f} +- {length_std:.1f}",
+        *(["tracking error  {eval/tracking_error:.2f}"] if "eval/tracking_error" in report else []),
         "faults  {faults}" + (f" ({sources})" if sources else ""),
         *(["overflows  {overflows} steps"] if report["overflows"] else []),
         *(["video   {video}"] if "video" in report else []),
@@ -167,17 +160,17 @@ def describe(report: Evaluation) -> str:
 def _report(
     checkpoint: checkpoints.Checkpoint,
     config: ConfigDict,
-    impl: str,
     totals: dict[str, np.ndarray],
     lengths: np.ndarray,
 ) -> Evaluation:
     returns = totals["reward"].astype(np.float64)
     sources = {k: int(v.sum()) for k, v in totals.items() if k in SOURCE_METRICS and v.any()}
-    return Evaluation(
+    error = popped_tracking_error(totals)
+    report = Evaluation(
         checkpoint=str(checkpoint.path),
         step=checkpoint.step,
         env=config.eval_env or config.env,
-        impl=impl,
+        impl=config.impl,
         precision=config.precision,
         episodes=len(returns),
         return_mean=float(returns.mean()),
@@ -193,6 +186,9 @@ def _report(
             k: float(v.mean()) for k, v in totals.items() if k not in ("fault", *SOURCE_METRICS)
         },
     )
+    if error is not None:
+        report["eval/tracking_error"] = error
+    return report
 
 
 def _one_episode(

@@ -10,7 +10,6 @@ from surefoot.config.schema import Needs, Schema
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.core.state import without
 from surefoot.envs.objects import Objects
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import resuming
@@ -19,7 +18,7 @@ from surefoot.train import resuming
 _ONLY_FOR_TRAINING = (
     *("starts", "train_episode_length", "num_evals", "target_return", "init_from"),
     *("keep_checkpoints", "faults.max_share", "faults.records", "faults.history"),
-    *("log.tensorboard", "log.wandb_project"),
+    *("log.tensorboard", "log.wandb_project", *keys.SHAPING),
 )
 _INSTEAD = {"num_envs": "num_eval_envs", "train_episode_length": "episode_length"}
 
@@ -27,8 +26,12 @@ _INSTEAD = {"num_envs": "num_eval_envs", "train_episode_length": "episode_length
 def layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settings:
     """Float64 and Warp give way to each other, and the run's `eval_env` to an env that is given."""
     trained = nested.flatten(checkpoint.header.config) | {"deterministic_eval": True}
-    if overrides.get("precision") == "float64":
+    if overrides.get("precision") == "float64" and trained["impl"] != "c":
         trained["impl"] = "jax"
+    if overrides.get("impl") == "c":
+        trained |= dict.fromkeys(resolution.OF_WARP)
+    elif own.env is not None:  # An env that is handed over says where it runs.
+        trained["impl"] = "auto"
     if overrides.get("impl") == "warp" and trained["precision"] == "float64":
         trained["precision"] = "float32"
     if "env" in overrides or own.env is not None:
@@ -36,14 +39,6 @@ def layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settin
     else:
         require_env(checkpoint)
     return layering.layered(trained, overrides, own)
-
-
-def for_c(overrides: Settings) -> Settings:
-    """The env is built for the backend that it was trained on, whose physics is then left out."""
-    for name in ("physics.naconmax", "physics.njmax"):
-        if name in overrides:
-            raise SurefootError(f"{name} is for Warp, and C MuJoCo sizes its own. Remove it.")
-    return without(overrides, ["impl"])
 
 
 def require_env(checkpoint: Checkpoint) -> None:

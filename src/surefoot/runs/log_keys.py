@@ -4,7 +4,7 @@ from surefoot.faults.detection import Fault
 
 Line = dict[str, float]  # One point of a log: its "step", and values by name.
 
-RETURN = "eval/episode_reward"
+RETURN, TRACKING_ERROR = "eval/episode_reward", "eval/tracking_error"
 TRAINING_RETURN, EPISODES = "episode/sum_reward", "episode/count"
 SPEED, WALLTIME, COMPILE_TIME = "training/sps", "training/walltime", "training/compile_time"
 

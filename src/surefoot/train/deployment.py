@@ -9,10 +9,12 @@ from surefoot.core.nested import Settings
 from surefoot.envs import actuation, added_wrappers
 from surefoot.upstream import envs
 from surefoot.wrappers import ActionDelay, InjectFaults, ObservationDelay, ObservationHistory
+from surefoot.wrappers.in_c import InC
 
 
 def describe(env: Env, config: ConfigDict, obs_key: str | None) -> Settings:
     """`env` is single, with the config's wrappers. `obs_key` is None for a flat observation."""
+    env = env.env if isinstance(env, InC) else env
     bare, _ = added_wrappers.peeled(env.env if isinstance(env, InjectFaults) else env)
     facts = actuation.describe(bare)
     if config.action_repeat > 1:

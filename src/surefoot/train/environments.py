@@ -15,6 +15,8 @@ from surefoot.envs import recipes
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import matmul_precision
 from surefoot.wrappers import Bounds, wrap
+from surefoot.wrappers.in_c import on_backend
+from surefoot.wrappers.velocity_tracking import MeasureTracking, ShapeReward
 
 
 def recipe(config: ConfigDict, num_envs: int) -> Recipe:
@@ -23,7 +25,7 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
         raise SurefootError("faults.inject.growth does nothing until faults.inject.rate is set.")
     return Recipe(
         env=config.env,
-        impl=config.impl,
+        impl=None if config.impl == "auto" else config.impl,
         placeholder_meshes=config.placeholder_meshes,
         assets=config.assets,
         num_envs=num_envs,
@@ -37,7 +39,10 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
 
 def single(recipe: Recipe, env: Env | None) -> Env:
     """The env that was handed over, or else the one that is named, with the recipe's additions."""
-    return recipes.build(recipe) if env is None else recipes.with_additions(env, recipe)
+    if env is None:
+        return recipes.build(recipe)
+    env = recipes.with_additions(env, recipe)
+    return on_backend(env, "c") if recipe["impl"] == "c" else env
 
 
 def observation_shapes(env: Env, precision: str = "default") -> Shapes:
@@ -68,10 +73,14 @@ def task_options(config: ConfigDict, own: Objects = NO_OBJECTS) -> Settings:
 
 def for_training(env: Env, config: ConfigDict, own: Objects, **options: Any) -> Env:
     options |= task_options(config, own)
+    if config.shaping.steps:
+        weights = (config.shaping.alive, config.shaping.speed_error)
+        env = ShapeReward(env, config.shaping.steps / config.num_envs, *weights)
     return wrap(env, config.train_episode_length, starts=config.starts, **options)
 
 
 def for_evaluation(env: Env, config: ConfigDict, own: Objects, **options: Any) -> Env:
     options |= task_options(config, own)
+    env = MeasureTracking(env)
     # Only each env's first episode counts, so later starts need not be made.
     return wrap(env, config.episode_length, starts="cached", metrics_by_source=True, **options)

@@ -10,7 +10,8 @@ from brax.training import acting
 
 from surefoot.core.env import Env, Observation
 from surefoot.core.trees import PyTree
-from surefoot.runs.log_keys import FAULT_SOURCES, Line
+from surefoot.runs.log_keys import FAULT_SOURCES, TRACKING_ERROR, Line
+from surefoot.wrappers.velocity_tracking import popped_tracking_error
 
 Actor = Callable[[PyTree, Observation, jax.Array], jax.Array]  # From parameters, obs and a key.
 # The metrics that count faults by source. An env's own may begin with "fault" too.
@@ -62,6 +63,7 @@ class Evaluator:
         totals, lengths = self.episodes(params, key)
         seconds = time.monotonic() - began
         self.walltime += seconds
+        error = popped_tracking_error(totals)
         # A source of faults is left out while there are none from it.
         totals = {k: v for k, v in totals.items() if v.any() or k not in SOURCE_METRICS}
         line = {f"eval/episode_{name}": values.mean() for name, values in totals.items()}
@@ -74,4 +76,6 @@ class Evaluator:
             "eval/sps": self._steps / seconds,
             "eval/walltime": self.walltime,
         }
+        if error is not None:
+            line[TRACKING_ERROR] = error
         return {name: float(value) for name, value in line.items()}

@@ -11,10 +11,12 @@ from surefoot.config import resolution, sizes
 from surefoot.core.env import Env, Shapes
 from surefoot.envs import objects
 from surefoot.envs.objects import Objects
+from surefoot.physics import c_worlds
 from surefoot.train.schedule import Schedule
 from surefoot.train.setup import Setup
 from surefoot.upstream import envs
 from surefoot.wrappers import TunePhysics
+from surefoot.wrappers.in_c import InC
 
 
 def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: Schedule) -> str:
@@ -25,6 +27,7 @@ def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: S
         f"{hardware}){start}, into {folder}"
     )
     rows = {
+        "physics": _physics(config, setup),
         "variant of" if own.env is None else "tuned as": _parent(config, own),
         "randomization": _randomization(config, own),
         **dict(_networks(config, setup.obs_shapes)),
@@ -32,6 +35,14 @@ def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: S
         "kept state": ", ".join(dict.fromkeys([*config.keep, *envs.kept_by(setup.single_env)])),
     }
     return "\n".join([title, *(f"  {name:<15}{text}" for name, text in rows.items() if text)])
+
+
+def _physics(config: ConfigDict, setup: Setup) -> str:
+    if config.impl == "c":
+        threads = c_worlds.thread_count()
+        return f"C MuJoCo, on {threads} thread{'s' * (threads > 1)}"
+    name = "MJX on Warp" if config.impl == "warp" else "MJX on JAX"
+    return f"{name}; {setup.why_not_c}" if setup.why_not_c else name
 
 
 def _parent(config: ConfigDict, own: Objects) -> str | None:
@@ -89,7 +100,7 @@ def _wrappers(env: Env) -> Iterator[str]:
         elif isinstance(layer, TunePhysics):
             if physics := recipe.get("physics"):
                 yield _call("TunePhysics", physics)
-        else:
+        elif not isinstance(layer, InC):
             yield _call(type(layer).__name__, recipe.get("inject", {}))
 
 

@@ -12,6 +12,7 @@ from surefoot.runs import log_keys
 from surefoot.runs.log_keys import Line
 from surefoot.train.schedule import Schedule
 
+_QUIET = 60  # The most seconds between lines, where there is no bar.
 _RARE_COUNTS = {
     log_keys.RUNAWAYS: "runaways",
     log_keys.LEFT_OUT: "rows left out",
@@ -51,12 +52,19 @@ class CompileClock:
 
 
 class Progress:
-    """A bar on a terminal; otherwise a plain line for each evaluation, and one a minute."""
+    """A bar on a terminal; otherwise a plain line for each evaluation, and one a minute.
+
+    A thread keeps the clock going, because a compile or an epoch can take minutes.
+    """
 
     def __init__(self, schedule: Schedule) -> None:
-        self._total = schedule.budget.total_steps
-        self._return: float | None = None
-        self._last_line = time.monotonic()
+        self._total, self._step = schedule.budget.total_steps, schedule.first_step
+        self._first_step, self._last_step = schedule.first_step, schedule.last_step
+        self._scores: list[str] = []
+        self._parts: list[str] = []
+        self._began = self._last_line = time.monotonic()
+        self._paced_from: tuple[float, int] | None = None
+        self._ends: float | None = None
         self._bar = None
         if sys.stdout.isatty():
             self._bar = tqdm(
@@ -65,14 +73,17 @@ class Progress:
                 file=sys.stdout,
                 unit_scale=True,
                 dynamic_ncols=True,
-                postfix="compiling",
                 bar_format="{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}",
             )
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        threading.Thread(target=self._tick, daemon=True).start()
 
     def show(self, line: Line) -> None:
-        is_evaluation = log_keys.RETURN in line
-        self._return = line.get(log_keys.RETURN, self._return)
-        parts = [] if self._return is None else [f"return {self._return:.1f}"]
+        if is_evaluation := log_keys.RETURN in line:
+            self._scores = [f"return {line[log_keys.RETURN]:.1f}"]
+            if log_keys.TRACKING_ERROR in line:
+                self._scores.append(f"tracking error {line[log_keys.TRACKING_ERROR]:.2f}")
+        parts = list(self._scores)
         if log_keys.TRAINING_RETURN in line and not is_evaluation:
             parts.append(f"training return {line[log_keys.TRAINING_RETURN]:.1f}")
         parts.append(f"faults {line[log_keys.FAULTS]}")
@@ -80,13 +91,46 @@ class Progress:
         if log_keys.SPEED in line:
             parts.append(f"{line[log_keys.SPEED]:,.0f} steps/s")
         parts.append(f"compile {line[log_keys.COMPILE_TIME]:.0f} s")
-        if self._bar is not None:
-            self._bar.n = min(line["step"], self._total)
-            self._bar.set_postfix_str(", ".join(parts))
-        elif is_evaluation or time.monotonic() - self._last_line > 60:
-            self._last_line = time.monotonic()
-            print(f"step {line['step']:,}/{self._total:,}: {', '.join(parts)}", flush=True)
+        with self._lock:
+            self._step, self._parts = int(line["step"]), parts
+            self._estimate(line.get(log_keys.SPEED))
+        self._draw(is_evaluation)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        with self._lock:
+            self._closed.set()
+            if self._bar is not None:
+                self._bar.close()
+
+    def _estimate(self, speed: float | None) -> None:
+        """By the wall clock since the first epoch, which has the evaluations but no compile."""
+        now = time.monotonic()
+        if self._step == self._first_step:
+            return
+        since, first = self._paced_from = self._paced_from or (now, self._step)
+        if self._step > first:
+            speed = (self._step - first) / max(now - since, 1e-6)
+        if speed:
+            self._ends = now + max(self._last_step - self._step, 0) / speed
+
+    def _tick(self) -> None:
+        while not self._closed.wait(1):
+            self._draw()
+
+    def _draw(self, is_due: bool = False) -> None:
+        with self._lock:
+            if self._closed.is_set():
+                return
+            now = time.monotonic()
+            times = [f"{tqdm.format_interval(now - self._began)} so far"]
+            if self._ends is None:
+                times.insert(0, "compiling")
+            else:
+                times.append(f"{tqdm.format_interval(max(self._ends - now, 0))} left")
+            if self._bar is not None:  # A narrow terminal cuts the end off.
+                self._bar.n = min(self._step, self._total)
+                self._bar.set_postfix_str(", ".join([*times, *self._parts]))
+            elif is_due or now - self._last_line > (_QUIET if self._ends else _QUIET / 2):
+                self._last_line = now
+                text = ", ".join([*self._parts, *times])
+                print(f"step {self._step:,}/{self._total:,}: {text}", flush=True)

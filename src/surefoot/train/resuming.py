@@ -17,7 +17,7 @@ from surefoot.core import nested
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
-from surefoot.core.state import without
+from surefoot.core.state import with_info, without
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.envs import objects
 from surefoot.faults import growth, runaways
@@ -27,6 +27,7 @@ from surefoot.train import devices
 from surefoot.upstream import normalizers
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
+from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "wrappers.", "faults.inject.")
@@ -142,6 +143,9 @@ def resumed(
         else:
             afresh[part] = reason or f"the shapes of the {part} changed"
 
+    if "envs" in afresh and SHAPED_STEPS.name in state.envs.info:  # The fade goes on.
+        clock = state.envs.info[SHAPED_STEPS.name] * 0 + last.step // job.config.num_envs
+        state = state._replace(envs=with_info(state.envs, **{SHAPED_STEPS.name: clock}))
     if "min_replay_size" in changed and "replay buffer" not in afresh:
         message = "min_replay_size does nothing here: the replay buffer is restored as it was."
         warnings.warn(message, SurefootWarning, stacklevel=1)

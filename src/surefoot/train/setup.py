@@ -22,13 +22,14 @@ from surefoot.core.state import without
 from surefoot.envs.objects import Objects
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.runs import run_folder
-from surefoot.train import deployment, environments, memory, recorded_envs
+from surefoot.train import backend, deployment, environments, memory, recorded_envs
 from surefoot.train.evaluator import Evaluator
 from surefoot.train.fault_counter import FaultCounter
 from surefoot.train.recorded_envs import Recorded
 from surefoot.upstream import envs
 from surefoot.upstream.trainers import Programs
 from surefoot.wrappers.episode_statistics import EpisodeStatistics
+from surefoot.wrappers.in_c import on_backend
 
 
 class Setup:
@@ -40,10 +41,8 @@ class Setup:
         self._algorithm, self._config = algorithm, config
         self._programs: dict[int, Programs] = {}  # Both by the updates in an epoch.
         self._epochs: dict[int, Callable[[TrainState, int], tuple[TrainState, Metrics]]] = {}
-        recipe = environments.recipe(config, sizes.envs_per_device(config))
-        env = eval_env = recorded_envs.single(recipe, own.env, before)
-        if config.eval_env or envs.uses_warp(env):  # Warp's contact buffer is sized by the batch.
-            eval_env = recorded_envs.single_for_evaluation(config, own, before)
+        self.why_not_c: str | None = None
+        env, eval_env = self._on_fastest(own, before)
         settle_from_env(config, env)
 
         self.single_env = env
@@ -68,7 +67,7 @@ class Setup:
         settle_from_env(settled, self.single_env)
         ours, theirs = (without(x.to_dict(), ["seed"]) for x in (self._config, settled))
         is_alike = _same(ours, theirs) and _same(self.recorded, before or self.recorded)
-        if not is_alike or config.impl != settled.impl:
+        if not is_alike or config.impl not in ("auto", settled.impl):
             return None
         settle_from_env(config, self.single_env)
         self.counter.clear()
@@ -107,6 +106,26 @@ class Setup:
         key = self._config.network_factory.policy_obs_key if is_dict else None
         return deployment.describe(self.single_env, self._config, key)
 
+    def _on_fastest(self, own: Objects, before: Recorded) -> tuple[Env, Env]:
+        config = self._config
+        try:
+            env, eval_env = _singles(config, own, before)
+        except (NotImplementedError, SurefootError) as error:
+            if config.impl != "auto" or not isinstance(
+                error.__cause__ or error, NotImplementedError
+            ):
+                raise
+            config.impl = "c"  # MJX refuses the model.
+            return _singles(config, own, before)
+        if config.impl != "auto":
+            return env, eval_env
+        distinct = [env] if eval_env is env else [env, eval_env]
+        if reason := backend.why_not_c(distinct, config, own):
+            self.why_not_c = reason
+            return env, eval_env
+        in_c = [on_backend(x, "c") for x in distinct]
+        return in_c[0], in_c[-1]
+
     def _wrapped(self, env: Env, eval_env: Env, own: Objects) -> tuple[Env, Env]:
         config, counter, recorder = self._config, self.counter, self._recorder
         options = self._algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
@@ -120,6 +139,15 @@ class Setup:
         memory.require_room_for_envs(training, count, "num_envs or faults.history", history)
         memory.require_room_for_envs(evaluation, config.num_eval_envs, "num_eval_envs", history)
         return EpisodeStatistics(training), evaluation
+
+
+def _singles(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env]:
+    """For training and for evaluation."""
+    recipe = environments.recipe(config, sizes.envs_per_device(config))
+    env = recorded_envs.single(recipe, own.env, before)
+    if config.eval_env or envs.uses_warp(env):  # Warp's contact buffer is sized by the batch.
+        return env, recorded_envs.single_for_evaluation(config, own, before)
+    return env, env
 
 
 def _recorder(config: ConfigDict, folder: Path) -> FaultRecorder | None:

@@ -43,7 +43,7 @@ class Unrolling(Protocol):
 
     def running_counts(self, state: State) -> tuple[str, ...]: ...
 
-    def end_unroll(self, state: State) -> State: ...
+    def end_unroll(self, state: State, *, recompute: bool) -> State: ...
 
 
 class _InUnroll(NamedTuple):
@@ -85,7 +85,8 @@ def _bracketed(collect: _Collect) -> _Collect:
             gains = jnp.diff(reported[name], axis=0, prepend=first.info[name][None])
             reported["episode_metrics"].setdefault(name, gains.astype(jnp.float32))
         extras = rows.extras | {"state_extras": without(reported, added)}
-        return env.end_unroll(last), rows._replace(extras=extras)
+        # A learner only carries the physics on to its next unroll.
+        return env.end_unroll(last, recompute="truncation" in asked), rows._replace(extras=extras)
 
     return hooked
 

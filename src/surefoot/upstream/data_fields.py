@@ -1,12 +1,22 @@
-"""The private fields of one world's `mjx.Data`, under names that both backends share."""
+"""The private fields of one world's data, under names that all backends share."""
 
 import jax
+import mujoco
 from mujoco import mjx
 
 from surefoot.upstream.warp import is_warp_data
 
 
-def internals(data: mjx.Data) -> dict[str, jax.Array]:
+def internals(data: mjx.Data | mujoco.MjData) -> dict[str, jax.Array]:
+    if isinstance(data, mujoco.MjData):
+        alike = ("cinert", "efc_aref", "efc_force", "efc_id", "efc_type")
+        return {name: getattr(data, name).copy() for name in alike} | {
+            "contact_dist": data.contact.dist.copy(),
+            "contact_geom": data.contact.geom.copy(),
+            "contact_row": data.contact.efc_address.copy(),
+            "contacts_in_use": data.ncon,
+            "constraints_in_use": data.nefc,
+        }
     impl = data._impl
     if is_warp_data(data):
         return {

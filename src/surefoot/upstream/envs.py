@@ -13,9 +13,10 @@ from mujoco import mjx
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import clip, rays, rendering, warp
+from surefoot.upstream import clip, rays, rendering, stepping, warp
 from surefoot.upstream.patching import replaced
 
+IMPLS = ("jax", "warp", "c")
 RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
 _EPISODE_WRAPPERS = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper"}
 _JITTED = type(jax.jit(abs))
@@ -140,13 +141,21 @@ def substeps_of(env: Env) -> int:
     return int(getattr(base, "n_substeps", getattr(base, "_n_frames", 1)))
 
 
+def c_physics_of(env: Env) -> stepping.Engine | None:
+    """C MuJoCo, where that takes the place of the backend that the env's model is for."""
+    found = (attributes_of(layer).get("surefoot_c_physics") for layer in layers(env))
+    return next(filter(None, found), None)
+
+
 def uses_warp(env: Env) -> bool:
-    model = model_of(env)
-    return isinstance(model, mjx.Model) and model.impl == mjx.Impl.WARP
+    return impl_of(env) == "warp"
 
 
 def impl_of(env: Env) -> str:
-    return "warp" if uses_warp(env) else "jax"
+    if c_physics_of(env):
+        return "c"
+    model = model_of(env)
+    return "warp" if isinstance(model, mjx.Model) and model.impl == mjx.Impl.WARP else "jax"
 
 
 def assets_of(env: Env) -> dict[str, bytes]:

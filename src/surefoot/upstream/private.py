@@ -3,6 +3,7 @@
 So a release that moves one breaks only the feature that uses it, and with a message that says so.
 """
 
+import functools
 import importlib
 import importlib.metadata
 from typing import Any
@@ -32,4 +33,5 @@ def find(path: str) -> Any:
         owner = importlib.import_module(module)
     except ImportError:
         return None
-    return getattr(owner, name, None) if name else owner
+    names = name.split(".") if name else []
+    return functools.reduce(lambda found, part: getattr(found, part, None), names, owner)

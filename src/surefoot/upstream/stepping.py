@@ -1,10 +1,11 @@
 """Hooks on the MJX functions that envs call."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, Protocol
 
+import jax
 import mujoco
 from mujoco import mjx
 
@@ -14,16 +15,74 @@ from surefoot.upstream.private import private
 PhysicsFn = Callable[..., mjx.Data]
 
 
+class Engine(Protocol):
+    """Physics in the place of MJX's. Its methods get MJX's own function first. It is hashable."""
+
+    def make_data(self, make: PhysicsFn, m: mjx.Model, *args: object, **kw: object) -> mjx.Data: ...
+
+    def forward(self, physics: PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data: ...
+
+    def step(self, physics: PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data: ...
+
+    def steps(self, m: mjx.Model, d: mjx.Data, count: int) -> mjx.Data | None:
+        """Several steps in one call, or None if they must be taken one by one."""
+
+
 def _through_hook(name: str) -> PhysicsFn:
     def replacement(original: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
+        if name in _OF_AN_ENGINE and (physics := engine()) is not None:
+            original = _ByEngine(getattr(physics, name), original)
         return _hooks[name].setting(original, *args, **kwargs)
 
     return replacement
 
 
+_OF_AN_ENGINE = ("step", "forward", "make_data")
 _hooks = {
-    name: TracePatch((mjx, name, _through_hook(name))) for name in ("step", "forward", "make_data")
+    name: TracePatch((mjx, name, _through_hook(name))) for name in (*_OF_AN_ENGINE, "put_model")
 }
+
+
+class _ByEngine(NamedTuple):
+    method: PhysicsFn
+    original: PhysicsFn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> mjx.Data:
+        return self.method(self.original, *args, **kwargs)
+
+
+def _unchanged(physics: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
+    return physics(*args, **kwargs)
+
+
+def _fused(
+    original: PhysicsFn, model: mjx.Model, data: mjx.Data, action: jax.Array, n_substeps: int = 1
+) -> mjx.Data:
+    """Playground's loop over substeps. A hook on `mjx.step` must still see each of them."""
+    if _hooks["step"].setting is _unchanged and n_substeps > 0:
+        stepped = _engine.setting.steps(model, data.replace(ctrl=action), int(n_substeps))
+        if stepped is not None:
+            return stepped
+    return original(model, data, action, n_substeps)
+
+
+_engine = TracePatch(
+    ("mujoco_playground._src.mjx_env", "step", _fused),
+    ("mujoco_playground", "step", _fused),
+    needed_for='impl="c"',
+)
+
+
+@contextmanager
+def taken_over_by(physics: Engine) -> Iterator[None]:
+    """In a block, `physics` does the work of MJX's functions, beneath all hooks on them."""
+    step, forward, make_data = (_hooks[x](_hooks[x].setting or _unchanged) for x in _OF_AN_ENGINE)
+    with _engine(physics), step, forward, make_data:
+        yield
+
+
+def engine() -> Engine | None:
+    return _engine.setting
 
 
 def _noting_model(original: PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
@@ -43,8 +102,14 @@ def noting_models(note: Callable[[mjx.Model], None]) -> AbstractContextManager[N
     return _inside_step(note)
 
 
+def note_model(model: mjx.Model) -> None:
+    """For an engine's step, which MJX does not see."""
+    if _inside_step.setting:
+        _inside_step.setting(model)
+
+
 def around(name: str, hook: PhysicsFn) -> AbstractContextManager[None]:
-    """In a block, sends calls of `mjx.step`, `forward` or `make_data` to `hook(original, ...)`."""
+    """In a block, sends calls of that function of `mjx` to `hook(original, ...)`."""
     outer = _hooks[name].setting
     return _hooks[name](hook if outer is None else _Chained(hook, outer))
 
@@ -61,6 +126,10 @@ class _Chained(NamedTuple):
 
 def integrator_named(name: str) -> mjx.IntegratorType:
     return mjx.IntegratorType[name.upper()]
+
+
+def integrator_name(integrator: int) -> str:
+    return mujoco.mjtIntegrator(int(integrator)).name.removeprefix("mjINT_").lower()
 
 
 def default_contacts_per_world(model: mujoco.MjModel) -> int:

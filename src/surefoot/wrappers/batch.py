@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from surefoot.core.env import Env, Info, RandomizationFn, State
 from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import with_info, without, without_info
+from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
+from surefoot.core.trees import PyTree
 from surefoot.physics.randomization import (
     Parameters,
     Randomizer,
@@ -110,6 +111,16 @@ class Batch(SingleEnvWrapper, builtin=True):
         if parameters is not None:
             state = without_info(state, MODEL)
         return _with_model(jax.vmap(self._step_one)(state, action, parameters), parameters)
+
+    def map_physics(self, fn: Callable[[PyTree, PyTree], PyTree], state: State) -> State:
+        """Replaces each env's physics by `fn(its model, its physics)`."""
+
+        def of_one(physics: PyTree, parameters: Parameters | None) -> PyTree:
+            with self._using(parameters):
+                return fn(envs.model_of(self.env), physics)
+
+        parameters = state.info[MODEL] if self._randomizer else None
+        return with_physics(state, jax.vmap(of_one)(physics_of(state), parameters))
 
     def _reset_one(self, rng: jax.Array, parameters: Parameters | None, kept: Info) -> State:
         with self._using(parameters), self._continuing(kept):

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from surefoot.core.env import Env, State
-from surefoot.core.errors import SurefootWarning, require_positive
+from surefoot.core.errors import SurefootError, SurefootWarning, require_positive
 from surefoot.core.host import call_when
 from surefoot.faults.detection import representable
+from surefoot.physics.c_backend import NO_GRADIENTS
 from surefoot.physics.implicit import implicit_gradients, require_differentiable
 from surefoot.upstream import envs
 from surefoot.upstream.cotangents import filter_cotangents
@@ -50,6 +51,8 @@ class Differentiable(SingleEnvWrapper, builtin=True):
         on_dropped: Callable[[int], None] | None = None,
     ) -> None:
         super().__init__(env)
+        if envs.c_physics_of(env):
+            raise SurefootError(NO_GRADIENTS)
         require_differentiable(envs.model_of(env))
         if max_cotangent_norm is not None:
             require_positive("max_cotangent_norm", max_cotangent_norm)

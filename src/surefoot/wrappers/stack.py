@@ -19,6 +19,7 @@ from surefoot.wrappers.autoreset import AutoReset, Refill, Starts
 from surefoot.wrappers.batch import Batch, Randomize
 from surefoot.wrappers.differentiable import Differentiable
 from surefoot.wrappers.episode import Episode
+from surefoot.wrappers.in_c import on_backend
 from surefoot.wrappers.monitor import Incident, Monitor
 from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
@@ -34,6 +35,7 @@ def wrap(
     action_repeat: int = 1,
     randomization_fn: RandomizationFn | None = None,
     *,
+    impl: str | None = None,
     keep: Iterable[str] = (),
     starts: Starts = "fresh",
     refill: Refill = "auto",
@@ -62,6 +64,7 @@ def wrap(
         episode_length: the time limit, in steps of `env`.
         action_repeat: steps of `env` for each action.
         randomization_fn: Brax's `model -> (batched model, in_axes)`.
+        impl: "c" runs the physics in C MuJoCo, on every core. By default it is the env's own.
         keep: `info` keys that survive a reset.
         starts: "fresh" for a new start every episode, or "cached" to replay each env's first.
         refill: make starts and report incidents in the "step" that needs it, or around each
@@ -95,6 +98,7 @@ def wrap(
         raise SurefootError('record_faults takes a folder, such as "faults", or a FaultRecorder.')
     replicate.repair()
 
+    env = on_backend(env, impl)
     env = Precision(env, precision)
     env = ReportOverflow(env)
     if differentiable:

@@ -14,6 +14,7 @@ from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import physics_of, with_info, with_physics, without_info
 from surefoot.core.trees import PyTree
 from surefoot.faults import runaways as runaway_filter
+from surefoot.physics.c_backend import CPhysics
 from surefoot.physics.worlds import filled_from, restricted, rows
 from surefoot.upstream import acting, envs, xla
 from surefoot.upstream.contract import regularized
@@ -209,8 +210,14 @@ class AutoReset(Wrapper, builtin=True):
             )
         return with_info(state, **{UNROLL.name: unroll})
 
-    def end_unroll(self, state: State) -> State:
-        """Completes the physics of the envs that the last step restarted, and reports incidents."""
+    def end_unroll(self, state: State, *, recompute: bool = False) -> State:
+        """Completes the physics of the envs that the last step restarted, and reports incidents.
+
+        Args:
+            state: from the unroll's last step.
+            recompute: in C, derive the fields of `Data` that the env does not read from the final
+                state. No step then has to fetch them, and they do not lag a substep behind.
+        """
         if UNROLL.name not in state.info:
             raise SurefootError("end_unroll needs a state that went through begin_unroll.")
         if (restores := state.info[UNROLL.name].restores) is not None:
@@ -219,6 +226,8 @@ class AutoReset(Wrapper, builtin=True):
             rest = rows(stored.all_but(starts, restores), last_slots)
             physics = stored.restored(is_new, rest, physics_of(state))
             state = with_physics(state, stored.without_nans(starts, physics))
+            if recompute and self._batch and isinstance(c := envs.c_physics_of(self), CPhysics):
+                state = self._batch.map_physics(lambda m, d: c.recomputed(m, d, restores), state)
         state = without_info(state, UNROLL.name)
         return self._monitor.send_reports(state) if self._monitor else state
 

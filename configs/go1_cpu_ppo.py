@@ -1,0 +1,47 @@
+"""PPO on Go1JoystickFlatTerrain, sized for a laptop. It needs no download.
+
+Training starts on a shaped reward, which fades into the env's own. Every score is the env's own.
+"""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "env": "Go1JoystickFlatTerrain",
+            "impl": "c",
+            "placeholder_meshes": True,
+            "randomization": "episode",
+            "shaping": {"steps": 5_000_000},
+            "num_timesteps": 10_000_000,
+            "num_evals": 11,
+            "num_envs": 256,
+            "batch_size": 64,
+            "num_minibatches": 4,
+            "unroll_length": 24,
+            "num_updates_per_batch": 4,
+            "learning_rate": 1e-3,
+            "learning_rate_schedule": "ADAPTIVE_KL",
+            "desired_kl": 0.02,
+            "clipping_epsilon": 0.2,
+            "discounting": 0.97,
+            "entropy_cost": 0.003,
+            "reward_scaling": 10.0,
+            "max_grad_norm": 1.0,
+            "network_factory": {
+                "policy_hidden_layer_sizes": (128, 128),
+                "value_hidden_layer_sizes": (128, 128),
+                "activation": "elu",
+                # The critic sees velocities, contacts and forces that the robot cannot sense.
+                "policy_obs_key": "state",
+                "value_obs_key": "privileged_state",
+                "distribution_type": "normal",
+                "noise_std_type": "log",
+                "init_noise_std": 0.3,
+                # So that the first policy holds the default pose.
+                "mean_kernel_init_fn": "orthogonal",
+                "mean_kernel_init_kwargs": {"scale": 0.01},
+            },
+        }
+    )

@@ -1,0 +1,118 @@
+"""For envs with a velocity command: how well they follow it, and a reward that teaches them to."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from jax.scipy.spatial.transform import Rotation
+from mujoco import mjx
+
+from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError
+from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.state import physics_of, with_info
+from surefoot.upstream import envs
+from surefoot.wrappers.base import SingleEnvWrapper
+
+SPEED_ERROR, COMMANDED_SPEED = "tracking/speed_error", "tracking/commanded_speed"
+SHAPED_STEPS = InfoKey("shaped_steps", Lifetime.ENV)
+_SENSORS = ("local_linvel", "local_linvel_pelvis")  # Playground's rewards read these.
+
+
+class MeasureTracking(SingleEnvWrapper, builtin=True):
+    """Adds the metrics behind the tracking error, if the env has a velocity command."""
+
+    def __init__(self, env: Env) -> None:
+        super().__init__(env)
+        self._velocity = _velocity_reader(env)
+
+    def reset(self, rng: jax.Array) -> State:
+        state = super().reset(rng)
+        if not (self._velocity and _has_command(state)):
+            return state
+        zeros = {name: jnp.zeros_like(state.reward) for name in (SPEED_ERROR, COMMANDED_SPEED)}
+        self._refuse_envs_metrics(state, zeros)
+        return state.replace(metrics=state.metrics | zeros)
+
+    def step(self, state: State, action: jax.Array) -> State:
+        new = super().step(state, action)
+        if not (self._velocity and _has_command(state)):
+            return new
+        command = state.info["command"][:2]  # The one that the action answered.
+        gaps = {SPEED_ERROR: self._velocity(physics_of(new)) - command, COMMANDED_SPEED: command}
+        speeds = {name: jnp.linalg.norm(x).astype(new.reward.dtype) for name, x in gaps.items()}
+        return new.replace(metrics=new.metrics | speeds)
+
+
+def popped_tracking_error(totals: dict[str, np.ndarray]) -> float | None:
+    """The mean planar speed error over that of standing still, taken out of episodes' totals."""
+    error, commanded = (
+        np.sum(totals.pop(x, 0), dtype=float) for x in (SPEED_ERROR, COMMANDED_SPEED)
+    )
+    return float(error / commanded) if commanded else None
+
+
+class ShapeReward(SingleEnvWrapper, builtin=True):
+    """Starts a joystick task on a reward that pays for walking, and fades into the env's own.
+
+    Playground clips its reward at zero, and under exploration noise most steps are clipped, so a
+    small run only learns to stand. The shaped reward is `dt` times: the env's `reward/*` metrics,
+    which are its terms before the clip, plus `alive`, less `speed_error` times the planar one.
+
+    Args:
+        env: a single env with a velocity command.
+        steps: of this env, after which the reward is its own. The fade takes their second half.
+        alive: keeps the reward positive, so that falling does not pay.
+        speed_error: the cost of each m/s. Unlike the env's, it has a slope at any distance.
+    """
+
+    def __init__(self, env: Env, steps: float, alive: float, speed_error: float) -> None:
+        super().__init__(env)
+        self._steps, self._alive, self._cost = steps, alive, speed_error
+        first = jax.eval_shape(lambda: super(ShapeReward, self).reset(jax.random.PRNGKey(0)))
+        self._terms = [name for name in first.metrics if name.startswith("reward/")]
+        velocity = _velocity_reader(env)
+        if not (velocity and _has_command(first) and self._terms and hasattr(env, "dt")):
+            raise SurefootError(
+                "shaping.steps needs a joystick env like Playground's: a free base, `dt`, "
+                'info["command"] as (vx, vy, yaw rate), and the terms of its reward as '
+                'metrics["reward/NAME"]. Set shaping.steps=0.'
+            )
+        self._velocity = velocity
+        self.declare_info(SHAPED_STEPS)
+
+    def reset(self, rng: jax.Array) -> State:
+        return with_info(super().reset(rng), **{SHAPED_STEPS.name: jnp.zeros((), jnp.int32)})
+
+    def step(self, state: State, action: jax.Array) -> State:
+        new, taken = super().step(state, action), state.info[SHAPED_STEPS.name]
+        error = jnp.linalg.norm(self._velocity(physics_of(new)) - state.info["command"][:2])
+        terms = sum(new.metrics[name] for name in self._terms)
+        shaped = self.env.dt * (terms + self._alive - self._cost * error)
+        weight = jnp.clip(2 * (1 - taken / self._steps), 0, 1)
+        reward = (new.reward + weight * (shaped - new.reward)).astype(new.reward.dtype)
+        return with_info(new.replace(reward=reward), **{SHAPED_STEPS.name: taken + 1})
+
+
+def _has_command(state: State) -> bool:
+    shape = getattr(state.info.get("command"), "shape", None)
+    return shape == (3,) and isinstance(physics_of(state), mjx.Data)
+
+
+def _velocity_reader(env: Env) -> Callable[[mjx.Data], jax.Array] | None:
+    """Of the base's forward and sideways speed: by its sensor, or else by its free joint."""
+    if (model := envs.mj_model_of(env)) is None:
+        return None
+    sensors = (mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in _SENSORS)
+    if addresses := [model.sensor_adr[sensor] for sensor in sensors if sensor >= 0]:
+        return lambda data: data.sensordata[addresses[0] : addresses[0] + 2]
+    if not model.njnt or model.jnt_type[0] != int(mujoco.mjtJoint.mjJNT_FREE):
+        return None
+
+    def in_own_frame(data: mjx.Data) -> jax.Array:
+        base = Rotation.from_quat(jnp.roll(data.qpos[3:7], -1))
+        return base.apply(data.qvel[:3], inverse=True)[:2]
+
+    return in_own_frame
