@@ -53,7 +53,7 @@ def row(name: str, impl: str) -> list[Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Steps Playground's envs through wrap.")
     parser.add_argument("names", nargs="*", metavar="ENV", help="default: all 48 that load offline")
-    parser.add_argument("--impl", choices=("jax", "warp"), default="warp")
+    parser.add_argument("--impl", choices=envs.IMPLS, default="warp")
     options = parser.parse_args()
     entries = surefoot.envs.catalogue().values()
     offline = [x.name for x in entries if x.tested and x.suite not in ("brax", "surefoot")]

@@ -27,6 +27,7 @@ SLIDER, LEVELS = (f"{ROOT}/tests/toys.py:{name}" for name in ("Slider", "SliderL
 PLANTED = f"{ROOT}/tests/planted.py:Planted"
 RETURN = "eval/episode_reward"
 WARP_IN_CI = ["warp", pytest.param("jax", marks=pytest.mark.extended)]  # JAX compiles for longer.
+AND_C = [*WARP_IN_CI, "c"]
 SHORT = {"episode_length": 10, "num_evals": 3, "num_eval_envs": 16}
 TINY = {
     "toy": {},

@@ -47,6 +47,11 @@ def impl(request):
     return request.param
 
 
+@pytest.fixture(params=["jax", "warp", "c"], scope="module")
+def any_impl(request):
+    return request.param
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):

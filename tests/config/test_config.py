@@ -32,7 +32,7 @@ def resolved(source, *flags, algorithm="ppo"):
 
 def test_an_envs_name_brings_playgrounds_tuned_settings():
     config = resolved("Go1JoystickFlatTerrain")
-    assert (config.num_envs, config.discounting) == (8192, 0.97)
+    assert (config.num_envs, config.discounting) == (256, 0.97)
     assert config.network_factory.value_obs_key == "privileged_state"
     assert config.randomization == "episode"
     assert config.impl == ("warp" if jax.default_backend() == "gpu" else "jax")

@@ -10,7 +10,7 @@ import mujoco
 import numpy as np
 import planted
 import pytest
-from commands import PLANTED, ROOT, SLIDER, WARP_IN_CI, arguments, train
+from commands import AND_C, PLANTED, ROOT, SLIDER, arguments, train
 from toys import Counter, faults_of, physics_skipped, rollout
 
 import surefoot
@@ -35,6 +35,7 @@ def cured(recipe, fix):
     ("cause", "impl", "driver", "fix"),
     [
         ("stiff spring", "warp", "spring", "physics.substeps"),
+        ("stiff damper", "c", "damper", "physics.integrator"),
         pytest.param(
             "stiff damper", "jax", "damper", "physics.integrator", marks=pytest.mark.extended
         ),
@@ -48,7 +49,7 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
     assert report.culprit.elements == [f"the {driver} of joint 'spring'"]
     (found,) = report.culprit.ranges
     assert found.limit == pytest.approx({"spring": 4 / 0.01**2, "damper": 2 / 0.01}[driver], 1e-3)
-    assert report.c_mujoco_is_healthy is False
+    assert report.c_mujoco_is_healthy is (None if impl == "c" else False)
     assert not any(
         x.works for x in report.cures if x.name in ("float64 physics", "more solver iterations")
     )
@@ -65,7 +66,7 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("impl", WARP_IN_CI)
+@pytest.mark.parametrize("impl", AND_C)
 def test_a_contact_is_named_by_its_pair(impl, tmp_path):
     env = surefoot.envs.load(PLANTED, impl, cause="stiff contact")
     assert faults_of(env, tmp_path, bounds=surefoot.Bounds(qvel=100))

@@ -5,11 +5,11 @@ import signal
 
 import pytest
 from commands import (
+    AND_C,
     LEVELS,
     PLANTED,
     RETURN,
     ROOT,
-    WARP_IN_CI,
     Forked,
     arguments,
     free_port,
@@ -34,6 +34,7 @@ def test_wrap_on_two_devices():
         ("shac", {"env_overrides__dict_obs": True, "num_timesteps": 1280}),
         pytest.param("sac", {"num_timesteps": 1280}, marks=pytest.mark.extended),
         ("ppo", {"env": PLANTED, "impl": "warp", "num_timesteps": 1280}),
+        ("ppo", {"env": "Gantry", "impl": "c", "num_timesteps": 1280}),
     ],
 )
 def test_training_on_two_devices(algorithm, overrides, tmp_path):
@@ -92,7 +93,7 @@ def test_processes_with_envs_of_different_sizes_are_refused(tmp_path):
         assert all("all the same config" in process.finish(status=2) for process in processes)
 
 
-@pytest.mark.parametrize("impl", WARP_IN_CI)
+@pytest.mark.parametrize("impl", AND_C)
 def test_too_many_faults_stop_both_processes_of_a_physics_run(impl, tmp_path):
     options = {"env": PLANTED, "impl": impl, "faults__inject__rate": 1, "faults__inject__within": 1}
     commands = [arguments(tmp_path / x, "ppo", num_timesteps=10**9, **options) for x in "01"]

@@ -16,7 +16,9 @@ from surefoot.cli import main
 from surefoot.diagnose.explanation import find_records
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MARKS = {"pytorch": pytest.mark.torch} | dict.fromkeys(("go1", "shac"), pytest.mark.extended)
+MARKS = {"pytorch": pytest.mark.torch} | dict.fromkeys(
+    ("go1", "laptop", "shac"), pytest.mark.extended
+)
 # These set up the environment and start the tests; `.ci/run` is what runs them.
 RUN_BY_CI = ("./dev pytest", "pip install")
 

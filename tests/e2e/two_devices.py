@@ -47,8 +47,8 @@ def main():
     for check_vma in (False, True):
         state = sharded(surefoot.wrap(Counter(), 1, on_incident=print), check_vma)
         assert len(np.unique(state.info["goal"])) == 8
-    for impl in ("jax", "warp"):
-        state = sharded(surefoot.wrap(surefoot.envs.load(PLANTED, impl), 2), check_vma=False)
+    for impl in ("jax", "warp", "c"):
+        state = sharded(surefoot.wrap(surefoot.envs.load(PLANTED, impl), 2), check_vma=impl == "c")
         assert len(np.unique(state.obs[:, 0])) == 8
         assert (state.info["steps"] == 1).all() and not state.info["fault"].any()
     print("passed")

@@ -316,8 +316,8 @@ def test_growth_that_cannot_be_planted_is_refused():
         surefoot.InjectFaults(Counter(), 0.1, value=1e9, growth=2)
 
 
-def test_an_unstable_gain_in_real_physics_never_reaches_the_learner(impl):
-    gantry = surefoot.envs.load("Gantry", impl)
+def test_an_unstable_gain_in_real_physics_never_reaches_the_learner(any_impl):
+    gantry = surefoot.envs.load("Gantry", any_impl)
 
     def gains(model, rng):
         drawn, in_axes = gantry.domain_randomize(model, rng)

@@ -72,7 +72,7 @@ def setting(**rows):
     return randomize
 
 
-def test_a_ball_rests_where_c_mujoco_has_it_whatever_its_size_and_mass(impl):
+def test_a_ball_rests_where_c_mujoco_has_it_whatever_its_size_and_mass(any_impl):
     balls = [(0.05, 1), (0.1, 3), (0.2, 30)]
     compiled = [
         mujoco.MjModel.from_xml_string(BALL.replace('"0.05" mass="1"', f'"{size}" mass="{mass}"'))
@@ -83,13 +83,12 @@ def test_a_ball_rests_where_c_mujoco_has_it_whatever_its_size_and_mass(impl):
         mujoco.mj_step(model, data := mujoco.MjData(model), 200)
         expected.append(data.qpos[0])
     drawn = {x: np.float32([getattr(m, x) for m in compiled]) for x in ("geom_size", "body_mass")}
-    env = surefoot.wrap(
-        Dropping(impl=impl), 999, 1, setting(**drawn), starts="cached", recompute=True
-    )
+    ball = surefoot.envs.load(Dropping, any_impl)
+    env = surefoot.wrap(ball, 999, 1, setting(**drawn), starts="cached", recompute=True)
     _, heights = rollout(env, jnp.zeros((200, 3, 1)), view=lambda state: state.obs)
     np.testing.assert_allclose(heights[-1, :, 0], expected, atol=1e-5)
 
-    plain = surefoot.wrap(Dropping(impl=impl), 999, 1, setting(**drawn))
+    plain = surefoot.wrap(ball, 999, 1, setting(**drawn))
     derived = set(jax.eval_shape(plain.reset, keys(3)).info["randomized"]) - set(drawn)
     assert derived == {"geom_rbound", "geom_aabb"}
 
@@ -215,14 +214,18 @@ def test_a_jitted_helper_stays_jitted():
     assert rollout(wrapped, jnp.zeros((1, 2, 1)), view=lambda x: x.reward)[1].tolist() == [[2, 5]]
 
 
-def test_an_env_that_steps_a_stored_copy_of_its_model_is_refused(impl):
+def test_an_env_that_steps_a_stored_copy_of_its_model_is_refused(any_impl):
     class Hoarding(Dropping):
-        def step(self, state, action):
-            return state.replace(data=self.physics(state.data))
+        def __init__(self, impl):
+            super().__init__(impl=impl)
+            self.stored = self.mjx_model
 
-    env = Hoarding(impl=impl)
-    env.physics = functools.partial(mjx.step, env.mjx_model)
-    wrapped = surefoot.Batch(env, MASSES)
+        def step(self, state, action):
+            return state.replace(data=self.physics(self.stored, state.data))
+
+    # C cannot take the place of an `mjx.step` that is stored too.
+    Hoarding.physics = staticmethod((lambda m, d: mjx.step(m, d)) if any_impl == "c" else mjx.step)
+    wrapped = surefoot.Batch(surefoot.envs.load(Hoarding, any_impl), MASSES)
     with pytest.raises(SurefootError, match=r"body_mass, .* stored elsewhere"):
         jax.eval_shape(lambda rng: wrapped.step(wrapped.reset(rng), jnp.zeros((2, 1))), keys(2))
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import (
+    AND_C,
     LEVELS,
     PLANTED,
-    WARP_IN_CI,
     arguments,
     error_of,
     log_of,
@@ -54,7 +54,7 @@ def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("impl", WARP_IN_CI)
+@pytest.mark.parametrize("impl", AND_C)
 def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
     options = {"env": PLANTED, "impl": impl, "num_timesteps": 1280}

@@ -61,9 +61,9 @@ class Saboteur(surefoot.Wrapper):
 
 
 @pytest.fixture(scope="module")
-def box(impl):
+def box(any_impl):
     # Low enough for the box to hit the floor before its episode ends.
-    return surefoot.envs.load("BoxDrop", impl, min_height=0.105, num_envs=ENVS)
+    return surefoot.envs.load("BoxDrop", any_impl, min_height=0.105, num_envs=ENVS)
 
 
 @pytest.fixture(scope="module")

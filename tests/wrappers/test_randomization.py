@@ -1,4 +1,4 @@
-"""Randomized models and curricula, on both backends."""
+"""Randomized models and curricula, on every backend."""
 
 import functools
 
@@ -34,8 +34,8 @@ class Weighing(surefoot.Wrapper):
 
 @pytest.mark.parametrize("randomize", ["once", "episode"])
 @pytest.mark.slow
-def test_each_start_belongs_to_its_model(impl, randomize):
-    box = without_contacts(surefoot.envs.load("BoxDrop", impl, num_envs=ENVS))
+def test_each_start_belongs_to_its_model(any_impl, randomize):
+    box = without_contacts(surefoot.envs.load("BoxDrop", any_impl, num_envs=ENVS))
     model = box.mjx_model
     bound = functools.partial(random_mass, rng=keys(ENVS, 1))
     env = surefoot.wrap(Weighing(box), 100, randomization_fn=bound, randomize=randomize)
@@ -85,8 +85,8 @@ def test_randomizers_that_cannot_work_are_refused():
 
 
 @pytest.mark.slow
-def test_a_curriculum_shapes_the_next_start(impl):
-    box = surefoot.envs.load("BoxLevels", impl, num_envs=ENVS, promote_after=0.05, max_level=2)
+def test_a_curriculum_shapes_the_next_start(any_impl):
+    box = surefoot.envs.load("BoxLevels", any_impl, num_envs=ENVS, promote_after=0.05, max_level=2)
     _, states = rollout(
         surefoot.wrap(surefoot.Wrapper(without_contacts(box)), 3), jnp.ones((9, ENVS, 1))
     )

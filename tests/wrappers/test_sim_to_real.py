@@ -137,8 +137,8 @@ def test_pushes_come_at_their_interval_and_are_horizontal():
 
 
 @pytest.mark.slow
-def test_all_of_them_run_on_real_physics(impl):
-    env = surefoot.envs.load("CartpoleBalance", impl, num_envs=4)
+def test_all_of_them_run_on_real_physics(any_impl):
+    env = surefoot.envs.load("CartpoleBalance", any_impl, num_envs=4)
     env = ActionDelay(Pushes(env, 2.0, interval=1), (0, 1))
     env = ObservationHistory(ObservationNoise(ObservationDelay(env, (0, 1)), 0.01, 0.01), 3)
     _, states = rollout(surefoot.wrap(env, 2), jnp.zeros((3, 4, 1)))

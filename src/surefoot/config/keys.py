@@ -82,8 +82,9 @@ SHAPING = {
         "second half of this many steps. Evaluations always use the env's own.",
         NON_NEGATIVE,
     ),
-    "shaping.alive": Key(7.5, "What that reward pays for each second without a fall."),
-    "shaping.speed_error": Key(3.0, "What it takes for each m/s of error.", NON_NEGATIVE),
+    "shaping.alive": Key(1.5, "What that reward adds for each second without a fall."),
+    "shaping.speed": Key(5.0, "What it adds for each m/s less of speed error.", NON_NEGATIVE),
+    "shaping.speed_steps": Key(4_500_000, "That term fades over the second half of these.", COUNT),
 }
 
 _FAULTS = {

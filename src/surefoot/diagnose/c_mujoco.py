@@ -22,11 +22,11 @@ from surefoot.core.errors import SurefootError, one_line
 from surefoot.diagnose import onset, stages
 from surefoot.diagnose.stages import Substep
 from surefoot.faults.detection import Bounds, unhealthy
-from surefoot.faults.recorder import INPUT_FIELDS
 from surefoot.faults.records import MAX_BYTES, FaultRecord, read_record
 from surefoot.physics.c_models import with_values, without_warnings
 from surefoot.physics.c_worlds import Worlds
 from surefoot.upstream import specs
+from surefoot.upstream.mjx_shells import STATE_FIELDS
 
 OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
 _MEDIUM = ("gravity", "density", "viscosity")
@@ -79,7 +79,7 @@ def _replayed(
     worlds, blank = Worlds(model, 1), mujoco.MjData(model)
     results = {x: np.empty((1, getattr(blank, x).size)) for x in _WATCHED if getattr(blank, x).size}
     for number, (_, before, _) in enumerate(substeps):
-        names = _SET_BY_THE_ENV if number else INPUT_FIELDS
+        names = _SET_BY_THE_ENV if number else before
         worlds.run(1, {x: before[x].reshape(1, -1) for x in names if before[x].size}, {}, results)
         yield results, worlds.failure
 
@@ -89,7 +89,7 @@ def with_results(model: mujoco.MjModel, substep: Substep) -> Substep:
     model = copy.copy(model)
     model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
     data = mujoco.MjData(model)
-    _set(data, substep.before, INPUT_FIELDS)
+    _set(data, substep.before, STATE_FIELDS)
     if all(np.isfinite(x).all() for x in substep.before.values()):
         with without_warnings(), contextlib.suppress(mujoco.FatalError):
             mujoco.mj_step(model, data)
@@ -105,7 +105,7 @@ def view(path: Path) -> None:
     record = read_record(path)
     model = with_recorded_parameters(saved_model(record), record)
     data = mujoco.MjData(model)
-    _set(data, record.group("physics"), INPUT_FIELDS)
+    _set(data, record.group("physics"), STATE_FIELDS)
     viewer.launch(model, data)
 
 

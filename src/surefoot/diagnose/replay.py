@@ -18,11 +18,12 @@ from surefoot.core.state import physics_of, with_info, with_physics
 from surefoot.core.trees import PyTree, T, from_storable, map_named, named_leaves, storable
 from surefoot.diagnose import c_mujoco, forces, onset, stages, variants
 from surefoot.faults.growth import GROWTH, USUAL_SPEED
-from surefoot.faults.recorder import INPUT_FIELDS, replay_inputs
+from surefoot.faults.recorder import replay_inputs
 from surefoot.faults.records import FaultRecord
 from surefoot.physics.randomization import with_parameters
 from surefoot.physics.worlds import filled_from, per_world
 from surefoot.upstream import envs, stepping
+from surefoot.upstream.mjx_shells import STATE_FIELDS
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers import (
     Bounds,
@@ -263,7 +264,7 @@ class Replay:
                 self.substeps.append(stages.Substep(*jax.tree.map(np.asarray, fields)))
 
         options = c_mujoco.stepped_values(model)
-        before = {name: getattr(data, name) for name in INPUT_FIELDS}
+        before = {name: getattr(data, name) for name in STATE_FIELDS}
         data = step(model, data)
         after = {} if stepping.engine() else stages.snapshot(data)  # See `c_mujoco.with_results`.
         jax.debug.callback(store, (options, before, after), ordered=True)

@@ -26,23 +26,9 @@ from surefoot.faults.recipes import recipe_of
 from surefoot.physics.buffers import Demand
 from surefoot.physics.worlds import per_world
 from surefoot.upstream import envs, xla
+from surefoot.upstream.mjx_shells import STATE_FIELDS
 from surefoot.upstream.traits import Traits
 
-# MuJoCo computes every other field of `Data` from these.
-INPUT_FIELDS = (
-    "time",
-    "qpos",
-    "qvel",
-    "act",
-    "qacc_warmstart",
-    "ctrl",
-    "qfrc_applied",
-    "xfrc_applied",
-    "eq_active",
-    "mocap_pos",
-    "mocap_quat",
-    "userdata",
-)
 START_KEY = InfoKey("start_key", Lifetime.EPISODE, identifies_start=True)
 HISTORY = InfoKey("fault_history", Lifetime.EPISODE)
 _SAVING = threading.Lock()
@@ -178,7 +164,7 @@ def recorded_fields(data: mjx.Data) -> frozenset[str]:
 def _recorded_part(data: mjx.Data) -> dict[str, PyTree]:
     # Brax's subclass adds the link poses and velocities that its envs read.
     added = {f.name for f in data.fields()} - {f.name for f in mjx.Data.fields()}
-    names = (*INPUT_FIELDS, "sensordata", *sorted(added - {"contact"}))
+    names = (*STATE_FIELDS, "sensordata", *sorted(added - {"contact"}))
     return {name: getattr(data, name) for name in names}
 
 

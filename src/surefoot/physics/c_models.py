@@ -104,7 +104,8 @@ def _differences(
     arrays = (x.name for x in dataclasses.fields(mjx.Model) if not x.name.startswith("_"))
     names = [name for name in arrays if isinstance(getattr(compiled, name, None), np.ndarray)]
     names += [f"opt.{x.name}" for x in dataclasses.fields(model.opt) if x.name != "_impl"]
-    changed, traced = {}, {}
+    changed: dict[str, np.ndarray] = {}
+    traced: dict[str, jax.Array] = {}
     for name in names:
         if name in _SHORT_CUTS or not _has_like(compiled, name, value := _get(model, name)):
             continue
@@ -112,7 +113,7 @@ def _differences(
             traced[name] = value
             continue
         value = np.asarray(value)
-        if not np.array_equal(value.ravel(), np.ravel(_get(compiled, name)).astype(value.dtype)):
+        if not np.array_equal(value.ravel(), np.asarray(_get(compiled, name), value.dtype).ravel()):
             changed[name] = value
     return changed, traced
 

@@ -23,6 +23,14 @@ def thread_count() -> int:
     return os.cpu_count() or 1
 
 
+def _time_stamps(model: mujoco.MjModel) -> np.ndarray:
+    """Where `history` holds times. Each buffer has its last tick, a cursor, times and values."""
+    starts = np.concatenate([model.actuator_historyadr, model.sensor_historyadr])
+    counts = np.concatenate([model.actuator_history, model.sensor_history])[:, 0]
+    buffers = [(at, n) for at, n in zip(starts, counts, strict=True) if n]
+    return np.array([i for at, n in buffers for i in (at, *range(at + 2, at + 2 + n))], int)
+
+
 class Worlds:
     """A call's results follow from its arguments alone, at any number of threads.
 
@@ -41,6 +49,7 @@ class Worlds:
         model.opt.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_AUTORESET)
         self._batch = mujoco.batch.Batch(model, count, min(count, thread_count()))
         self._of_constants = set(private("mujoco:MjModel._setconst_inputs", 'impl="c"'))
+        self._timestep, self._stamps = model.opt.timestep, _time_stamps(model)
         self._views: dict[str, np.ndarray] = {}
         self._parameters: dict[str, np.ndarray] = {}
         self._has_bad_model = np.zeros(count, bool)
@@ -64,6 +73,8 @@ class Worlds:
             self._bind([*state, *results])
             for name, rows in state.items():
                 self._views[name][...] = rows
+            if "history" in state:
+                self._restore_clocks(parameters.get("opt.timestep", self._timestep))
             batch.warning[...] = 0
             is_lost = self._has_bad_model.copy()
             if steps:
@@ -80,6 +91,18 @@ class Worlds:
                 rows[...] = self._views[name]
                 if lost.size:
                     rows[lost] = np.nan
+
+    def _restore_clocks(self, timestep: float | np.ndarray) -> None:
+        """Rounded to float32, a delay of five steps would mostly be one of six."""
+
+        def on_grid(times: np.ndarray) -> np.ndarray:
+            nearest = np.round(times / timestep) * timestep
+            return np.where(np.isclose(times, nearest, rtol=1e-6, atol=0), nearest, times)
+
+        time, history = self._views["time"], self._views["history"]
+        time[...] = on_grid(time)
+        # A little early, so that a sample that is due now is never just ahead.
+        history[:, self._stamps] = on_grid(history[:, self._stamps]) - 1e-8
 
     def _bind(self, names: Collection[str]) -> None:
         for name in names:

@@ -16,6 +16,8 @@ from surefoot.upstream import envs
 from surefoot.wrappers import Batch
 from surefoot.wrappers.in_c import on_backend
 
+_FEW_JOINTS = 3
+
 
 def why_not_c(singles: Iterable[Env], config: ConfigDict, own: Objects) -> str | None:
     """Why these envs, built for JAX, should stay there. None if C runs them, and faster."""
@@ -40,9 +42,6 @@ def is_faster_in_c(model: mujoco.MjModel) -> bool:
     )
     collides = model.npair or (model.geom_contype.any() and model.geom_conaffinity.any())
     return bool(collides and not switched_off) or model.nv > _FEW_JOINTS
-
-
-_FEW_JOINTS = 3
 
 
 def _trace_in_c(env: Env, config: ConfigDict, own: Objects) -> None:

@@ -71,11 +71,16 @@ def task_options(config: ConfigDict, own: Objects = NO_OBJECTS) -> Settings:
     return options
 
 
+def shaping_options(config: ConfigDict) -> Settings:
+    """The arguments of `ShapeReward`, which counts one env's steps."""
+    options = config.shaping.to_dict()
+    return options | {name: options[name] / config.num_envs for name in ("steps", "speed_steps")}
+
+
 def for_training(env: Env, config: ConfigDict, own: Objects, **options: Any) -> Env:
     options |= task_options(config, own)
     if config.shaping.steps:
-        weights = (config.shaping.alive, config.shaping.speed_error)
-        env = ShapeReward(env, config.shaping.steps / config.num_envs, *weights)
+        env = ShapeReward(env, **shaping_options(config))
     return wrap(env, config.train_episode_length, starts=config.starts, **options)
 
 

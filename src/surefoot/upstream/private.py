@@ -3,7 +3,6 @@
 So a release that moves one breaks only the feature that uses it, and with a message that says so.
 """
 
-import functools
 import importlib
 import importlib.metadata
 from typing import Any
@@ -30,8 +29,9 @@ def find(path: str) -> Any:
     """Like `private`, but returns None if the name is gone."""
     module, _, name = path.partition(":")
     try:
-        owner = importlib.import_module(module)
+        owner: object = importlib.import_module(module)
     except ImportError:
         return None
-    names = name.split(".") if name else []
-    return functools.reduce(lambda found, part: getattr(found, part, None), names, owner)
+    for part in filter(None, name.split(".")):
+        owner = getattr(owner, part, None)
+    return owner

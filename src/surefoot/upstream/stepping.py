@@ -1,7 +1,7 @@
 """Hooks on the MJX functions that envs call."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -15,8 +15,8 @@ from surefoot.upstream.private import private
 PhysicsFn = Callable[..., mjx.Data]
 
 
-class Engine(Protocol):
-    """Physics in the place of MJX's. Its methods get MJX's own function first. It is hashable."""
+class Engine(Hashable, Protocol):
+    """Physics in the place of MJX's. Its methods get MJX's own function first."""
 
     def make_data(self, make: PhysicsFn, m: mjx.Model, *args: object, **kw: object) -> mjx.Data: ...
 
@@ -31,7 +31,7 @@ class Engine(Protocol):
 def _through_hook(name: str) -> PhysicsFn:
     def replacement(original: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
         if name in _OF_AN_ENGINE and (physics := engine()) is not None:
-            original = _ByEngine(getattr(physics, name), original)
+            original = functools.partial(getattr(physics, name), original)
         return _hooks[name].setting(original, *args, **kwargs)
 
     return replacement
@@ -41,14 +41,6 @@ _OF_AN_ENGINE = ("step", "forward", "make_data")
 _hooks = {
     name: TracePatch((mjx, name, _through_hook(name))) for name in (*_OF_AN_ENGINE, "put_model")
 }
-
-
-class _ByEngine(NamedTuple):
-    method: PhysicsFn
-    original: PhysicsFn
-
-    def __call__(self, *args: Any, **kwargs: Any) -> mjx.Data:
-        return self.method(self.original, *args, **kwargs)
 
 
 def _unchanged(physics: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:

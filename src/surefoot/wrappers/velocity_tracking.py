@@ -18,6 +18,7 @@ from surefoot.wrappers.base import SingleEnvWrapper
 
 SPEED_ERROR, COMMANDED_SPEED = "tracking/speed_error", "tracking/commanded_speed"
 SHAPED_STEPS = InfoKey("shaped_steps", Lifetime.ENV)
+_LARGE_ERROR = 1.5  # In m/s. Up to there the speed's term is positive, so that falling never pays.
 _SENSORS = ("local_linvel", "local_linvel_pelvis")  # Playground's rewards read these.
 
 
@@ -59,18 +60,21 @@ class ShapeReward(SingleEnvWrapper, builtin=True):
 
     Playground clips its reward at zero, and under exploration noise most steps are clipped, so a
     small run only learns to stand. The shaped reward is `dt` times: the env's `reward/*` metrics,
-    which are its terms before the clip, plus `alive`, less `speed_error` times the planar one.
+    which are its terms before the clip, plus `alive`, plus `speed` times (1.5 - the speed error).
 
     Args:
         env: a single env with a velocity command.
         steps: of this env, after which the reward is its own. The fade takes their second half.
-        alive: keeps the reward positive, so that falling does not pay.
-        speed_error: the cost of each m/s. Unlike the env's, it has a slope at any distance.
+        alive: makes a fall cost more than the few steps that a discounted return looks ahead.
+        speed_steps: the same for the speed's term alone, which also pays for a wasteful gait.
+        speed: its weight. Unlike the env's own term, it has a slope at any error.
     """
 
-    def __init__(self, env: Env, steps: float, alive: float, speed_error: float) -> None:
+    def __init__(
+        self, env: Env, steps: float, alive: float, speed_steps: float, speed: float
+    ) -> None:
         super().__init__(env)
-        self._steps, self._alive, self._cost = steps, alive, speed_error
+        self._steps, self._alive, self._speed_steps, self._speed = steps, alive, speed_steps, speed
         first = jax.eval_shape(lambda: super(ShapeReward, self).reset(jax.random.PRNGKey(0)))
         self._terms = [name for name in first.metrics if name.startswith("reward/")]
         velocity = _velocity_reader(env)
@@ -90,10 +94,14 @@ class ShapeReward(SingleEnvWrapper, builtin=True):
         new, taken = super().step(state, action), state.info[SHAPED_STEPS.name]
         error = jnp.linalg.norm(self._velocity(physics_of(new)) - state.info["command"][:2])
         terms = sum(new.metrics[name] for name in self._terms)
-        shaped = self.env.dt * (terms + self._alive - self._cost * error)
-        weight = jnp.clip(2 * (1 - taken / self._steps), 0, 1)
-        reward = (new.reward + weight * (shaped - new.reward)).astype(new.reward.dtype)
+        speed = _fading(taken, self._speed_steps) * self._speed * (_LARGE_ERROR - error)
+        gain = self.dt * (terms + self._alive + speed) - new.reward
+        reward = (new.reward + _fading(taken, self._steps) * gain).astype(new.reward.dtype)
         return with_info(new.replace(reward=reward), **{SHAPED_STEPS.name: taken + 1})
+
+
+def _fading(taken: jax.Array, steps: float) -> jax.Array:
+    return jnp.clip(2 * (1 - taken / steps), 0, 1)
 
 
 def _has_command(state: State) -> bool:
