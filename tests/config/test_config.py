@@ -35,7 +35,7 @@ def test_an_envs_name_brings_playgrounds_tuned_settings():
     assert (config.num_envs, config.discounting) == (256, 0.97)
     assert config.network_factory.value_obs_key == "privileged_state"
     assert config.randomization == "episode"
-    assert config.impl == ("warp" if jax.default_backend() == "gpu" else "jax")
+    assert config.impl == ("warp" if jax.default_backend() == "gpu" else "auto")
     assert resolved("CheetahRun").randomization == "off"
     sac = resolved("CheetahRun", algorithm="sac")
     assert (sac.num_timesteps, sac.max_replay_size) == (10_000_000, 4 * 2**20)

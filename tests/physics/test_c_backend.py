@@ -145,7 +145,7 @@ def test_controls_that_change_between_substeps():
 def test_a_delay_in_the_xml_keeps_its_length_although_the_clock_is_float32():
     env = Rig(SLIDE + MOTOR.format('delay=".01" nsample="8"'))
     actions = jnp.linspace(0, 1, 3000).reshape(-1, 1, 1)
-    assert_same(in_c(env, actions)[1].data.actuator_force[5:], actions[:-5])
+    assert_same(in_c(env, actions, episode_length=9999)[1].data.actuator_force[5:], actions[:-5])
 
 
 def test_the_physics_keys_reach_c():
@@ -224,6 +224,26 @@ def test_a_moved_centre_of_mass_needs_the_xml_of_a_simple_body(tmp_path):
     data = in_c(env, **options)[1].data
     np.testing.assert_allclose(data.xipos[0, :, 1, 0], [0, 0.02], atol=1e-6)
     assert np.abs(data.qacc[0, :, 3:]).max() < 1e-4  # It does not spin up in free fall.
+
+
+def test_randomized_frames_move_and_a_moved_anchor_stays():
+    body = BOX.format(height=1, body='name="b"').replace("</body>", "<site/></body>")
+    env = Rig(body + '<equality><connect body1="b" anchor="0 0 0"/></equality>' + MOTOR.format(""))
+    env.mjx_model = env.mjx_model.replace(eq_data=env.mjx_model.eq_data.at[0, 5].add(0.5))
+    moved = {name: getattr(env.mj_model, name)[None] + 0.25 for name in ("geom_pos", "site_pos")}
+    data = in_c(env, jnp.zeros((200, 1, 1)), randomization_fn=setting(**moved))[1].data
+    for position in (data.geom_xpos[0, 0, 1], data.site_xpos[0, 0, 0]):
+        np.testing.assert_allclose(position, [0.25, 0.25, 1.25], atol=1e-6)
+    assert data.qpos[-1, 0, 2] == pytest.approx(1.5, abs=0.01)
+
+
+def test_an_env_may_read_the_episodes_clock():
+    class Timed(Rig):
+        def step(self, state, action):
+            return super().step(state, action).replace(reward=state.info["steps"])
+
+    _, states = in_c(Timed(SLIDE + MOTOR.format("")), jnp.zeros((2, 1, 1)))
+    assert states.reward[:, 0].tolist() == [0, 1]
 
 
 class Stiff(Rig):

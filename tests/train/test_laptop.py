@@ -115,7 +115,7 @@ def test_the_time_left_leaves_compiling_out_of_its_pace(monkeypatch, capsys):
     for clock.now, step in ((20, 0), (70, 100), (90, 200)):
         shown.show(line | {"step": step} | ({"training/sps": 10} if step else {}))
     shown.close()
-    ends = [x.partition(" s, ")[2] for x in capsys.readouterr().out.splitlines()]
+    ends = [re.search(": (.*), return", x)[1] for x in capsys.readouterr().out.splitlines()]
     assert ends == [
         "compiling, 00:20 so far",
         "01:10 so far, 01:30 left",

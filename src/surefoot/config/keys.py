@@ -82,7 +82,9 @@ SHAPING = {
         "second half of this many steps. Evaluations always use the env's own.",
         NON_NEGATIVE,
     ),
-    "shaping.alive": Key(1.5, "What that reward adds for each second without a fall."),
+    "shaping.alive": Key(
+        1.5, "What that reward adds for each second without a fall.", NON_NEGATIVE
+    ),
     "shaping.speed": Key(5.0, "What it adds for each m/s less of speed error.", NON_NEGATIVE),
     "shaping.speed_steps": Key(4_500_000, "That term fades over the second half of these.", COUNT),
 }

@@ -167,6 +167,8 @@ def _tuned(schema: Schema, given: Settings, own: Objects, parent: str | None) ->
     sizes = _SIZES_FOR_A_CPU.get(schema.algorithm, {})
     # They must divide each other, so whoever sets one gets Playground's for the rest.
     if tuned and jax.default_backend() == "cpu" and not sizes.keys() & given.keys():
+        if "max_iterations" in tuned:  # For as many steps in all.
+            tuned["max_iterations"] *= tuned["num_envs"] // sizes["num_envs"]
         tuned |= sizes
     if has_vision:  # As in Brax, such networks read nothing but the images unless they are told to.
         tuned = {f"network_factory.{x}_obs_key": "" for x in ("policy", "value")} | tuned

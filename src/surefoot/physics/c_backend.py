@@ -194,6 +194,9 @@ def _tried(physics: CPhysics, env: Env) -> CPhysics:
 
     def episode() -> None:
         first = regularized(physics.run(env.reset, jax.random.PRNGKey(0)))
+        # An env may count on the entries that `Episode` will add.
+        entries = dict.fromkeys(("steps", "truncation", "episode_done"), first.done)
+        first = first.replace(info=entries | first.info)
         physics.run(env.step, fresh_containers(first), jnp.zeros(env.action_size))
 
     with stepping.around("step", looked_up), stepping.noting_models(refuse):

@@ -1,5 +1,6 @@
 """Steps a batch of worlds on C MuJoCo's thread pool, each with its own model parameters."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Callable, Collection
@@ -50,6 +51,13 @@ class Worlds:
         self._batch = mujoco.batch.Batch(model, count, min(count, thread_count()))
         self._of_constants = set(private("mujoco:MjModel._setconst_inputs", 'impl="c"'))
         self._timestep, self._stamps = model.opt.timestep, _time_stamps(model)
+        self._moved_anchors = None
+        if model.neq:
+            derived = copy.copy(model)
+            with without_warnings(), contextlib.suppress(mujoco.FatalError):
+                mujoco.mj_setConst(derived, mujoco.MjData(derived))
+            if not np.allclose(derived.eq_data, model.eq_data, atol=1e-6):
+                self._moved_anchors = model.eq_data
         self._views: dict[str, np.ndarray] = {}
         self._parameters: dict[str, np.ndarray] = {}
         self._has_bad_model = np.zeros(count, bool)
@@ -122,7 +130,9 @@ class Worlds:
         write(parameters)
         if any(name in self._of_constants or name.startswith("opt.") for name in parameters):
             self._has_bad_model[ids] = self._raised(lambda: batch.set_const(ids))[ids]
-            write(parameters)  # What is stated prevails over what is derived.
+            if self._moved_anchors is not None:  # What is stated prevails over what is derived.
+                batch.expand("eq_data")[ids] = self._moved_anchors
+            write(parameters)
         self._parameters = {name: rows.copy() for name, rows in parameters.items()}
 
     def _raised(self, call: Callable[[], None]) -> np.ndarray:

@@ -13,6 +13,7 @@ from surefoot.core.nested import Settings
 from surefoot.envs.objects import Objects
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import resuming
+from surefoot.upstream import envs
 
 # Of the keys that all algorithms share. Each algorithm's own are all of this kind.
 _ONLY_FOR_TRAINING = (
@@ -28,10 +29,10 @@ def layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settin
     trained = nested.flatten(checkpoint.header.config) | {"deterministic_eval": True}
     if overrides.get("precision") == "float64" and trained["impl"] != "c":
         trained["impl"] = "jax"
-    if overrides.get("impl") == "c":
+    if own.env is not None:  # An env that is handed over says where it runs.
+        trained["impl"] = envs.impl_of(own.env)
+    if overrides.get("impl", trained["impl"]) == "c":
         trained |= dict.fromkeys(resolution.OF_WARP)
-    elif own.env is not None:  # An env that is handed over says where it runs.
-        trained["impl"] = "auto"
     if overrides.get("impl") == "warp" and trained["precision"] == "float64":
         trained["precision"] = "float32"
     if "env" in overrides or own.env is not None:

@@ -12,6 +12,7 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
 from surefoot.envs import recipes
+from surefoot.envs.loading import default_impl
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import matmul_precision
 from surefoot.wrappers import Bounds, wrap
@@ -25,7 +26,7 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
         raise SurefootError("faults.inject.growth does nothing until faults.inject.rate is set.")
     return Recipe(
         env=config.env,
-        impl=None if config.impl == "auto" else config.impl,
+        impl=default_impl() if config.impl == "auto" else config.impl,
         placeholder_meshes=config.placeholder_meshes,
         assets=config.assets,
         num_envs=num_envs,
@@ -40,7 +41,7 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
 def single(recipe: Recipe, env: Env | None) -> Env:
     """The env that was handed over, or else the one that is named, with the recipe's additions."""
     if env is None:
-        return recipes.build(recipe)
+        return on_backend(recipes.build(recipe))
     env = recipes.with_additions(env, recipe)
     return on_backend(env, "c") if recipe["impl"] == "c" else env
 

@@ -42,7 +42,7 @@ def _physics(config: ConfigDict, setup: Setup) -> str:
         threads = c_worlds.thread_count()
         return f"C MuJoCo, on {threads} thread{'s' * (threads > 1)}"
     name = "MJX on Warp" if config.impl == "warp" else "MJX on JAX"
-    return f"{name}; {setup.why_not_c}" if setup.why_not_c else name
+    return f"{name}. {setup.why_not_c}" if setup.why_not_c else name
 
 
 def _parent(config: ConfigDict, own: Objects) -> str | None:

@@ -127,10 +127,10 @@ class Progress:
                 times.insert(0, "compiling")
             else:
                 times.append(f"{tqdm.format_interval(max(self._ends - now, 0))} left")
-            if self._bar is not None:  # A narrow terminal cuts the end off.
+            text = ", ".join([*times, *self._parts])  # A narrow terminal cuts the end off.
+            if self._bar is not None:
                 self._bar.n = min(self._step, self._total)
-                self._bar.set_postfix_str(", ".join([*times, *self._parts]))
+                self._bar.set_postfix_str(text)
             elif is_due or now - self._last_line > (_QUIET if self._ends else _QUIET / 2):
                 self._last_line = now
-                text = ", ".join([*self._parts, *times])
                 print(f"step {self._step:,}/{self._total:,}: {text}", flush=True)

@@ -64,6 +64,8 @@ def single_for_evaluation(config: ConfigDict, own: Objects, recorded: Recorded) 
     if env is None:
         objects.refuse(config[role], role)
     recipe = environments.recipe(config, config.num_eval_envs) | {"env": config[role]}
+    if role == "eval_env" and env is not None:  # It is scored on the backend that it was built for.
+        recipe["impl"] = None
     its_own_first = dict(sorted(recorded.items(), key=lambda item: item[0] != role))
     return single(recipe, env, its_own_first)
 

@@ -29,7 +29,6 @@ from surefoot.train.recorded_envs import Recorded
 from surefoot.upstream import envs
 from surefoot.upstream.trainers import Programs
 from surefoot.wrappers.episode_statistics import EpisodeStatistics
-from surefoot.wrappers.in_c import on_backend
 
 
 class Setup:
@@ -41,8 +40,11 @@ class Setup:
         self._algorithm, self._config = algorithm, config
         self._programs: dict[int, Programs] = {}  # Both by the updates in an epoch.
         self._epochs: dict[int, Callable[[TrainState, int], tuple[TrainState, Metrics]]] = {}
-        self.why_not_c: str | None = None
-        env, eval_env = self._on_fastest(own, before)
+        build = functools.partial(_singles, config, own, before)
+        singles, self.why_not_c = backend.on_fastest(build, config, own)
+        env, eval_env = singles[0], singles[-1]
+        if own.eval_env is not None:  # An object stays on the backend that it was built for.
+            eval_env = recorded_envs.single_for_evaluation(config, own, before)
         settle_from_env(config, env)
 
         self.single_env = env
@@ -106,26 +108,6 @@ class Setup:
         key = self._config.network_factory.policy_obs_key if is_dict else None
         return deployment.describe(self.single_env, self._config, key)
 
-    def _on_fastest(self, own: Objects, before: Recorded) -> tuple[Env, Env]:
-        config = self._config
-        try:
-            env, eval_env = _singles(config, own, before)
-        except (NotImplementedError, SurefootError) as error:
-            if config.impl != "auto" or not isinstance(
-                error.__cause__ or error, NotImplementedError
-            ):
-                raise
-            config.impl = "c"  # MJX refuses the model.
-            return _singles(config, own, before)
-        if config.impl != "auto":
-            return env, eval_env
-        distinct = [env] if eval_env is env else [env, eval_env]
-        if reason := backend.why_not_c(distinct, config, own):
-            self.why_not_c = reason
-            return env, eval_env
-        in_c = [on_backend(x, "c") for x in distinct]
-        return in_c[0], in_c[-1]
-
     def _wrapped(self, env: Env, eval_env: Env, own: Objects) -> tuple[Env, Env]:
         config, counter, recorder = self._config, self.counter, self._recorder
         options = self._algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
@@ -141,13 +123,14 @@ class Setup:
         return EpisodeStatistics(training), evaluation
 
 
-def _singles(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env]:
-    """For training and for evaluation."""
+def _singles(config: ConfigDict, own: Objects, before: Recorded) -> list[Env]:
+    """The env to train on, and the one to evaluate on if the config makes another."""
     recipe = environments.recipe(config, sizes.envs_per_device(config))
     env = recorded_envs.single(recipe, own.env, before)
-    if config.eval_env or envs.uses_warp(env):  # Warp's contact buffer is sized by the batch.
-        return env, recorded_envs.single_for_evaluation(config, own, before)
-    return env, env
+    # Warp's contact buffer is sized by the batch.
+    if own.eval_env is None and (config.eval_env or envs.uses_warp(env)):
+        return [env, recorded_envs.single_for_evaluation(config, own, before)]
+    return [env]
 
 
 def _recorder(config: ConfigDict, folder: Path) -> FaultRecorder | None:
