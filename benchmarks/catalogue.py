@@ -1,6 +1,6 @@
 """Steps Playground's envs for real through `wrap`, beside the bare env, under random actions.
 
-python benchmarks/catalogue.py [--impl jax] [ENV ...]
+python benchmarks/catalogue.py [--impl jax|c] [ENV ...]
 """
 
 import argparse

@@ -218,10 +218,10 @@ def test_an_env_that_steps_a_stored_copy_of_its_model_is_refused(any_impl):
     class Hoarding(Dropping):
         def __init__(self, impl):
             super().__init__(impl=impl)
-            self.stored = self.mjx_model
+            self.stored = [self.mjx_model]
 
         def step(self, state, action):
-            return state.replace(data=self.physics(self.stored, state.data))
+            return state.replace(data=self.physics(*self.stored, state.data))
 
     # C cannot take the place of an `mjx.step` that is stored too.
     Hoarding.physics = staticmethod((lambda m, d: mjx.step(m, d)) if any_impl == "c" else mjx.step)

@@ -67,7 +67,7 @@ def test_the_shaped_reward_fades_into_the_envs_own_across_episodes():
 def test_shaping_teaches_what_the_clipped_reward_does_not_and_is_never_scored(tmp_path, capsys):
     options = {"env": PUCK, "shaping__steps": 10**6, "reward_scaling": 50, "seed": "0,1"}
     assert main(arguments(tmp_path, "ppo", **options)) == 0
-    assert re.search(r"\(c, .*\n  physics +C MuJoCo, on \d+ thread", capsys.readouterr().out)
+    assert re.search(r"\(c, .*, C MuJoCo on \d+ thread", capsys.readouterr().out)
     for log in (log_of(tmp_path / f"seed{seed}") for seed in (0, 1)):
         assert log[-1][ERROR] < 0.5 < 0.8 < log[0][ERROR]
         assert log[-1][RETURN] <= 10 * 0.02 * 0.01 < log[-1]["episode/sum_reward"]

@@ -60,11 +60,11 @@ class CPhysics:
     private_fields: tuple[str, ...] = ()
     with_mjx: bool = False
 
-    def run(self, method: Callable[..., State], *args: PyTree) -> State:
+    def run(self, method: Callable[..., State], /, *args: PyTree, **kwargs: PyTree) -> State:
         """Calls an env's `reset` or `step`. Where such calls nest, the outermost prevails."""
         physics = outer if isinstance(outer := stepping.engine(), CPhysics) else self
         with stepping.taken_over_by(physics):
-            state = method(*args)
+            state = method(*args, **kwargs)
         if physics.with_mjx or not isinstance(data := physics_of(state), mjx.Data):
             return state
         # The env may have made its `Data` beforehand, or have had MJX fill more of it.
@@ -223,5 +223,5 @@ def _put_model(
 def move_to_c(env: Env) -> None:
     """For good, and in the env itself: Playground's wrappers step `env.unwrapped`."""
     physics = vars(env)["surefoot_c_physics"] = physics_for(env)
-    for name in ("reset", "step"):
+    for name in (x for x in ("reset", "reset_from", "step") if hasattr(env, x)):
         vars(env)[name] = functools.partial(physics.run, getattr(env, name))

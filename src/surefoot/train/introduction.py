@@ -22,12 +22,15 @@ from surefoot.wrappers.in_c import InC
 def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: Schedule) -> str:
     start = f", from step {schedule.first_step:,}" if schedule.first_step else ""
     hardware = f"{sizes.device_count(config)} x {jax.local_devices()[0].device_kind}"
+    if config.impl == "c":
+        threads = c_worlds.thread_count()
+        hardware += f", C MuJoCo on {threads} thread{'s' * (threads > 1)}"
     title = (
         f"{config.algorithm.upper()} on {config.env} ({config.impl}, {config.num_envs} envs, "
         f"{hardware}){start}, into {folder}"
     )
     rows = {
-        "physics": _physics(config, setup),
+        "not in C": envs.mj_model_of(setup.single_env) and setup.why_not_c,
         "variant of" if own.env is None else "tuned as": _parent(config, own),
         "randomization": _randomization(config, own),
         **dict(_networks(config, setup.obs_shapes)),
@@ -35,14 +38,6 @@ def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: S
         "kept state": ", ".join(dict.fromkeys([*config.keep, *envs.kept_by(setup.single_env)])),
     }
     return "\n".join([title, *(f"  {name:<15}{text}" for name, text in rows.items() if text)])
-
-
-def _physics(config: ConfigDict, setup: Setup) -> str:
-    if config.impl == "c":
-        threads = c_worlds.thread_count()
-        return f"C MuJoCo, on {threads} thread{'s' * (threads > 1)}"
-    name = "MJX on Warp" if config.impl == "warp" else "MJX on JAX"
-    return f"{name}. {setup.why_not_c}" if setup.why_not_c else name
 
 
 def _parent(config: ConfigDict, own: Objects) -> str | None:
