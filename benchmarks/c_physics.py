@@ -25,11 +25,11 @@ import surefoot
 from surefoot.core.env import Env, State
 from surefoot.physics import c_models
 from surefoot.train.backend import is_faster_in_c
-from surefoot.upstream import playground
+from surefoot.train.runtime import use_compilation_cache
+from surefoot.upstream import playground, specs
 
 GO1 = "Go1JoystickFlatTerrain"
-SMALL = ("PendulumSwingup", "CartpoleBalance", "ReacherEasy", "SwimmerSwimmer6", "BoxDrop")
-SMALL += ("BallInCup", "FingerSpin", "HopperHop")
+SMALL = ("CartpoleBalance", "ReacherEasy", "SwimmerSwimmer6", "BoxDrop", "FingerSpin")
 CORES = sorted(os.sched_getaffinity(0))
 STEPS, ROUNDS, NOISE = 24, 15, 0.2
 Sampler = Callable[[], float]  # Microseconds for each env's step.
@@ -155,7 +155,7 @@ class MeshFeet(playground.registrations()[GO1].cls):
 
     def __init__(self, feet: str = "mesh") -> None:
         super().__init__()
-        spec = mujoco.MjSpec.from_string(Path(self.xml_path).read_text(), assets=self._model_assets)
+        spec = specs.spec_of(self)
         points = np.random.default_rng(0).normal(size=(200, 3))
         points *= 0.023 / np.linalg.norm(points, axis=1, keepdims=True)
         spec.add_mesh(name="foot", uservert=points.ravel())
@@ -189,6 +189,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", help=f"of {', '.join(jobs)}; default: all")
     warnings.filterwarnings("ignore", ".*placeholder meshes")
     names = parser.parse_args().jobs
+    use_compilation_cache()
     harness.print_machine()
     for name in names or jobs:
         jobs[name]()

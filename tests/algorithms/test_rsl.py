@@ -61,6 +61,12 @@ def exported(run):
     return lambda obs: session.run(["action"], {session.get_inputs()[0].name: obs})[0]
 
 
+def test_it_trains_in_c_mujoco(tmp_path):
+    log = train(tmp_path, "rsl", env=f"{ROOT}/tests/pucks.py:Puck", shaping__steps=10**6)
+    assert checkpoints.find(tmp_path).header.config["impl"] == "c"
+    assert log[-1]["eval/tracking_error"] < 0.7 * log[0]["eval/tracking_error"]
+
+
 def test_a_stored_run_is_evaluated_and_exported_without_torch(without_torch, tmp_path, capsys):
     run = shutil.copytree(STORED, tmp_path / "run")
     expected = json.loads((STORED.parent / "run_v2_rsl_actions.json").read_text())

@@ -59,6 +59,11 @@ def assert_reset_and_step_agree(name, impl):
 
 
 @pytest.mark.slow
+def test_a_hand_whose_randomizer_moves_its_cubes_centre_of_mass_traces_in_c():
+    assert_reset_and_step_agree("LeapCubeReorient", "c")
+
+
+@pytest.mark.slow
 def test_a_brax_env_steps_and_resets():
     env = surefoot.wrap(load("inverted_pendulum"), 50)
     _, states = rollout(env, jnp.ones((20, 4, 1)))
