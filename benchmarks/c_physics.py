@@ -141,13 +141,13 @@ def sizes() -> None:
 def small() -> None:
     def row(name: str) -> list[object]:
         envs = {impl: surefoot.envs.load(name, impl) for impl in ("c", "jax")}
-        runs = {impl: Rollout(env, name, 256, 2, as_learner=True) for impl, env in envs.items()}
+        runs = {impl: Rollout(env, name, as_learner=True) for impl, env in envs.items()}
         times, model = harness.interleaved(runs, 7), envs["c"].mj_model
         medians = [f"{np.median(x):.1f}" for x in times.values()]
         return [name, model.nv, *medians, "C" if is_faster_in_c(model) else "JAX"]
 
     header = ["Env", "Degrees of freedom", "C, µs", "JAX, µs", "The default"]
-    harness.print_table("One env's step among 256, on two threads", header, map(row, SMALL))
+    harness.print_table("One env's step among 256, on one thread", header, map(row, SMALL))
 
 
 class MeshFeet(playground.registrations()[GO1].cls):
@@ -177,7 +177,6 @@ def meshes() -> None:
             run = functools.partial(subprocess.run, check=True, env=os.environ | path)
             return harness.seconds_of(run, command)[0]
 
-    pin(2)
     box, mesh = seconds("box"), seconds("mesh")
     rows = [["Boxes", f"{box:.0f}", 1], ["Meshes", f"{mesh:.0f}", f"{mesh / box:.2f}"]]
     harness.print_table("A run of one update, with no cache", ["Feet", "Seconds", "Ratio"], rows)

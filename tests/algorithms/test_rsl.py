@@ -61,7 +61,8 @@ def exported(run):
     return lambda obs: session.run(["action"], {session.get_inputs()[0].name: obs})[0]
 
 
-def test_it_trains_in_c_mujoco(tmp_path):
+@pytest.mark.torch
+def test_it_trains_in_c_mujoco(torch, tmp_path):
     log = train(tmp_path, "rsl", env=f"{ROOT}/tests/pucks.py:Puck", shaping__steps=10**6)
     assert checkpoints.find(tmp_path).header.config["impl"] == "c"
     assert log[-1]["eval/tracking_error"] < 0.7 * log[0]["eval/tracking_error"]

@@ -95,7 +95,8 @@ def _batched(
     return results, [0] * len(results)
 
 
-def _pruned(is_used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _pruned(is_used: list[bool], *others: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn: JaxprEqn = others[-1]  # JAX 0.12 passes one more argument before it.
     if not any(is_used):
         return [False] * len(eqn.invars), None
     call, used = eqn.params["call"], np.flatnonzero(is_used)
