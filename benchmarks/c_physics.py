@@ -5,6 +5,7 @@ python benchmarks/c_physics.py [step] [sizes] [small] [meshes]
 
 import argparse
 import functools
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 
 import harness
@@ -30,14 +32,16 @@ from surefoot.upstream import playground, specs
 
 GO1 = "Go1JoystickFlatTerrain"
 SMALL = ("CartpoleBalance", "ReacherEasy", "SwimmerSwimmer6", "BoxDrop", "FingerSpin")
-CORES = sorted(os.sched_getaffinity(0))
 STEPS, ROUNDS, NOISE = 24, 15, 0.2
 Sampler = Callable[[], float]  # Microseconds for each env's step.
 
 
-def pin(cores: int) -> None:
+def use(cores: list[int]) -> None:
+    """Before JAX starts, because XLA sizes its own pool of threads then."""
     for thread in os.listdir("/proc/self/task"):
-        os.sched_setaffinity(int(thread), CORES[:cores])
+        os.sched_setaffinity(int(thread), cores)
+    warnings.filterwarnings("ignore", ".*placeholder meshes")
+    use_compilation_cache()
 
 
 def resident_bytes() -> int:
@@ -47,11 +51,8 @@ def resident_bytes() -> int:
 class Rollout:
     """`STEPS` of a wrapped env under noisy actions, always from the same state, well under way."""
 
-    def __init__(
-        self, env: Env, name: str, size: int = 256, cores: int = 1, as_learner: bool = False
-    ) -> None:
-        pin(cores)
-        self._cores, self.size = cores, size
+    def __init__(self, env: Env, name: str, size: int = 256, as_learner: bool = False) -> None:
+        self.size = size
         randomize = surefoot.envs.randomizer(name)
         wrapped = surefoot.wrap(
             env, 1000, 1, randomize, randomize="episode" if randomize else "once"
@@ -70,8 +71,9 @@ class Rollout:
             return wrapped.end_unroll(state, recompute=True), seen
 
         keys = jax.random.split(jax.random.PRNGKey(0), size)
-        reset = harness.Program(wrapped.reset, keys, is_timed=True)
+        reset = harness.Program(wrapped.reset, keys)
         self._run = harness.Program(run, reset.out_types, self.actions, is_timed=True)
+        reset.wait()
         before = resident_bytes()
         self.state = reset.run(keys)
         for _ in range(3):
@@ -79,7 +81,6 @@ class Rollout:
         self.resident, self.planned = resident_bytes() - before, self._run.peak_bytes
 
     def __call__(self) -> float:
-        pin(self._cores)
         seconds, _ = harness.seconds_of(self._run.run, self.state, self.actions)
         return 1e6 * seconds / STEPS / self.size
 
@@ -93,7 +94,6 @@ def batch_alone(env: Env, like: Rollout) -> Sampler:
     targets = env.mj_model.keyframe("home").qpos[7:] + 0.5 * like.actions
 
     def sample() -> float:
-        pin(1)
         batch.qpos, batch.qvel, batch.qacc_warmstart = data.qpos, data.qvel, data.qacc_warmstart
         began = time.perf_counter()
         with c_models.without_warnings():
@@ -104,16 +104,26 @@ def batch_alone(env: Env, like: Rollout) -> Sampler:
     return sample
 
 
-def step() -> None:
-    env, on_jax = (surefoot.envs.load(GO1, impl, True) for impl in ("c", "jax"))
-    plain = Rollout(env, GO1)
+@functools.cache
+def _go1(impl: str, as_learner: bool) -> Rollout:
+    return Rollout(surefoot.envs.load(GO1, impl, True), GO1, as_learner=as_learner)
+
+
+def _sample(as_learner: bool) -> float:
+    return _go1("c", as_learner)()
+
+
+def step(two_cores: Executor) -> None:
+    def on_two(as_learner: bool) -> Sampler:
+        return lambda: two_cores.submit(_sample, as_learner).result()
+
     samplers = {
-        "`mujoco.batch` alone": batch_alone(env, plain),
-        "`wrap` in C, in a plain `scan`": plain,
-        "`wrap` in C, in PPO's unroll": Rollout(env, GO1, as_learner=True),
-        "`wrap` on JAX, in PPO's unroll": Rollout(on_jax, GO1, as_learner=True),
-        "`wrap` in C, in a plain `scan`, on two threads": Rollout(env, GO1, cores=2),
-        "`wrap` in C, in PPO's unroll, on two threads": Rollout(env, GO1, 256, 2, True),
+        "`mujoco.batch` alone": batch_alone(surefoot.envs.load(GO1, "c", True), _go1("c", False)),
+        "`wrap` in C, in a plain `scan`": _go1("c", False),
+        "`wrap` in C, in PPO's unroll": _go1("c", True),
+        "`wrap` on JAX, in PPO's unroll": _go1("jax", True),
+        "`wrap` in C, in a plain `scan`, on two threads": on_two(False),
+        "`wrap` in C, in PPO's unroll, on two threads": on_two(True),
     }
     times = harness.interleaved(samplers, ROUNDS)
     alone, one, unrolled, *_ = times.values()
@@ -127,7 +137,7 @@ def step() -> None:
 
 def sizes() -> None:
     env = surefoot.envs.load(GO1, "c", True)
-    runs = {size: Rollout(env, GO1, size, 2, as_learner=True) for size in (256, 1024, 8192)}
+    runs = {size: Rollout(env, GO1, size, as_learner=True) for size in (256, 8192)}
     times = harness.interleaved(runs, 5)
     rows = [
         [size, f"{np.median(times[size]):.0f}", harness.spread(times[size] / times[256])]
@@ -183,15 +193,20 @@ def meshes() -> None:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (step, sizes, small, meshes)}
     parser = argparse.ArgumentParser(description="Times C MuJoCo under wrap.")
-    parser.add_argument("jobs", nargs="*", help=f"of {', '.join(jobs)}; default: all")
-    warnings.filterwarnings("ignore", ".*placeholder meshes")
-    names = parser.parse_args().jobs
-    use_compilation_cache()
+    parser.add_argument("jobs", nargs="*", help="of step, sizes, small, meshes; default: all")
+    names, cores = parser.parse_args().jobs, sorted(os.sched_getaffinity(0))
+    use(cores[:1])
     harness.print_machine()
-    for name in names or jobs:
-        jobs[name]()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), use, (cores[:2],)) as two:
+        jobs = {
+            "step": lambda: step(two),
+            "sizes": lambda: two.submit(sizes).result(),
+            "small": small,
+            "meshes": meshes,
+        }
+        for name in names or jobs:
+            jobs[name]()
 
 
 if __name__ == "__main__":

@@ -133,7 +133,8 @@ class Worlds:
             if self._moved_anchors is not None:  # What is stated prevails over what is derived.
                 batch.expand("eq_data")[ids] = self._moved_anchors
             write(parameters)
-        self._parameters = {name: rows.copy() for name, rows in parameters.items()}
+        for name, rows in parameters.items():
+            self._parameters.setdefault(name, np.empty_like(rows))[ids] = rows[ids]
 
     def _raised(self, call: Callable[[], None]) -> np.ndarray:
         """Marks the worlds in which MuJoCo raised an error. It goes on with the others."""
