@@ -1,6 +1,6 @@
 """Pytrees: the names and the dtypes of their leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -62,6 +62,16 @@ def from_storable(value: ArrayLike, like: jax.Array) -> jax.Array:
     if isinstance(value, np.ndarray) and value.dtype.type is np.void:
         value = value.view(like.dtype)  # NumPy's files keep only the bytes of a bfloat16.
     return jnp.asarray(value, like.dtype)
+
+
+def batched_in_front(values: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+    """The operands of a batching rule, each led by the batch's axis. Shared ones are copied."""
+    pairs = list(zip(values, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    return [
+        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in pairs
+    ]
 
 
 def float_leaves(tree: PyTree) -> list[jax.Array]:

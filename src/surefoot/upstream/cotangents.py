@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, mlir
 
-from surefoot.core.trees import PyTree
+from surefoot.core.trees import PyTree, batched_in_front
 from surefoot.upstream.private import private
 
 T = TypeVar("T")
@@ -61,13 +61,8 @@ def _transpose(
 def _batch(
     values: Sequence[jax.Array], axes: Sequence[int | None], *, rule: Filter, env_axes: int
 ) -> tuple[list[jax.Array], list[int]]:
-    pairs = list(zip(values, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     # A value that the envs share gets a copy for each, so that it too is filtered env by env.
-    values = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in pairs
-    ]
+    values = batched_in_front(values, axes)
     return _primitive().bind(*values, rule=rule, env_axes=env_axes + 1), [0] * len(values)
 
 

@@ -17,6 +17,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from surefoot.core.errors import SurefootError
+from surefoot.core.trees import batched_in_front
 from surefoot.upstream.sharding import varying_like
 
 Rows = Mapping[str, np.ndarray]  # By name, with one flat row for each member of the batch.
@@ -85,13 +86,8 @@ def _with_copies(*inputs: jax.Array, call: _Call) -> list[jax.Array]:
 def _batched(
     inputs: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call
 ) -> tuple[list[jax.Array], list[int]]:
-    pairs = list(zip(inputs, axes, strict=True))
-    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
-    inputs = [
-        jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in pairs
-    ]
-    results = _primitive.bind(*inputs, call=call._replace(batch=(size, *call.batch)))
+    inputs = batched_in_front(inputs, axes)
+    results = _primitive.bind(*inputs, call=call._replace(batch=(len(inputs[0]), *call.batch)))
     return results, [0] * len(results)
 
 
