@@ -1,6 +1,5 @@
 """What the benchmarks share: compiling, interleaved timing and tables."""
 
-import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 from surefoot.core import storage
+from surefoot.physics.c_worlds import thread_count
 
 PAGE = Path(__file__).resolve().parent.parent / "docs/benchmarks.md"
 _COMPILERS = ThreadPoolExecutor(4)
@@ -60,10 +60,6 @@ class Program:
         use = self.wait().memory_analysis()
         peak = use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
         return peak - use.alias_size_in_bytes
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def seconds_of(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:
@@ -133,7 +129,7 @@ def machine() -> str:
         info = Path("/proc/cpuinfo")
         lines = info.read_text().splitlines() if info.exists() else []
         names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
-        device = f"{names[0] if names else platform.processor()}, {cores()} cores"
+        device = f"{names[0] if names else platform.processor()}, {thread_count()} cores"
     shown = ("python", "jax", "mujoco", "warp-lang", "brax", "playground")
     return f"{device}; " + ", ".join(f"{name} {storage.versions()[name]}" for name in shown)
 

@@ -2,14 +2,15 @@
 
 import json
 import re
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import RETURN, ROOT, arguments, error_of, log_of, resume, settings
+from commands import RETURN, ROOT, Fresh, arguments, error_of, log_of, resume, settings, whole_state
 from ml_collections import ConfigDict
 from pucks import Puck
-from toys import rollout
+from toys import assert_same, rollout
 
 import surefoot
 from surefoot import algorithms
@@ -92,6 +93,20 @@ def test_an_env_object_trains_in_c_and_stays_there(tmp_path):
     surefoot.fit(Puck(), "sac", out=tmp_path, resume=True, num_timesteps=640)
     last = checkpoints.find(tmp_path)
     assert last.step >= 640 and last.header.config["impl"] == "c"
+
+
+@pytest.mark.slow
+def test_a_run_resumes_bit_for_bit_on_another_number_of_cores(tmp_path):
+    """XLA takes NPROC for the machine's cores. Only large sums are split over them."""
+    sizes = {"num_envs": 256, "batch_size": 256, "num_minibatches": 1, "unroll_length": 10}
+    sizes |= {"network_factory.policy_hidden_layer_sizes": "128,", "num_evals": 1}
+    first, runs = tmp_path / "first", {cores: tmp_path / cores for cores in ("1", "4")}
+    Fresh(arguments(first, "ppo", PUCK, num_timesteps=2560, **sizes), NPROC="4").finish()
+    for cores, run in runs.items():
+        shutil.copytree(first, run)
+        Fresh(resume(run, "num_timesteps=5120", algorithm="ppo"), NPROC=cores).finish()
+    assert checkpoints.find(runs["1"]).step == 5120
+    assert_same(*map(whole_state, runs.values()))
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ class Header:
     snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict)
     # What an exported policy says of its env. Older checkpoints have none.
     deployment: Settings | None = None
+    xla_threads: int | None = None  # Of a run in C MuJoCo whose learner is on a CPU.
 
     def __getitem__(self, name: str) -> object:
         """In release 0.1.0, `policy.checkpoint.header` was a dict."""

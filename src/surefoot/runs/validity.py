@@ -65,6 +65,7 @@ _FIELDS: dict[str, Test] = {
     "arrays": _list_of(_TEXT),
     "files": _dict_of(_TEXT),
     "deployment": _or_none(_DICT),
+    "xla_threads": _or_none(lambda value: type(value) is int and 0 < value <= 4096),
     "snapshots": _dict_of(
         _with(env=_TEXT, overrides=_DICT, settings=_DICT, sources=_or_none(_dict_of(_TEXT)))
     ),

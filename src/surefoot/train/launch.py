@@ -58,6 +58,7 @@ def fit(
     given, own = layering.from_python(env_object, eval_env, randomization_fn, settings)
     plan = _Plan.of(source, given, folder, resume, own)
     with rare_full_collections(), runtime.configured(plan.first, refuse_late_flags=True):
+        plan.keep_rounding()
         runtime.join(runtime.Cluster())
         _, stopped_by = plan.train(chosen)
     if stopped_by:
@@ -89,6 +90,7 @@ def launch(
         xla.prefer_older_cpu_emitters()
 
     with runtime.configured(plan.first):
+        plan.keep_rounding()
         runtime.join(cluster or runtime.Cluster())
         return plan.train(chosen)[0]
 
@@ -130,6 +132,14 @@ class _Plan(NamedTuple):
     @property
     def first(self) -> Settings:
         return next(iter(self.settings.values()))
+
+    def keep_rounding(self) -> None:
+        """Before JAX starts. A run in C then resumes bit for bit on any number of cores."""
+        if not (self.resume and self.out and self.first.get("impl") == "c"):
+            return
+        begun = filter(checkpoints.folders_in, (_folder_of(self.out, x) for x in self.settings))
+        if (run := next(begun, None)) and (threads := checkpoints.find(run).header.xla_threads):
+            xla.prefer_cpu_threads(threads)
 
     def train(self, algorithm: Algorithm) -> tuple[Path, int]:
         """Returns the folder, and the signal that stopped the training or 0."""

@@ -11,6 +11,7 @@ from surefoot.algorithms.base import Algorithm, Trainer
 from surefoot.algorithms.networks import Params
 from surefoot.core import nested
 from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.physics import c_worlds
 from surefoot.runs import checkpoints, run_folder
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.writer import RunWriter
@@ -22,7 +23,7 @@ from surefoot.train.schedule import Schedule
 from surefoot.train.setup import Setup
 from surefoot.train.signals import StopRequest
 from surefoot.train.statistics import TrainingStatistics
-from surefoot.upstream import envs, jax_config
+from surefoot.upstream import envs, jax_config, xla
 
 
 class Finished(NamedTuple):
@@ -106,6 +107,8 @@ def _started(
 
 
 def _header(setup: Setup, config: ConfigDict) -> checkpoints.Header:
+    # MJX's physics runs on XLA's threads too, and should get a larger machine's.
+    keeps_threads = config.impl == "c" and jax.default_backend() == "cpu"
     return checkpoints.Header(
         step=0,
         config=config.to_dict(),
@@ -114,6 +117,7 @@ def _header(setup: Setup, config: ConfigDict) -> checkpoints.Header:
         matmul_precision=jax_config.current("default_matmul_precision"),
         snapshots=setup.recorded,
         deployment=setup.deployment,
+        xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
     )
 
 

@@ -26,6 +26,18 @@ def backend_has_started() -> bool:
     return private("jax._src.xla_bridge:backends_are_initialized", "XLA flags and several hosts")()
 
 
+def cpu_threads(cores: int) -> int:
+    """The size of XLA's pool of threads, in a process that may use `cores`."""
+    stated = (os.environ.get(name, "") for name in ("PJRT_NPROC", "NPROC"))
+    return next((max(int(text), 1) for text in stated if text.isdecimal()), cores)
+
+
+def prefer_cpu_threads(count: int) -> None:
+    """XLA splits a large sum over its pool, so the rounding follows the pool's size."""
+    if not backend_has_started():
+        os.environ.setdefault("PJRT_NPROC", str(count))
+
+
 def flags_in_force() -> list[str]:
     return os.environ.get("XLA_FLAGS", "").split()
 
