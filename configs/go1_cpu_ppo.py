@@ -13,11 +13,11 @@ def get_config() -> ConfigDict:
             "impl": "c",
             "placeholder_meshes": True,
             "randomization": "episode",
-            "shaping": {"steps": 14_000_000},
-            "num_timesteps": 14_745_600,
+            "shaping": {"steps": 14_990_000, "alive": 3.0},
+            "num_timesteps": 14_991_360,
             "num_evals": 11,
-            # Most falls come in an episode's first seconds, so training sees more of those.
-            "train_episode_length": 250,
+            # Short enough to see many starts, long enough to see the legs drift at a low speed.
+            "train_episode_length": 400,
             "num_envs": 256,
             "batch_size": 64,
             "num_minibatches": 4,
@@ -25,15 +25,16 @@ def get_config() -> ConfigDict:
             "num_updates_per_batch": 4,
             "learning_rate": 1e-3,
             "learning_rate_schedule": "ADAPTIVE_KL",
-            "desired_kl": 0.02,
-            "clipping_epsilon": 0.2,
+            # Samples are few, so each update takes a longer step than is usual.
+            "desired_kl": 0.04,
+            "clipping_epsilon": 0.3,
             "discounting": 0.98,
             "entropy_cost": 0.002,
-            "reward_scaling": 10.0,
+            "reward_scaling": 3.0,
             "max_grad_norm": 1.0,
             "network_factory": {
-                "policy_hidden_layer_sizes": (128, 128),
-                "value_hidden_layer_sizes": (128, 128),
+                "policy_hidden_layer_sizes": (128, 128, 128),
+                "value_hidden_layer_sizes": (128, 128, 128),
                 "activation": "elu",
                 # The critic sees velocities, contacts and forces that the robot cannot sense.
                 "policy_obs_key": "state",
