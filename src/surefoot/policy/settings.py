@@ -26,8 +26,7 @@ _INSTEAD = {"num_envs": "num_eval_envs", "train_episode_length": "episode_length
 
 def layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settings:
     """Float64 and Warp give way to each other, and the run's `eval_env` to an env that is given."""
-    stored = nested.flatten(checkpoint.header.config)
-    trained = {"impl": "auto"} | stored | {"deterministic_eval": True}  # Brax's name no backend.
+    trained = nested.flatten(checkpoint.header.config) | {"deterministic_eval": True}
     if overrides.get("precision") == "float64" and trained["impl"] != "c":
         trained["impl"] = "jax"
     if own.env is not None:  # An env that is handed over says where it runs.

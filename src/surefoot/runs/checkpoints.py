@@ -156,7 +156,7 @@ class BraxCheckpoint(Checkpoint):
     @classmethod
     def open(cls, folder: Path) -> Self:
         step, settings, obs_shapes, action_size = brax_checkpoints.describe(folder)
-        config = nested.unflatten(settings) | {"env": "", "precision": "float32"}
+        config = nested.unflatten(settings) | {"env": "", "impl": "auto", "precision": "float32"}
         if config.get("use_distributional_critic"):  # A config needs it, though no policy does.
             config["clipping_epsilon_value"] = 1.0
         return cls(folder, Header(step, config, obs_shapes, action_size, matmul_precision=None))
