@@ -14,9 +14,9 @@ from surefoot.adapters import wrapping
 from surefoot.adapters.flat import Flat
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.errors import SurefootError, require_count, require_positive
-from surefoot.core.info import TIME_OUT
 from surefoot.core.state import without_info
 from surefoot.core.trees import PyTree
+from surefoot.faults import runaways
 from surefoot.upstream import envs
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
 from surefoot.wrappers.autoreset.unrolls import UNROLL
@@ -44,7 +44,7 @@ class Step(NamedTuple):
     def of(cls, state: State) -> "Step":
         """Reads what a step of `wrap` returned."""
         info, done = state.info, state.done != 0
-        is_cut = (info["truncation"] != 0) | (info.get(TIME_OUT.name, 0) != 0)
+        is_cut = info["truncation"] != 0
         return cls(
             obs=state.obs,
             reward=state.reward,
@@ -120,9 +120,11 @@ class StatefulEnv(Generic[Result]):
             if clip_actions is not None:
                 clipped = jnp.clip(action, -clip_actions, clip_actions)
                 action = jnp.where(is_healthy(action)[:, None], clipped, action)
-            state = batched.step(flat.whole(), action)
+            before = flat.whole()
+            state = runaways.with_outliers_held(batched.step(before, action))
+            shown = _without_gain_from_faults(runaways.shown(state), runaways.shown(before))
             # The state is donated at the next step, and the caller may still hold this.
-            return Flat.of(state), jax.tree.map(jnp.copy, view(state))
+            return Flat.of(state), jax.tree.map(jnp.copy, view(shown))
 
         def completed(state: State) -> State:
             if UNROLL.name in state.info:  # Held incidents are left for the real end to report.
@@ -137,7 +139,7 @@ class StatefulEnv(Generic[Result]):
         self._end = _first_call_quiet(in_place(autoreset.end_unroll))
         self._with_elapsed = in_place(episode.with_elapsed)
         self._elapsed = jax.jit(lambda flat: episode.elapsed(flat.whole()))
-        self._obs = jax.jit(lambda flat: jax.tree.map(jnp.copy, flat.whole().obs))
+        self._obs = jax.jit(lambda flat: jax.tree.map(jnp.copy, runaways.shown(flat.whole()).obs))
         self._copy_out = jax.jit(lambda flat: completed(flat.whole()))
         self._copy_in = jax.jit(lambda state: Flat.of(completed(state)))
 
@@ -237,6 +239,12 @@ class StatefulEnv(Generic[Result]):
 
     def _layer(self, kind: type[Layer]) -> Layer:
         return next(layer for layer in envs.layers(self.env) if isinstance(layer, kind))
+
+
+def _without_gain_from_faults(state: State, before: State) -> State:
+    """These trainers learn from a truncated step, where a reward of 0 would beat a negative one."""
+    is_cut = (state.info["fault"] != 0) & (state.info["truncation"] != 0)
+    return state.replace(reward=jnp.where(is_cut, jnp.minimum(before.reward, 0), state.reward))
 
 
 def _is_at_home(value: PyTree, dtype: np.dtype, device: jax.Device) -> bool:

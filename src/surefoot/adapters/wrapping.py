@@ -35,13 +35,7 @@ def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool
     if is_wrapped := traits_of(env).is_batched:
         _require_whole_stack(env, options)
     else:
-        # No trainer passes these, as Brax's do.
-        config = envs.config_of(env)
-        own: Settings = {
-            x: int(config[x]) for x in ("episode_length", "action_repeat") if config.get(x)
-        }
-        own |= options | {"stagger": True}
-        env = wrap(env, **own)
+        env = wrap(env, **options | {"stagger": True})
     if not isinstance(size := getattr(env, "action_size", None), Integral):
         raise SurefootError(f"The env's action_size must be a whole number; got {size!r}.")
     return env, not (is_wrapped or options.get("stagger"))

@@ -25,7 +25,7 @@ Params = dict[str, PyTree]  # "normalizer" and "policy", and any other networks'
 ACTIVATIONS = (  # `export` knows each.
     *("celu", "elu", "gelu", "hard_sigmoid", "hard_swish", "hard_tanh", "leaky_relu"),
     *("log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "soft_sign", "softplus"),
-    *("swish", "tanh"),
+    *("swish", "tanh", "silu", "hard_silu"),
 )
 UNSQUASHED = ("network_factory.distribution_type", "normal")
 _INITIALIZERS = (
@@ -183,8 +183,8 @@ def _preprocessor(config: ConfigDict) -> Callable[[jax.Array, PyTree], jax.Array
     normalize = types.identity_observation_preprocessor
     if config.normalize_observations:
         normalize = running_statistics.normalize
-    # In x64 mode the normalizer is float64, and would turn the whole network float64.
-    return lambda obs, statistics: cast_floats(normalize(obs, statistics), jnp.float32)
+    # In x64 mode the normalizer is float64. A robot's, and so every policy's, is float32.
+    return lambda obs, statistics: normalize(*cast_floats((obs, statistics), jnp.float32))
 
 
 def _initializer(key: str, name: str | None, options: Settings) -> Callable[..., object] | None:

@@ -22,7 +22,7 @@ from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.state import without
 from surefoot.core.trees import PyTree
-from surefoot.upstream import trainers
+from surefoot.upstream import callers, trainers
 
 _ADAPTIVE = ("learning_rate_schedule", "ADAPTIVE_KL")
 _RESET_STREAM = 0x2E5E7A11  # Far from the small numbers that `jax.random.split` folds in.
@@ -83,7 +83,7 @@ _OWN_KEYS = {
     "refill": keys.REFILL,
     "num_resets_per_eval": Key(
         0,
-        "Start all envs anew this often between evaluations, kept state and curricula included.",
+        "Start all envs anew this often between evaluations. Kept state goes on.",
         NON_NEGATIVE,
     ),
     "restore_value_fn": Key(True, "With init_from, take the critic as well as the policy."),
@@ -231,7 +231,7 @@ class PPO(Algorithm):
 
         def epoch(state: TrainState, step: int) -> tuple[TrainState, Metrics]:
             is_due = step * resets // total > max(step - steps, 0) * resets // total
-            envs = reset(state.keys) if is_due else state.envs
+            envs = reset(state.envs, state.keys) if is_due else state.envs
             learner, envs, metrics = run(state.learner, envs, state.keys)
             return TrainState(learner, envs, advance(state.keys)), metrics
 
@@ -267,10 +267,11 @@ def _resets(config: ConfigDict) -> int:
     return config.num_resets_per_eval * max(config.num_evals - 1, 1)
 
 
-def _reset_of(job: Job) -> Callable[[jax.Array], State]:
-    def reset(key: jax.Array) -> State:
+def _reset_of(job: Job) -> Callable[[State, jax.Array], State]:
+    def reset(earlier: State, key: jax.Array) -> State:
         key = jax.random.fold_in(key, _RESET_STREAM)
-        return job.env.reset(jax.random.split(key, sizes.envs_per_device(job.config)))
+        with callers.resetting(earlier):
+            return job.env.reset(jax.random.split(key, sizes.envs_per_device(job.config)))
 
     return jax.pmap(reset, axis_name="i")
 

@@ -143,10 +143,12 @@ class RSL(Algorithm):
 
     def make_networks(self, config: ConfigDict, obs_shapes: Shapes, action_size: int) -> _Twin:
         arguments = networks.factory_arguments(config)
+        normalize = arguments["preprocess_observations_fn"]
         policy = make_policy_network(
             action_size,
             _input_size(config, obs_shapes, "policy"),
-            arguments["preprocess_observations_fn"],
+            # Unlike Brax, RSL-RL normalizes integers too.
+            lambda obs, statistics: normalize(obs.astype(jnp.float32), statistics),
             arguments["policy_hidden_layer_sizes"],
             arguments["activation"],
             distribution_type="normal",

@@ -21,6 +21,7 @@ from surefoot.algorithms.shac_networks import SHACNetworks
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.trees import PyTree, cast_floats
 from surefoot.faults import runaways
+from surefoot.upstream.normalizers import repaired_update
 
 AXIS = "i"
 
@@ -69,7 +70,9 @@ class Update:
         )
         normalizer = params["normalizer"]
         if config.normalize_observations:
-            updated = running_statistics.update(normalizer, rollout.obs, pmap_axis_name=AXIS)
+            updated = repaired_update(
+                running_statistics.update, normalizer, rollout.obs, pmap_axis_name=AXIS
+            )
             normalizer = jax.tree.map(lambda x, y: x.astype(y.dtype), updated, normalizer)
         value, value_optimizer, value_metrics = self._fitted_critic(
             learner, normalizer, rollout, now.rate_share * config.critic_learning_rate

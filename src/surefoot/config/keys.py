@@ -42,8 +42,8 @@ _ENV = {
         restarts_envs=True,
     ),
     "recompute": Key(
-        False,
-        "Derive the constants that follow randomized masses and inertias again.",
+        True,
+        "Derive the constants that follow randomized fields, as the compiler would.",
         restarts_envs=True,
     ),
     "keep": Key((), "The `info` keys that survive a reset."),
@@ -90,7 +90,9 @@ SHAPING = {
 }
 
 _FAULTS = {
-    "faults.on_fault": Key("terminate", "Truncate where rewards are negative.", get_args(OnFault)),
+    "faults.on_fault": Key(
+        "auto", "Auto truncates once an env has had a negative reward.", get_args(OnFault)
+    ),
     "faults.max_share": Key(
         0.25,
         "Stop if more of the recent episodes end in a fault: of the last num_envs, or of 100.",
@@ -98,10 +100,10 @@ _FAULTS = {
     ),
     "faults.runaways": Key(
         True,
-        "End blow-ups while they grow, and leave their lead-up out of learning.",
+        "End blow-ups while they grow, and leave their lead-up and glitches out of learning.",
         restarts_envs=True,
     ),
-    "faults.end_on_overflow": Key(False, "Make a Warp overflow a fault."),
+    "faults.end_on_overflow": Key(True, "Make a step on which Warp dropped something a fault."),
     "faults.records": Key(10, "The most fault records to save.", NON_NEGATIVE),
     "faults.history": Key(0, "The earlier steps in each record.", NON_NEGATIVE),
     "faults.inject.rate": Key(0.0, "Plant a NaN in this share of episodes.", SHARE),

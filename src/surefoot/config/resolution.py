@@ -22,8 +22,8 @@ from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import require_possible
 from surefoot.upstream import envs, playground
 
-# Playground resets every env between epochs to make up for its cached starts. Ours are fresh, and
-# that would wipe kept state. The episode length is left to the env, so that overrides reach it.
+# Playground resets every env between epochs to make up for its cached starts. Ours are fresh.
+# The episode length is left to the env, so that overrides reach it.
 _NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
 OF_WARP = ("physics.naconmax", "physics.njmax")
 _WITHOUT_GRADIENTS = {"warp": "Warp", "c": "C MuJoCo"}

@@ -25,12 +25,14 @@ class InfoKey:
             reset.
         identifies_start: it says how the episode's start was made. Fault records hold it whatever
             its lifetime, and it stays with a bad start when a healthy one stands in.
+        holds_observations: its floats are held to the bound of observations, and count as those.
     """
 
     name: str
     lifetime: Lifetime
     restarts_at_zero: bool = False
     identifies_start: bool = False
+    holds_observations: bool = False
 
 
 # The env's own, if it has one, for Brax's `bootstrap_on_timeout`.

@@ -20,7 +20,7 @@ from surefoot.diagnose import c_mujoco, forces, onset, stages, variants
 from surefoot.faults.growth import GROWTH, USUAL_SPEED
 from surefoot.faults.recorder import replay_inputs
 from surefoot.faults.records import FaultRecord
-from surefoot.physics.randomization import with_parameters
+from surefoot.physics.randomization import Template
 from surefoot.physics.worlds import filled_from, per_world
 from surefoot.upstream import envs, stepping
 from surefoot.upstream.mjx_shells import STATE_FIELDS
@@ -174,7 +174,7 @@ class Replay:
                     for name, value in parameters.items()
                     if name in own
                 }
-                stack.enter_context(envs.using_model(env, with_parameters(model, fitted)))
+                stack.enter_context(Template.of(env, model, parameters).given_to(env, fitted))
             stack.enter_context(variants.arithmetic(env, self._precision, self._emulates))
             if engine := envs.c_physics_of(env):  # Also for the calls of `mjx.forward` here.
                 stack.enter_context(stepping.taken_over_by(engine))

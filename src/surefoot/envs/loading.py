@@ -38,10 +38,8 @@ from surefoot.envs import (
     user_files,
 )
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
-from surefoot.physics import c_backend
+from surefoot.physics import buffers, c_backend
 from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
-
-_SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
 
 
 def default_impl() -> str:
@@ -213,8 +211,10 @@ def _size_as_tuned(env: Env, name: str, num_envs: int | None, overrides: Setting
 
 def _size_contacts(env: Env, per_env: int, num_envs: int | None, overrides: Settings) -> None:
     config = envs.config_of(env)
-    if num_envs and per_env and "naconmax" not in overrides:
-        config.naconmax = per_env * num_envs + _SPARE_CONTACTS
+    if per_env and "naconmax" not in overrides:
+        if num_envs:
+            config.naconmax = per_env * num_envs + buffers.SPARE_CONTACTS
+        vars(env)["surefoot_contacts"] = (config.naconmax, per_env)  # For a larger batch.
     if config.get("naccdmax") and "naccdmax" not in overrides:
         config.naccdmax = config.naconmax
 

@@ -39,7 +39,7 @@ class Fault(enum.IntFlag):
     CTRL = 1 << 12
     STATE = 1 << 13  # Any other physics state, such as mocap poses.
     RESET = 1 << 14  # The bad value came from reset; the other bits say where it was.
-    OVERFLOW = 1 << 15  # Only with `end_on_overflow`.
+    OVERFLOW = 1 << 15  # Warp dropped contacts or constraints.
     RUNAWAY = 1 << 16  # The speed kept multiplying, though every value may still be in bounds.
 
     @classmethod
@@ -127,13 +127,17 @@ def watched(state: State, traits: Traits) -> list[tuple[Fault, str, PyTree]]:
             (jax.tree_util.keystr(path[-1:], simple=True) or "data", leaf)
             for path, leaf in jax.tree.leaves_with_path(per_world(physics))
         ]
+    # What a delay holds back is as bad now as it will be when it is shown.
+    held = [x.name for x in traits.info_keys if x.holds_observations and x.name in state.info]
+    unwatched = {*traits.outliving_reset, *held} - {TIME_OUT.name}
     return [
         *((_PHYSICS_SOURCES.get(name, Fault.STATE), name, value) for name, value in fields),
         (Fault.OBS, "obs", state.obs),
+        *((Fault.OBS, f"info[{name!r}]", state.info[name]) for name in held),
         (Fault.REWARD, "reward", state.reward),
         (Fault.DONE, "done", state.done),
         (Fault.METRICS, "metrics", state.metrics),
-        (Fault.INFO, "info", without(state.info, traits.outliving_reset - {TIME_OUT.name})),
+        (Fault.INFO, "info", without(state.info, unwatched)),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Takes the lead-up to a blow-up out of Brax's transitions, before anything learns from them."""
+"""Takes glitches, and the lead-up to a blow-up, out of Brax's transitions before they teach."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from surefoot.core.env import Observation, State
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.info import TIME_OUT, InfoKey, Lifetime
 from surefoot.core.state import with_info
-from surefoot.faults import excursions
+from surefoot.faults import excursions, outliers
 from surefoot.faults.excursions import Rows, Verdict
 from surefoot.faults.growth import normalized_parts
 from surefoot.upstream import acting
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 MEMORY = InfoKey("runaway_filter", Lifetime.ENV)
 FIELDS = ("truncation", "fault", "final_obs")  # The `info` entries that the filter reads.
+_NEVER_CHOSEN = 1e30  # A log-probability beside which PPO's ratio, and its gradient, are 0.
 
 
 class Counts(NamedTuple):
@@ -42,6 +43,7 @@ class Memory(NamedTuple):
     last_reward: jax.Array
     left_out_of_episode: jax.Array
     counts: Counts  # Since they were last drained.
+    recent_peaks: jax.Array  # Of each feature's magnitude, and of the reward's.
 
 
 def blank(state: State, action_size: int) -> Memory:
@@ -55,6 +57,7 @@ def blank(state: State, action_size: int) -> Memory:
         last_reward=jnp.zeros(envs, jnp.float32),
         left_out_of_episode=jnp.zeros(envs, jnp.int32),
         counts=Counts(jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)),
+        recent_peaks=jax.lax.stop_gradient(jnp.abs(_with_reward(state.obs, 0 * state.reward))),
     )
 
 
@@ -89,11 +92,18 @@ def filtered_with_mask(
     memory: Memory = state.info[MEMORY.name]
     plain = jax.lax.stop_gradient(transitions)
     values = jnp.pad(_features(plain.observation, plain.reward)[0], ((0, 0), (0, 1)))
-    history, verdict = excursions.judge(memory.history, _rows(plain), values)
+    rows, before, after = _rows(plain)
+    history, verdict = excursions.judge(memory.history, rows, values)
+    peaks = outliers.recent_peaks(memory.recent_peaks, after)
+    limits = outliers.limits(peaks)
+    verdict = _with_outliers(verdict, jnp.abs(before) > limits[:-1], jnp.abs(after) > limits, rows)
+    # A glitch calms down, and would pass for the largest change that is healthy.
+    history = history._replace(peak=jnp.where(history.peak > limits, 0, history.peak))
     left_out_so_far, left_out_of_episode = _tally(memory, verdict, plain.discount == 0)
     rewards = jnp.concatenate([memory.last_reward[None], plain.reward], dtype=jnp.float32)
     memory = _with_latest_entry(memory, plain, verdict, rewards[:-1])._replace(
         history=history,
+        recent_peaks=peaks,
         last_reward=rewards[-1],
         left_out_of_episode=left_out_of_episode,
         counts=Counts(
@@ -107,6 +117,36 @@ def filtered_with_mask(
         own = jax.tree.map(lambda x: x.astype(jnp.float32), own)
         filtered = _with_reported(filtered, episode_metrics=own | totals)
     return with_info(state, **{MEMORY.name: memory}), filtered, verdict.left_out
+
+
+def with_outliers_held(state: State) -> State:
+    """For a learner that cannot skip a row: gives the state the signals that `shown` returns."""
+    if (memory := state.info.get(MEMORY.name)) is None:
+        return state
+    values = _with_reward(state.obs, state.reward)
+    peaks = outliers.recent_peaks(memory.recent_peaks, values[None])
+    limits = outliers.limits(peaks)
+    is_wild = (jnp.abs(values[:, :-1]) > limits[:-1]).any(axis=1)
+    is_final_bonus = (state.done != 0) & (state.info["truncation"] == 0)
+    is_glitch = (jnp.abs(state.reward) > limits[-1]) & ~is_final_bonus
+    held = memory._replace(
+        entry_obs=_where(is_wild, memory.entry_obs, normalized_parts(state.obs)),
+        last_reward=jnp.where(is_glitch, memory.last_reward, state.reward).astype(jnp.float32),
+        counts=memory.counts._replace(left_out=memory.counts.left_out + (is_wild | is_glitch)),
+        recent_peaks=peaks,
+    )
+    return with_info(state, **{MEMORY.name: held})
+
+
+def shown(state: State) -> State:
+    """The last healthy observation and reward in the place of outliers."""
+    if (memory := state.info.get(MEMORY.name)) is None:
+        return state
+    obs = _with_parts(state.obs, memory.entry_obs)
+    limits = outliers.limits(memory.recent_peaks)[:-1]
+    is_wild = (jnp.abs(_features(state.info["final_obs"], state.reward)) > limits).any(axis=1)
+    state = with_info(state, final_obs=_where(is_wild, obs, state.info["final_obs"]))
+    return state.replace(obs=obs, reward=memory.last_reward.astype(state.reward.dtype))
 
 
 def drained(state: State) -> tuple[State, dict[str, int]]:
@@ -142,13 +182,29 @@ def _features(obs: Observation, reward: jax.Array) -> jax.Array:
     return jnp.concatenate([jnp.zeros((*reward.shape, 0)), *parts], -1, dtype=jnp.float32)
 
 
-def _rows(transitions: Transition) -> Rows:
+def _with_reward(obs: Observation, reward: jax.Array) -> jax.Array:
+    return jnp.concatenate([_features(obs, reward), reward[..., None]], -1, dtype=jnp.float32)
+
+
+def _rows(transitions: Transition) -> tuple[Rows, jax.Array, jax.Array]:
+    """Also returns the features before each step, and after it with its reward."""
     reported, reward = transitions.extras["state_extras"], transitions.reward
     done, truncated = transitions.discount == 0, reported["truncation"] != 0
-    after = _where(done, reported["final_obs"], transitions.next_observation)
-    change = _features(after, reward) - _features(transitions.observation, reward)
-    change = jnp.concatenate([change, reward[..., None]], -1, dtype=jnp.float32)
-    return Rows(jnp.abs(change), reported["fault"] != 0, done & ~truncated, truncated)
+    before = _features(transitions.observation, reward)
+    after = _with_reward(_where(done, reported["final_obs"], transitions.next_observation), reward)
+    change = jnp.abs(after - jnp.pad(before, ((0, 0), (0, 0), (0, 1))))
+    return Rows(change, reported["fault"] != 0, done & ~truncated, truncated), before, after
+
+
+def _with_outliers(verdict: Verdict, before: jax.Array, after: jax.Array, rows: Rows) -> Verdict:
+    """`before` and `after` mark outliers. The reward for ending an episode may be any size."""
+    is_wild = before.any(axis=-1)
+    leads_to_one = after[..., :-1].any(axis=-1) | (after[..., -1] & ~rows.terminated)
+    return verdict._replace(
+        left_out=verdict.left_out | is_wild | leads_to_one,
+        opens=jnp.where(verdict.left_out, verdict.opens, leads_to_one) & ~is_wild,
+        terminates=verdict.terminates & verdict.left_out,
+    )
 
 
 def _tally(memory: Memory, verdict: Verdict, done: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -206,6 +262,12 @@ def _filtered(
     changed: dict[str, Observation] = {
         "truncation": jnp.where(left_out, ~is_terminal, reported["truncation"])
     }
+    if isinstance(extras, dict) and "log_prob" in extras:
+        # PPO gives a truncation no advantage, and then subtracts the batch's mean from that.
+        is_void = (left_out | (reported["fault"] != 0)) & (changed["truncation"] != 0)
+        extras = extras | {
+            "log_prob": _where(is_void, jnp.float32(_NEVER_CHOSEN), extras["log_prob"])
+        }
     changed["final_obs"] = _where(left_out, obs, reported["final_obs"])
     if TIME_OUT.name in reported:
         changed[TIME_OUT.name] = jnp.where(left_out, 0, reported[TIME_OUT.name])

@@ -1,13 +1,18 @@
 """Sizes for Warp's contact and constraint buffers."""
 
+import contextlib
 import dataclasses
+import inspect
 
 import mujoco
 import numpy as np
+from mujoco import mjx
 
 from surefoot.core.env import Env
-from surefoot.upstream import warp
+from surefoot.upstream import envs, stepping, warp
 
+SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
+_FEW_ROWS = 300  # A model that can need more seldom needs nearly as many.
 _CONTACTS_PER_GEOM = 16  # Two faces' worth, with every corner touching.
 _HEADROOM = 4  # Demand is under-reported once a buffer is full, and it is still growing.
 _OTHER_CURES = {
@@ -39,6 +44,57 @@ class Demand:
         return any(self.overflow & warp.overflow_flags()[name] for name in names)
 
 
+def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None]:
+    """In a block, the env's buffers suit that many envs. Sizes that the user stated stay."""
+    if not envs.uses_warp(env):
+        return contextlib.nullcontext()
+    attributes = [envs.attributes_of(layer) for layer in envs.layers(env)]
+    tuned = next((x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (-1, 0))
+    recipes = [x.get("surefoot_recipe", {}) for x in attributes]
+    is_stated = any(
+        "njmax" in x.get(part, ()) for x in recipes for part in ("overrides", "physics")
+    )
+    njmax = None if is_stated else _playgrounds_njmax(type(envs.innermost(env)))
+    return stepping.around("make_warp_data", _Sizing(num_envs, *tuned, njmax))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sizing:
+    num_envs: int
+    tuned_naconmax: int  # Of an env from the catalogue, and its share for each env.
+    tuned_share: int
+    tuned_njmax: int | None
+
+    def __call__(
+        self,
+        make: stepping.PhysicsFn,
+        m: mujoco.MjModel,
+        device: object,
+        naconmax: int | None,
+        naccdmax: int | None,
+        njmax: int | None,
+        *others: object,
+    ) -> mjx.Data:
+        if naconmax is None:
+            naconmax = self.num_envs * stepping.default_contacts_per_world(m)
+        elif naconmax == self.tuned_naconmax:
+            grown = max(naconmax, self.num_envs * self.tuned_share + SPARE_CONTACTS)
+            naconmax, naccdmax = grown, grown if naccdmax == naconmax else naccdmax
+        is_tuned = njmax is not None and self.tuned_njmax is not None and njmax >= self.tuned_njmax
+        if is_tuned and (rows := _most_rows(m)) <= _FEW_ROWS:
+            njmax = max(njmax or 0, rows)
+        return make(m, device, naconmax, naccdmax, njmax, *others)
+
+
+def _playgrounds_njmax(cls: type) -> int | None:
+    """Several of its envs drop constraints at that size."""
+    for base in cls.__mro__:
+        default_config = getattr(inspect.getmodule(base), "default_config", None)
+        if base.__module__.startswith("mujoco_playground.") and default_config:
+            return default_config().get("njmax")
+    return None
+
+
 def peak_demand(
     env: Env, masks: np.ndarray, asked: dict[str, np.ndarray], capacity: dict[str, int]
 ) -> Demand:
@@ -55,20 +111,15 @@ def peak_demand(
 
 def enough(model: mujoco.MjModel, demand: Demand) -> dict[str, int]:
     """Returns `naconmax` and `njmax` with room for the model's geoms to pile up."""
-    most, colliders = _most_contacts(model)
-    seen = -(-demand.contacts // demand.num_envs)
-    contacts = max(seen, min(most, max(_HEADROOM * seen, _CONTACTS_PER_GEOM * colliders)))
-    condim = int(max([1, *model.geom_condim, *model.pair_dim]))
-    rows_each = condim if model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC else 2 * condim - 2
-    other_rows = 6 * model.neq + int(
-        model.jnt_limited.sum()
-        + model.tendon_limited.sum()
-        + np.count_nonzero(model.dof_frictionloss)
-        + np.count_nonzero(model.tendon_frictionloss)
+    pairs, each, _ = _contacts_by_pair(model)
+    seen, colliders = -(-demand.contacts // demand.num_envs), len(np.unique(pairs))
+    contacts = max(
+        seen, min(int(each.sum()), max(_HEADROOM * seen, _CONTACTS_PER_GEOM * colliders))
     )
+    rows_each = int(_rows_of(model, np.array([1, *model.geom_condim, *model.pair_dim])).max())
     return {
         "naconmax": max(demand.naconmax, contacts * demand.envs_to_serve),
-        "njmax": max(demand.njmax, demand.rows, other_rows + contacts * max(rows_each, 1)),
+        "njmax": max(demand.njmax, demand.rows, _other_rows(model) + contacts * rows_each),
     }
 
 
@@ -97,16 +148,35 @@ def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
     return " ".join(parts) or f"Warp overflowed: {warp.overflow_flags()(demand.overflow)!r}."
 
 
-def _most_contacts(model: mujoco.MjModel) -> tuple[int, int]:
-    """Bounds one world's contacts, and counts the geoms that can collide."""
+def _most_rows(model: mujoco.MjModel) -> int:
+    if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONSTRAINT:
+        return 0
+    _, contacts, condim = _contacts_by_pair(model)
+    return _other_rows(model) + int(contacts @ _rows_of(model, condim))
+
+
+def _other_rows(model: mujoco.MjModel) -> int:
+    limits = model.jnt_limited.sum() + model.tendon_limited.sum()
+    frictions = np.count_nonzero([*model.dof_frictionloss, *model.tendon_frictionloss])
+    return int(6 * model.neq + limits + frictions)
+
+
+def _rows_of(model: mujoco.MjModel, condim: np.ndarray) -> np.ndarray:
+    is_elliptic = model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC
+    return condim if is_elliptic else np.maximum(2 * condim - 2, 1)
+
+
+def _contacts_by_pair(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The pairs of geoms that can collide, and each one's most contacts and their dimension."""
     if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONTACT:
-        return 0, 0
+        return (np.zeros(0, int),) * 3
     first, second = np.triu_indices(model.ngeom, 1)
     compatible = (model.geom_contype[first] & model.geom_conaffinity[second]) | (
         model.geom_contype[second] & model.geom_conaffinity[first]
     )
     weld = model.body_weldid[model.geom_bodyid]
     possible = (compatible != 0) & (weld[first] != weld[second])
+    condim = np.maximum(model.geom_condim[first], model.geom_condim[second])[possible]
     first = np.concatenate([first[possible], model.pair_geom1])
     second = np.concatenate([second[possible], model.pair_geom2])
     kinds = np.stack([model.geom_type[first], model.geom_type[second]])
@@ -124,4 +194,4 @@ def _most_contacts(model: mujoco.MjModel) -> tuple[int, int]:
         [_CONTACTS_PER_GEOM, 1, 4],
         default=8,
     )
-    return int(per_pair.sum()), len({*first, *second})
+    return np.stack([first, second]), per_pair, np.concatenate([condim, model.pair_dim])

@@ -153,7 +153,7 @@ def physics_for(env: Env) -> CPhysics:
         )
     if envs.renders(env):
         raise SurefootError(NO_VISION)
-    models = c_models.Models(compiled, envs.innermost(env))
+    models = c_models.Models(compiled)
     for private_fields in ((), _ALIKE):
         try:
             return _tried(CPhysics(models, private_fields), env)
@@ -186,7 +186,7 @@ def _tried(physics: CPhysics, env: Env) -> CPhysics:
 
     def looked_up(step: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
         stepped.append(m)
-        with stepping.noting_models(lambda _: None):
+        with stepping.noting_models(lambda _: None, alone=True):
             return step(m, d)
 
     def refuse(*_: mjx.Model) -> NoReturn:

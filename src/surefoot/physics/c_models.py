@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import threading
 from collections.abc import Iterator, Mapping
 
@@ -13,17 +12,14 @@ import mujoco.batch
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
-from surefoot.upstream import specs
+from surefoot.upstream import simple_bodies
 
 # C derives these from the other fields, to take short cuts that MJX does not take.
 _SHORT_CUTS = (
     *("body_sameframe", "geom_sameframe", "site_sameframe", "body_simple", "dof_simplenum"),
     *("M_rowadr", "M_rownnz", "M_colind", "dof_Madr", "dof_M0", "body_subtreemass"),
 )
-# C keeps only the diagonal of a simple body's inertia matrix, which a change to these fills.
-_COUPLING = ("body_ipos", "body_iquat", "jnt_pos", "jnt_axis")
 _SIZES = ("nq", "nv", "nu", "na", "nbody", "ngeom", "nsite", "npair", "neq", "nsensordata")
 _ONE_AT_A_TIME = threading.RLock()  # MuJoCo has one handler of warnings for the process.
 
@@ -31,8 +27,8 @@ _ONE_AT_A_TIME = threading.RLock()  # MuJoCo has one handler of warnings for the
 class Models:
     """As on MJX, the env's `mjx.Model` decides, and later changes to its `mj_model` do not."""
 
-    def __init__(self, compiled: mujoco.MjModel, env: Env) -> None:
-        self.compiled, self._env = copy.copy(compiled), env
+    def __init__(self, compiled: mujoco.MjModel) -> None:
+        self.compiled = copy.copy(compiled)
         self._made: dict[tuple[object, ...], mujoco.MjModel] = {}
 
     def fits(self, model: mjx.Model | mujoco.MjModel) -> bool:
@@ -46,42 +42,35 @@ class Models:
             )
         base = self.compiled
         shared, traced = _differences(model, base)
-        if base.dof_simplenum.any() and any(x in shared or x in traced for x in _COUPLING):
-            base = self._without_simple_bodies
-            shared, traced = _differences(model, base)
+        # A randomizer has marked the bodies that it moves. An env's own code may move any.
+        coupled = np.asarray(model.body_simple) != base.body_simple
+        if traced.keys() & simple_bodies.COUPLING and np.any(model.dof_simplenum):
+            coupled = base.body_simple != 0
         for name in traced.keys() - mujoco.batch.MODEL_FIELDS:
             raise SurefootError(
                 f'C MuJoCo has one {name} for all envs. Leave it as it is, or use impl="jax".'
             )
-        key = (base, *((name, value.tobytes()) for name, value in shared.items()))
+        key = (coupled.tobytes(), *((name, value.tobytes()) for name, value in shared.items()))
         if key not in self._made:
+            base = simple_bodies.with_whole_inertia(base, coupled) if coupled.any() else base
             self._made[key] = with_values(base, shared)
         return self._made[key], traced
-
-    @functools.cached_property
-    def _without_simple_bodies(self) -> mujoco.MjModel:
-        if (spec := specs.spec_of(self._env)) is not None:
-            for body in spec.bodies:
-                body.simple = False
-            if self.fits(compiled := spec.compile()):
-                options = [x for x in mujoco.batch.MODEL_FIELDS if x.startswith("opt.")]
-                _set_fields(compiled, {x: np.asarray(_get(self.compiled, x)) for x in options})
-                return compiled
-        raise SurefootError(
-            "The env moves an inertial frame or a joint, which C MuJoCo ignores in a body that it "
-            'compiled as simple. Give such bodies simple="false", or give the env an `xml_path`.'
-        )
 
 
 def with_values(compiled: mujoco.MjModel, values: Mapping[str, np.ndarray]) -> mujoco.MjModel:
     """A copy with those of these fields that it has, and with the constants that follow them."""
-    model = copy.copy(compiled)
-    values = {name: x for name, x in values.items() if _has_like(model, name, x)}
-    _set_fields(model, values)
+    values = {name: x for name, x in values.items() if _has_like(compiled, name, x)}
+    coupled = simple_bodies.coupled_by(compiled, values)
+    model = (
+        simple_bodies.with_whole_inertia(compiled, coupled)
+        if coupled.any()
+        else copy.copy(compiled)
+    )
+    set_fields(model, values)
     with without_warnings(), contextlib.suppress(mujoco.FatalError):  # A step will fail too.
         mujoco.mj_setConst(model, mujoco.MjData(model))
     # What is stated prevails over what is derived. An env may have moved an equality's anchor.
-    _set_fields(model, {"eq_data": compiled.eq_data, **values})
+    set_fields(model, {"eq_data": compiled.eq_data, **values})
     return model
 
 
@@ -128,10 +117,10 @@ def _get(model: mjx.Model | mujoco.MjModel, name: str) -> jax.Array | np.ndarray
     return getattr(model.opt if section == "opt" else model, field, None)
 
 
-def _set_fields(model: mujoco.MjModel, values: Mapping[str, np.ndarray]) -> None:
+def set_fields(model: mujoco.MjModel, values: Mapping[str, np.ndarray]) -> None:
     for name, value in values.items():
         section, _, field = name.rpartition(".")
-        owner = model.opt if section else model
+        owner = getattr(model, section) if section else model
         if np.ndim(old := getattr(owner, field)):
             old[...] = value.reshape(old.shape)
         else:

@@ -14,7 +14,7 @@ from mujoco import mjx
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.physics import rotations, singularities
+from surefoot.physics import corrections, rotations, singularities
 from surefoot.physics.derivatives import with_derivative_of
 from surefoot.upstream import jax_config, rays, solver
 
@@ -26,7 +26,7 @@ def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
     converged.
     """
     require_differentiable(model)
-    with implicit_gradients():
+    with implicit_gradients(), corrections.applied():
         return mjx.step(rays.castable(model), data)
 
 

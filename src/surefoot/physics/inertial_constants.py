@@ -12,6 +12,10 @@ from jax.scipy.spatial.transform import Rotation
 from mujoco import mjx
 
 _FREE, _BALL, _SLIDE = mjx.JointType.FREE, mjx.JointType.BALL, mjx.JointType.SLIDE
+INERTIA = {  # The fields that they follow.
+    *("body_mass", "body_inertia", "body_ipos", "body_iquat", "body_pos", "body_quat"),
+    *("jnt_pos", "jnt_axis", "dof_armature", "tendon_armature"),
+}
 _SLIDES_ONLY = 2  # A value of `body_simple`.
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,19 +13,21 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import RandomizationFn
+from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
+from surefoot.core.state import without
 from surefoot.core.trees import PyTree, named_leaves, path_name
-from surefoot.physics import reach
+from surefoot.physics import corrections, geometric_constants, reach
 from surefoot.physics.geom_bounds import geom_bounds
-from surefoot.physics.inertial_constants import InertialConstants
-from surefoot.upstream import model_fields, stepping
+from surefoot.physics.inertial_constants import INERTIA, InertialConstants
+from surefoot.upstream import envs, model_fields, simple_bodies, stepping
 
 Parameters = dict[str, jax.Array]  # The model's leaves that differ between envs, by name.
 Derivation = Callable[[mjx.Model], Parameters]
 
 _MODEL_STREAM = 0x30DE1F1E  # Far from the small numbers that `jax.random.split` folds in.
 _SAMPLE = 64  # Draws that are looked at before any is used.
+_POOL = 1024  # The draws to choose from, of a randomizer that cannot be traced.
 _ROOM = 1.25  # For geoms larger than any in that sample.
 _ONLY_BRAXS = ("link.", "dof.", "actuator.gear", "actuator.gain", "actuator.bias", "actuator.force")
 _MUJOCOS_TWINS = {
@@ -40,6 +43,7 @@ _MUJOCOS_TWINS = {
     "actuator.bias_qd": "actuator_biasprm",
     "actuator.force_range": "actuator_forcerange",
 }
+_OF_TRACING = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
 _stepped_models: contextvars.ContextVar[list[mjx.Model]] = contextvars.ContextVar("stepped_models")
 
 
@@ -47,21 +51,67 @@ def with_parameters(model: PyTree, parameters: Parameters) -> PyTree:
     return jax.tree.map_with_path(lambda path, x: parameters.get(path_name(path, "."), x), model)
 
 
-class Randomizer:
-    """Draws the leaves that a `randomization_fn` batches, and those that are derived from them.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Template:
+    """The model that drawn parameters go into.
 
     Attributes:
-        model: the model that drawn parameters go into.
+        model: the env's own, with room for what is drawn.
+        compiled: C's counterpart, if it is no longer the env's `mj_model`.
     """
 
-    def __init__(
-        self,
-        fn: RandomizationFn,
-        model: PyTree,
-        per_episode: bool,
-        mj_model: mujoco.MjModel | None = None,
-        recompute: bool = False,
-    ) -> None:
+    model: PyTree
+    compiled: mujoco.MjModel | None = None
+
+    @classmethod
+    def of(cls, env: Env, model: PyTree, draws: Parameters) -> "Template":
+        """`draws` are some or all of those to come."""
+        own = envs.mj_model_of(env)
+        fields = {
+            name: draws.get(name, getattr(model, name, None)) for name in simple_bodies.COUPLING
+        }
+        if not isinstance(model, mjx.Model) or own is None or own.nbody != model.nbody:
+            return cls(model)
+        known = {name: x for name, x in fields.items() if not _is_traced(x)}
+        coupled = (
+            simple_bodies.coupled_by(own, known)
+            if len(known) == len(fields)
+            else own.body_simple != 0
+        )
+        in_c = envs.c_physics_of(env) is not None
+        if in_c:  # It takes the marks, and makes its own model.
+            simple = np.where(coupled, 0, own.body_simple).astype(own.body_simple.dtype)
+            model = model.replace(body_simple=simple, dof_simplenum=0 * own.dof_simplenum)
+        if not coupled.any():
+            return cls(model)
+        compiled = simple_bodies.with_whole_inertia(own, coupled)
+        with jax.core.eval_context():
+            return cls(model if in_c else simple_bodies.put_again(model, own, compiled), compiled)
+
+    @contextlib.contextmanager
+    def given_to(self, env: Env, parameters: Parameters) -> Iterator[None]:
+        """In a block, the env has this model, with one env's parameters in it."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(envs.using_model(env, with_parameters(self.model, parameters)))
+            stack.enter_context(corrections.already_checked(frozenset(parameters)))
+            if self.compiled is not None and not envs.c_physics_of(env):
+                stack.enter_context(stepping.around("make_jax_data", self._make_data))
+                stack.enter_context(stepping.around("make_warp_data", self._make_data))
+            yield
+
+    def _make_data(self, make: stepping.PhysicsFn, m: PyTree, *args: object) -> mjx.Data:
+        is_envs = isinstance(m, mujoco.MjModel) and (m.nv, m.nbody) == (
+            self.model.nv,
+            self.model.nbody,
+        )
+        return make(self.compiled if is_envs else m, *args)
+
+
+class Randomizer:
+    """Draws the leaves that a `randomization_fn` batches, and those that are derived from them."""
+
+    def __init__(self, fn: RandomizationFn, env: Env, per_episode: bool, recompute: bool) -> None:
+        model, mj_model = envs.model_of(env), envs.mj_model_of(env)
         if model is None:
             raise SurefootError(
                 "randomization_fn needs an env with an `mjx_model` or a `sys`, and so does a "
@@ -76,33 +126,40 @@ class Randomizer:
             )
         self._fn = functools.partial(fn, model)
         self._uses_reset_keys = per_episode or (rng is not None and rng.default is rng.empty)
-        if self._uses_reset_keys:
-            drawn, in_axes = self._fn(rng=jax.random.split(jax.random.PRNGKey(0), _SAMPLE))
-        else:
-            drawn, in_axes = self._fn()
+        self._pool: Parameters | None = None
+        _require_callable(self._fn, self._uses_reset_keys)
+
+        def sample() -> tuple[PyTree, PyTree]:
+            return self._fn(rng=_keys(_SAMPLE)) if self._uses_reset_keys else self._fn()
+
+        drawn, in_axes = _traced_or_else(sample, sample)
         reach.require_declared_axes(model, drawn, in_axes)
         self._bound = _batched_leaves(drawn, in_axes)
         # From the result, not the input: a randomizer may also make changes that all envs share.
-        self.model = with_parameters(drawn, {k: v[0] for k, v in self._bound.items()})
+        first = with_parameters(drawn, {k: v[0] for k, v in self._bound.items()})
 
         self._derivations: list[Derivation] = []
+        self._from_c: Callable[[Parameters, int], Parameters] | None = None
         if isinstance(model, mjx.Model):
             varying = _varying_rows(model, self._bound)
-            reach.require_reach(self.model, mj_model, varying, self._bound.get("geom_friction"))
+            reach.require_reach(first, mj_model, varying, self._bound.get("geom_friction"))
             if drawn.geom_size is not model.geom_size:
                 self._derivations.append(geom_bounds)
-                self._make_room_on_terrain()
-        if recompute:
-            if not isinstance(model, mjx.Model) or mj_model is None:
-                raise SurefootError("recompute=True needs an env with an `mj_model`.")
-            self._derivations.append(InertialConstants(mj_model))
+                first = _with_room_on_terrain(first, self._bound)
+        self.template = Template.of(env, first, self._bound)
+        if recompute and isinstance(model, mjx.Model) and mj_model is not None:
+            in_c = envs.c_physics_of(env) is not None
+            self._add_constants(
+                self.template.compiled or mj_model, _shared_changes(model, first, self._bound), in_c
+            )
 
     def draw(self, keys: jax.Array) -> Parameters:
         """Returns one env's parameters for each of the reset keys."""
         parameters = self._bound
         if self._uses_reset_keys:
-            model_keys = jax.vmap(lambda key: jax.random.fold_in(key, _MODEL_STREAM))(keys)
-            parameters = _batched_leaves(*self._fn(rng=model_keys))
+            parameters = self._drawn(
+                jax.vmap(lambda key: jax.random.fold_in(key, _MODEL_STREAM))(keys)
+            )
         for name, value in parameters.items():
             if len(value) != len(keys):
                 raise SurefootError(
@@ -110,6 +167,8 @@ class Randomizer:
                     "Bind one key for each env on a device, or leave its `rng` unbound."
                 )
         derived = jax.vmap(self._derived, axis_size=len(keys))(parameters)
+        if self._from_c:
+            derived |= self._from_c(parameters, len(keys))
         return jax.tree.map(jnp.copy, derived | parameters)
 
     @contextlib.contextmanager
@@ -134,8 +193,51 @@ class Randomizer:
                     "every step, and keep no copy in a closure, a partial or another object.",
                 )
 
+    def _drawn(self, keys: jax.Array) -> Parameters:
+        def fill_pool() -> None:
+            self._pool = _batched_leaves(*self._fn(rng=_keys(_POOL)))
+
+        if (
+            self._pool is None
+            and (traced := _traced_or_else(lambda: _batched_leaves(*self._fn(rng=keys)), fill_pool))
+            is not None
+        ):
+            return traced
+        index = jax.vmap(lambda key: jax.random.randint(key, (), 0, _POOL))(keys)
+        return jax.tree.map(lambda draws: jnp.asarray(draws)[index], self._pool)
+
+    def _add_constants(self, compiled: mujoco.MjModel, shared: Parameters, in_c: bool) -> None:
+        """Only those that can change. C MuJoCo derives the inertial ones by itself."""
+
+        def for_all(parameters: Parameters, count: int) -> Parameters:
+            return {
+                k: jnp.broadcast_to(x, (count, *x.shape)) for k, x in shared.items()
+            } | parameters
+
+        changed, names = {*self._bound, *shared}, set[str]()
+        has_geometry = compiled.neq or compiled.ntendon or compiled.na
+        if has_geometry and changed & geometric_constants.GEOMETRY:
+            constants = geometric_constants.GeometricConstants(compiled)
+            few = {k: x[:8] for k, x in self._bound.items()}
+            few = for_all(few, max(map(len, few.values()), default=1))
+            is_known = not any(map(_is_traced, few.values()))
+            names = (
+                constants.changed_by(jax.device_get(few))
+                if is_known
+                else {*geometric_constants.ALL}
+            )
+        if in_c:
+            names &= {*geometric_constants.OF_POSES}
+        if names:
+            wanted = geometric_constants.OF_POSES if in_c else geometric_constants.ALL
+            wanted = tuple(x for x in wanted if x not in shared)
+            self._from_c = lambda draws, count: constants(wanted, for_all(draws, count), count)
+        elif changed & INERTIA and not in_c:
+            derive = InertialConstants(compiled)
+            self._derivations.append(lambda model: without(derive(model), shared))
+
     def _derived(self, parameters: Parameters) -> Parameters:
-        model = with_parameters(self.model, parameters)
+        model = with_parameters(self.template.model, parameters)
         return {
             name: value.astype(getattr(model, name).dtype)
             for derive in self._derivations
@@ -143,11 +245,53 @@ class Randomizer:
             if value.size
         }
 
-    def _make_room_on_terrain(self) -> None:
-        sizes = self._bound.get("geom_size", self.model.geom_size[None])
-        largest = geom_bounds(self.model.replace(geom_size=sizes.max(axis=0)))["geom_rbound"]
-        if not _is_traced(largest):
-            self.model = model_fields.with_reach_on_terrain(self.model, _ROOM * np.asarray(largest))
+
+def _with_room_on_terrain(model: mjx.Model, draws: Parameters) -> mjx.Model:
+    sizes = draws.get("geom_size", model.geom_size[None])
+    largest = geom_bounds(model.replace(geom_size=sizes.max(axis=0)))["geom_rbound"]
+    if _is_traced(largest):
+        return model
+    return model_fields.with_reach_on_terrain(model, _ROOM * np.asarray(largest))
+
+
+def _shared_changes(own: mjx.Model, first: mjx.Model, drawn: Parameters) -> Parameters:
+    """The fields that the randomizer changes alike for all envs."""
+    before = named_leaves(own, ".")
+
+    def differs(name: str, new: jax.Array) -> bool:
+        old = before.get(name)
+        return new is not old and (
+            _is_traced(new) or _is_traced(old) or not np.array_equal(new, old)
+        )
+
+    return {k: x for k, x in without(named_leaves(first, "."), drawn).items() if differs(k, x)}
+
+
+def _require_callable(fn: RandomizationFn, takes_rng: bool) -> None:
+    try:
+        inspect.signature(fn).bind(**{"rng": None} if takes_rng else {})
+    except (TypeError, ValueError) as error:
+        raise SurefootError(
+            f"A randomizer is called with just `model` and `rng`, and this one is {error}. Give "
+            "its other arguments defaults, or bind them with functools.partial."
+        ) from error
+
+
+def _keys(count: int) -> jax.Array:
+    return jax.random.split(jax.random.PRNGKey(0), count)
+
+
+def _traced_or_else(traced: Callable[[], PyTree], at_once: Callable[[], PyTree]) -> PyTree:
+    """Playground never traces a randomizer, so one may use NumPy, or branch on a value."""
+    try:
+        return traced()
+    except (*_OF_TRACING, SurefootError) as error:
+        if not isinstance(
+            error.__cause__ if isinstance(error, SurefootError) else error, _OF_TRACING
+        ):
+            raise
+    with jax.core.eval_context():
+        return at_once()
 
 
 def _note_model(model: mjx.Model) -> None:

@@ -15,6 +15,7 @@ from surefoot.upstream import model_fields
 Varying = Mapping[str, np.ndarray]  # By field: whether each row differs from the env's own model.
 
 _SHAPED_BY_DATA = [int(getattr(mujoco.mjtGeom, f"mjGEOM_{x}")) for x in ("MESH", "HFIELD", "SDF")]
+_NAMED = 8  # Geoms, in a message.
 _MIXED_BY_PRIORITY = ("geom_friction", "geom_solref", "geom_solimp")
 _RANGE_SWITCHES = {
     "jnt_range": "jnt_limited",
@@ -59,7 +60,8 @@ def require_reach(
             raise refusal(
                 "geom_friction",
                 "a contact takes the larger friction of its two geoms, which is always the other "
-                "one's. Give the randomized geom a higher priority, or vary both.",
+                "one's. Give the randomized geom a higher priority, or vary both. "
+                + _who_touches(mj_model, geoms),
             )
 
 
@@ -90,12 +92,17 @@ def _obstacles_of_geoms(
         ):
             reason = (
                 "no contact takes it from those geoms. Vary it on the geom with the higher "
-                f"priority or, for a <pair>, vary {field.replace('geom', 'pair')}."
-            )
+                f"priority or, for a <pair>, vary {field.replace('geom', 'pair')}. "
+            ) + _who_touches(m, np.flatnonzero(varying[field]).tolist())
             yield field, reason
     resized = varying.get("geom_size", False) & collides & np.isin(m.geom_type, _SHAPED_BY_DATA)
     for geom in np.flatnonzero(resized):
         yield f"geom_size[{geom}]", "a mesh or a height field ignores it. Leave that geom out."
+
+    if "geom_size" in varying and (m.opt.density or m.opt.viscosity):
+        for geom in np.flatnonzero(varying["geom_size"] & (m.geom_fluid[:, 0] != 0)):
+            reason = "the compiler fixes its added mass in the fluid. Leave that geom out."
+            yield f"geom_size[{geom}]", reason
 
     is_static = (m.body_weldid == 0) & (m.body_mocapid[m.body_rootid] < 0)
     for geom in np.flatnonzero(collides & is_static[m.geom_bodyid]) if on_warp else ():
@@ -109,6 +116,24 @@ def _obstacles_of_geoms(
             yield field, reason
 
 
+def _who_touches(m: mujoco.MjModel, varied: list[int]) -> str:
+    def listed(geoms: list[int]) -> str:
+        names = ", ".join(f"{m.geom(i).name or 'unnamed'} ({i})" for i in geoms[:_NAMED])
+        return names + (f" and {len(geoms) - _NAMED} more" if len(geoms) > _NAMED else "")
+
+    touching = [i for i in range(m.ngeom) if _may_touch(m, i).any()]
+    touching = sorted({*touching, *m.pair_geom1.tolist(), *m.pair_geom2.tolist()})
+    return (
+        f"It is varied on {listed(varied)}. The geoms that touch are {listed(touching) or 'none'}."
+    )
+
+
+def _may_touch(m: mujoco.MjModel, geom: int) -> np.ndarray:
+    fits = (m.geom_contype[geom] & m.geom_conaffinity) | (m.geom_conaffinity[geom] & m.geom_contype)
+    weld = m.body_weldid[m.geom_bodyid]
+    return (fits != 0) & (weld != weld[geom])
+
+
 def _sets_friction(m: mujoco.MjModel, geom: int, draws: np.ndarray) -> bool:
     partners, own = _partners(m, geom), draws[:, geom, None]
     is_varied = (own != m.geom_friction[geom].astype(own.dtype)).any(axis=0)
@@ -118,11 +143,7 @@ def _sets_friction(m: mujoco.MjModel, geom: int, draws: np.ndarray) -> bool:
 
 def _partners(m: mujoco.MjModel, geom: int) -> np.ndarray:
     """Marks the geoms whose contacts with this one could take their parameters from it."""
-    may_touch = (m.geom_contype[geom] & m.geom_conaffinity) | (
-        m.geom_conaffinity[geom] & m.geom_contype
-    )
-    weld = m.body_weldid[m.geom_bodyid]
-    partners = (may_touch != 0) & (weld != weld[geom]) & (m.geom_priority <= m.geom_priority[geom])
+    partners = _may_touch(m, geom) & (m.geom_priority <= m.geom_priority[geom])
     partners[m.pair_geom2[m.pair_geom1 == geom]] = False
     partners[m.pair_geom1[m.pair_geom2 == geom]] = False
     return partners

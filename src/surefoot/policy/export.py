@@ -40,6 +40,7 @@ _ACTIVATIONS: dict[str, Callable[["_Graph", str], str]] = {
     "swish": lambda g, x: g.add("Mul", x, g.add("Sigmoid", x)),
     "tanh": lambda g, x: g.add("Tanh", x),
 }
+_ACTIVATIONS |= {"silu": _ACTIVATIONS["swish"], "hard_silu": _ACTIVATIONS["hard_swish"]}
 
 
 def export_run(run: Path, which: checkpoints.Which, out: Path | None, overrides: Settings) -> str:

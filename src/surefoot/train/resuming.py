@@ -27,6 +27,7 @@ from surefoot.train import devices
 from surefoot.upstream import normalizers
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
+from surefoot.wrappers.terminate import HAS_COSTS
 from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
@@ -39,6 +40,7 @@ _ADDED = (
     FAULTS_IN_A_ROW,
     REUSED,
     AWAITS,
+    HAS_COSTS,
 )
 _STORED_PHYSICS = "envs/info/autoreset/0/starts/physics/_impl/"
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"

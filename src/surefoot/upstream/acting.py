@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
@@ -19,13 +18,13 @@ import jax.numpy as jnp
 from surefoot.core.env import Env, State
 from surefoot.core.state import without
 from surefoot.upstream import callers, envs
+from surefoot.upstream.patching import hook_in_place
 
 if TYPE_CHECKING:
     from brax.training.types import Transition
 
 Collected = tuple[State, "Transition"]
 _Collect = Callable[..., Collected]
-_INSTALLING = threading.Lock()
 
 
 class Filter(NamedTuple):
@@ -58,37 +57,41 @@ class _InUnroll(NamedTuple):
 def install(rule: Filter) -> None:
     from brax.training import acting  # It takes seconds, which importing Surefoot must not.
 
-    with _INSTALLING:
-        if not hasattr(acting.generate_unroll, "surefoot_hook"):
-            acting.generate_unroll = _bracketed(_filtered(acting.generate_unroll, rule))
-        if not hasattr(acting.actor_step, "surefoot_hook"):
-            acting.actor_step = _filtered(acting.actor_step, rule._replace(run=_on_one_step(rule)))
+    hook_in_place(acting.generate_unroll, functools.partial(_unroll, rule))
+    hook_in_place(acting.actor_step, functools.partial(_one_step, rule))
 
 
-def _bracketed(collect: _Collect) -> _Collect:
-    @functools.wraps(collect)
-    def hooked(*args: Any, **kwargs: Any) -> Collected:
-        given = inspect.signature(collect).bind(*args, **kwargs).arguments
-        if (env := _unrolling(given["env"], given["env_state"])) is None:
-            return collect(*args, **kwargs)
-        first = env.begin_unroll(
-            given["env_state"],
-            given["unroll_length"],
-            only_first_episodes=callers.is_braxs_evaluation(),
-        )
-        asked = tuple(given.get("extra_fields", ()))
-        counts = env.running_counts(first) if "episode_metrics" in asked else ()
-        added = [field for field in counts if field not in asked]
-        last, rows = collect(**given | {"env_state": first, "extra_fields": (*asked, *added)})
-        reported = rows.extras["state_extras"]
-        for name in counts:  # Brax logs its mean over the steps that end an episode.
-            gains = jnp.diff(reported[name], axis=0, prepend=first.info[name][None])
-            reported["episode_metrics"].setdefault(name, gains.astype(jnp.float32))
-        extras = rows.extras | {"state_extras": without(reported, added)}
-        # A learner only carries the physics on to its next unroll.
-        return env.end_unroll(last, recompute="truncation" in asked), rows._replace(extras=extras)
+def _unroll(rule: Filter, collect: _Collect, *args: Any, **kwargs: Any) -> Collected:
+    given = inspect.signature(collect).bind(*args, **kwargs).arguments
+    if is_evaluation := callers.is_evaluation():
+        given["unroll_length"] = _whole_episode(given["env"], given["unroll_length"])
+    if (env := _unrolling(given["env"], given["env_state"])) is None:
+        return _filtered(rule, collect, given)
+    first = env.begin_unroll(
+        given["env_state"], given["unroll_length"], only_first_episodes=is_evaluation
+    )
+    asked = tuple(given.get("extra_fields", ()))
+    counts = env.running_counts(first) if "episode_metrics" in asked else ()
+    added = [field for field in counts if field not in asked]
+    changed = {"env_state": first, "extra_fields": (*asked, *added)}
+    last, rows = _filtered(rule, collect, given | changed)
+    reported = rows.extras["state_extras"]
+    for name in counts:  # Brax logs its mean over the steps that end an episode.
+        gains = jnp.diff(reported[name], axis=0, prepend=first.info[name][None])
+        reported["episode_metrics"].setdefault(name, gains.astype(jnp.float32))
+    extras = rows.extras | {"state_extras": without(reported, added)}
+    # A learner only carries the physics on to its next unroll.
+    return env.end_unroll(last, recompute="truncation" in asked), rows._replace(extras=extras)
 
-    return hooked
+
+def _whole_episode(env: Env, actions: int) -> int:
+    """Where `action_repeat` does not divide the time limit, Brax stops one action short of it."""
+    for layer in envs.layers(env):
+        if hasattr(type(layer), "actions_per_episode"):
+            own = envs.attributes_of(layer)
+            whole, rest = divmod(own["episode_length"], own["action_repeat"])
+            return actions + (actions == whole and rest > 0)
+    return actions
 
 
 def _unrolling(env: Env, state: State) -> Unrolling | None:
@@ -101,28 +104,23 @@ def _unrolling(env: Env, state: State) -> Unrolling | None:
     return None
 
 
-def _filtered(collect: _Collect, rule: Filter) -> _Collect:
-    @functools.wraps(collect)
-    def hooked(*args: Any, **kwargs: Any) -> Collected:
-        given = inspect.signature(collect).bind(*args, **kwargs).arguments
-        asked = tuple(given.get("extra_fields", ()))
-        # Only a learner asks for `truncation`, and nothing else could tell it to skip a row.
-        is_learner = "truncation" in asked and not isinstance(given["env"], _InUnroll)
-        if not (is_learner and rule.applies_to(given["env_state"])):
-            return collect(*args, **kwargs)
-        added = [field for field in rule.fields if field not in asked]
-        changed = {"env": _InUnroll(given["env"]), "extra_fields": (*asked, *added)}
-        state, transitions = rule.run(*collect(**given | changed))
-        reported = without(transitions.extras["state_extras"], added)
-        return state, transitions._replace(extras=transitions.extras | {"state_extras": reported})
-
-    vars(hooked)["surefoot_hook"] = True
-    return hooked
+def _filtered(rule: Filter, collect: _Collect, given: dict[str, Any]) -> Collected:
+    asked = tuple(given.get("extra_fields", ()))
+    # Only a learner asks for `truncation`, and nothing else could tell it to skip a row.
+    is_learner = "truncation" in asked and not isinstance(given["env"], _InUnroll)
+    if not (is_learner and rule.applies_to(given["env_state"])):
+        return collect(**given)
+    added = [field for field in rule.fields if field not in asked]
+    changed = {"env": _InUnroll(given["env"]), "extra_fields": (*asked, *added)}
+    state, transitions = rule.run(*collect(**given | changed))
+    reported = without(transitions.extras["state_extras"], added)
+    return state, transitions._replace(extras=transitions.extras | {"state_extras": reported})
 
 
-def _on_one_step(rule: Filter) -> Callable[[State, Transition], Collected]:
+def _one_step(rule: Filter, collect: _Collect, *args: Any, **kwargs: Any) -> Collected:
     def run(state: State, transition: Transition) -> Collected:
         state, unroll = rule.run(state, jax.tree.map(lambda x: x[None], transition))
         return state, jax.tree.map(lambda x: x[0], unroll)
 
-    return run
+    given = inspect.signature(collect).bind(*args, **kwargs).arguments
+    return _filtered(rule._replace(run=run), collect, given)

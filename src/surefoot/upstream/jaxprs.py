@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jaxlib
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 from jax.typing import ArrayLike
 
@@ -76,7 +77,8 @@ def operations(program: Program) -> tuple[int, int]:
 
 
 def run(eqn: JaxprEqn, inputs: Sequence[ArrayLike]) -> list[jax.Array]:
-    outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
+    with source_info_util.user_context(eqn.source_info.traceback), eqn.ctx.manager:
+        outputs = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params))
     return list(outputs) if eqn.primitive.multiple_results else [outputs]
 
 

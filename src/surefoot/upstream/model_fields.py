@@ -2,6 +2,7 @@
 
 import dataclasses
 import typing
+from collections.abc import Collection
 
 import jax
 import numpy as np
@@ -38,6 +39,21 @@ def rows_in_force(model: mjx.Model, name: str) -> np.ndarray:
     if name in ("dof_frictionloss", "tendon_frictionloss") and not on_warp:
         return getattr(model._impl, name.replace("_", "_has"))
     return np.asarray(True)
+
+
+def with_forces(model: mjx.Model, names: Collection[str]) -> mjx.Model:
+    """A model for JAX in which `rows_in_force` is true throughout, for these fields."""
+    switches: dict[str, PyTree] = {}
+    for name in names:
+        if name in _FLUID:
+            switches["opt._impl.has_fluid_params"] = True
+        elif name == "body_gravcomp":
+            switches["flg_gravcomp"] = True
+        else:
+            switches[f"_impl.{name.replace('_', '_has')}"] = np.ones(
+                getattr(model, name).shape, bool
+            )
+    return model.tree_replace(switches)
 
 
 def with_reach_on_terrain(model: mjx.Model, rbound: np.ndarray) -> mjx.Model:

@@ -1,7 +1,10 @@
-"""Temporary changes to other libraries."""
+"""Changes to other libraries: temporary ones, and hooks that last."""
 
 import contextlib
+import functools
+import inspect
 import threading
+import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -11,6 +14,7 @@ from surefoot.upstream.private import private
 
 _ABSENT = object()
 _Target = tuple[object, str, Callable[..., Any]]
+_HOOKING = threading.Lock()
 
 
 @contextlib.contextmanager
@@ -31,6 +35,27 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             vars(owner)[name] = previous
         else:
             setattr(owner, name, previous)
+
+
+def hook_in_place(function: Callable[..., Any], hook: Callable[..., Any]) -> None:
+    """From now on, a call of `function` is one of `hook(original, ...)`.
+
+    The function itself changes, so it makes no difference who has imported it by name, or when.
+    """
+
+    def hooked(*args: Any, surefoot_hook: Callable[..., Any], **kwargs: Any) -> Any:
+        return surefoot_hook(*args, **kwargs)
+
+    with _HOOKING:
+        if "surefoot_hook" in (function.__kwdefaults__ or {}):
+            return
+        original = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+        vars(function)["__signature__"] = inspect.signature(function)
+        function.__kwdefaults__ = {"surefoot_hook": functools.partial(hook, original)}
+        function.__code__ = hooked.__code__
 
 
 class TracePatch:

@@ -24,7 +24,7 @@ MEAN, STD, COUNT = (f"obs_normalizer.{name}" for name in ("_mean", "_std", "coun
 NORMALIZER_EPS = 1e-2  # Added to the spread.
 NOISE = {"scalar": "distribution.std_param", "log": "distribution.log_std_param"}
 # By their names in `jax.nn`. Its gelu is an approximation, and torch's is not.
-ACTIVATIONS = {"celu": "crelu", "leaky_relu": "lrelu"} | {
+ACTIVATIONS = {"celu": "crelu", "leaky_relu": "lrelu", "silu": "swish"} | {
     name: name for name in ("elu", "mish", "relu", "selu", "sigmoid", "softplus", "swish", "tanh")
 }
 _PLAYGROUNDS_NAMES = {

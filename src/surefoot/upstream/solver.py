@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 import jax
+import numpy as np
 from mujoco import mjx
 
+from surefoot.core.trees import PyTree
 from surefoot.upstream.patching import TracePatch
 from surefoot.upstream.private import private
 
@@ -53,6 +55,29 @@ def contacts_of(data: mjx.Data) -> mjx.Contact:
 
 def with_contacts(data: mjx.Data, contacts: mjx.Contact) -> mjx.Data:
     return data.tree_replace({"_impl.contact": contacts})
+
+
+def with_invweight(rows: PyTree, invweight: jax.Array) -> PyTree:
+    return rows.replace(invweight=invweight)
+
+
+def with_more_rows(
+    forward: Callable[..., mjx.Data], own: mjx.Model, whole: mjx.Model, data: mjx.Data
+) -> mjx.Data:
+    """Runs `forward` on a model with more friction losses, and returns data that fits `own`."""
+    kinds = ("dof_hasfrictionloss", "tendon_hasfrictionloss")
+    had, has = (np.concatenate([getattr(m._impl, x) for x in kinds]) for m in (own, whole))
+    old, wide = data._impl, mjx.make_data(whole, impl="jax")._impl
+    if wide.nefc == old.nefc:  # Friction losses are disabled.
+        return forward(own, data)
+    sized = [x.name for x in old.fields() if x.name.startswith("efc_")]
+    counts = {name: getattr(wide, name) for name in ("nf", "nefc", "contact", *sized)}
+    new = forward(whole, data.replace(_impl=old.replace(**counts)))
+    kept = np.ones(wide.nefc, bool)
+    kept[wide.ne : wide.ne + has.sum()] = had[has]
+    rows = {name: getattr(new._impl, name)[kept] for name in sized}
+    contact = new._impl.contact.replace(efc_address=old.contact.efc_address)
+    return new.replace(_impl=new._impl.replace(nf=old.nf, nefc=old.nefc, contact=contact, **rows))
 
 
 def has_capstan_friction(model: mjx.Model) -> bool:

@@ -41,6 +41,15 @@ _OF_AN_ENGINE = ("step", "forward", "make_data")
 _hooks = {
     name: TracePatch((mjx, name, _through_hook(name))) for name in (*_OF_AN_ENGINE, "put_model")
 }
+# Beneath `mjx.make_data`, so they also see a call of one that was imported by name. On Warp, the
+# arguments are the model, the device, naconmax, naccdmax, njmax and nvmax.
+_hooks |= {
+    f"make_{impl}_data": TracePatch(
+        ("mujoco.mjx._src.io", f"_make_data_{impl}", _through_hook(f"make_{impl}_data")),
+        needed_for="sizing an env's data",
+    )
+    for impl in ("jax", "warp")
+}
 
 
 def _unchanged(physics: PhysicsFn, *args: Any, **kwargs: Any) -> mjx.Data:
@@ -89,9 +98,21 @@ _inside_step = TracePatch(
 )
 
 
-def noting_models(note: Callable[[mjx.Model], None]) -> AbstractContextManager[None]:
+def noting_models(
+    note: Callable[[mjx.Model], None], alone: bool = False
+) -> AbstractContextManager[None]:
     """In a block, shows `note` the model of each step, even of an `mjx.step` that was stored."""
-    return _inside_step(note)
+    outer = _inside_step.setting
+    return _inside_step(_Both(note, outer) if outer and not alone else note)
+
+
+class _Both(NamedTuple):
+    first: Callable[[mjx.Model], None]
+    second: Callable[[mjx.Model], None]
+
+    def __call__(self, model: mjx.Model) -> None:
+        self.first(model)
+        self.second(model)
 
 
 def note_model(model: mjx.Model) -> None:

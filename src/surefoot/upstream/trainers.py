@@ -16,6 +16,7 @@ from surefoot.core import storage
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
+from surefoot.upstream import callers
 from surefoot.upstream.patching import replaced
 
 EpochFn = Callable[..., tuple[PyTree, ...]]
@@ -48,8 +49,10 @@ def take_epoch(
     """
 
     def pmap(fn: EpochFn, *args: Any, **kwargs: Any) -> EpochFn:
-        mapped = plain_pmap(fn, *args, **kwargs)
         name = getattr(fn, "__name__", None) if threading.get_ident() == thread else None
+        if name == "training_epoch":
+            fn = callers.as_if_called_by(arguments | {"env": env})(fn)
+        mapped = plain_pmap(fn, *args, **kwargs)
         if name in _PROGRAMS:
             mapped = programs.setdefault(name, mapped)
         if name == "prefill_replay_buffer" and prefilling:

@@ -1,13 +1,16 @@
 """The base class of the wrappers."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+from mujoco import mjx
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.info import InfoKey
+from surefoot.physics import corrections
 from surefoot.upstream import envs
 from surefoot.upstream.contract import conformed, fresh_containers, regularized
 from surefoot.upstream.sharding import varying_like
@@ -51,13 +54,16 @@ class Wrapper:
             envs.repair(env)
 
     def reset(self, rng: jax.Array) -> State:
-        state = self.env.reset(rng)
-        return varying_like(regularized(state), rng) if self._shields else state
+        if not self._shields:
+            return self.env.reset(rng)
+        with self._corrected():
+            return varying_like(regularized(self.env.reset(rng)), rng)
 
     def step(self, state: State, action: jax.Array) -> State:
         if not self._shields:
             return self.env.step(state, action)
-        return conformed(self.env.step(fresh_containers(state), action), state)
+        with self._corrected():
+            return conformed(self.env.step(fresh_containers(state), action), state)
 
     def declare_info(self, *keys: InfoKey) -> None:
         """Says how long this wrapper's `info` entries hold. Call it in `__init__`."""
@@ -67,6 +73,10 @@ class Wrapper:
     def step_unreported(self, state: State, action: jax.Array) -> tuple[State, HostCall | None]:
         """Like `step`, but a wrapper that calls the host may leave that call to its caller."""
         return self.step(state, action), None
+
+    def _corrected(self) -> contextlib.AbstractContextManager[None]:
+        is_mjx = isinstance(envs.model_of(self.env), mjx.Model) and envs.impl_of(self.env) == "jax"
+        return corrections.applied() if is_mjx else contextlib.nullcontext()
 
     def _refuse_envs_own(self, state: State, *names: str) -> None:
         """Refuses to overwrite `names`, or an entry that this layer is the first to declare."""

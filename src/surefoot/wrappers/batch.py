@@ -14,15 +14,13 @@ from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
 from surefoot.core.trees import PyTree
-from surefoot.physics.randomization import (
-    Parameters,
-    Randomizer,
-    with_parameters,
-)
+from surefoot.physics import buffers
+from surefoot.physics.randomization import Parameters, Randomizer
 from surefoot.upstream import callers, envs
 from surefoot.upstream.patching import replaced
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.sim_to_real.base import drawing_from
 
 Randomize = Literal["once", "episode"]
 MODEL = "randomized"  # The `info` entry that holds each env's own model parameters.
@@ -31,13 +29,14 @@ MODEL = "randomized"  # The `info` entry that holds each env's own model paramet
 class Batch(SingleEnvWrapper, builtin=True):
     """Vectorizes an env over the leading axis of its keys, states and actions.
 
+    On Warp, the contact buffer grows with the batch, unless its size was stated.
+
     Args:
         env: a single env. Its own wrappers keep running under randomization.
         randomization_fn: Brax's `model -> (batched model, in_axes)`. If its `rng` is left unbound,
             it is drawn from the reset keys.
         randomize: "once" gives each env one model for good; "episode" draws one at every reset.
-        recompute: derive the constants that follow masses and inertias for each drawn model. The
-            bounds of resized geoms always are.
+        recompute: derive the constants that follow the randomized fields, as the compiler would.
 
     Attributes:
         fixed_keys: the `info` entries that belong to an env rather than to an episode.
@@ -51,21 +50,18 @@ class Batch(SingleEnvWrapper, builtin=True):
         randomization_fn: RandomizationFn | None = None,
         randomize: Randomize = "once",
         *,
-        recompute: bool = False,
+        recompute: bool = True,
     ) -> None:
         super().__init__(env)
         require_choice("randomize", randomize, get_args(Randomize))
         self._randomizer = None
         if randomization_fn is not None:
-            model, mj_model = envs.model_of(env), envs.mj_model_of(env)
-            per_episode = randomize == "episode"
-            self._randomizer = Randomizer(randomization_fn, model, per_episode, mj_model, recompute)
-        elif recompute:
-            raise SurefootError("recompute does nothing without randomization. Leave it off.")
+            self._randomizer = Randomizer(randomization_fn, env, randomize == "episode", recompute)
         self.fixed_keys = (MODEL,) if self._randomizer and randomize == "once" else ()
         self.is_randomized = self._randomizer is not None
         self._carried: Info = {}
-        self._is_view = False
+        self._disturbance_keys: jax.Array | None = None
+        self._is_view, self._size = False, 0
         self._traced_reset: Callable[..., State] | None = None
         self._hook_keys: set[str] = set()  # Shared with the copies, which are what find them.
         self._curriculum = traits_of(env).curriculum
@@ -84,6 +80,12 @@ class Batch(SingleEnvWrapper, builtin=True):
         view._carried, view._is_view = info, True
         return view
 
+    def disturbed_by(self, rng: jax.Array) -> Self:
+        """A copy whose sim-to-real wrappers draw from these keys, and not from those of `reset`."""
+        view = copy.copy(self)
+        view._disturbance_keys = rng
+        return view
+
     def carrying(self, info: Info) -> contextlib.AbstractContextManager[None]:
         """Like `continuing_from`, for this very object and the length of a block."""
         return replaced(self, "_carried", info)
@@ -98,11 +100,15 @@ class Batch(SingleEnvWrapper, builtin=True):
         if parameters is None and self._randomizer:
             parameters = self._randomizer.draw(rng)
         if not self._is_view:
+            self._size = len(rng)
             # Later starts reuse this trace. Outside a trainer, the env may be changed before then.
             reset_one = functools.partial(self._reset_one)  # JAX knows an equal method again.
             self._traced_reset = jax.jit(reset_one, inline=True) if callers.is_trainer() else None
         kept = without(self._carried, {MODEL})
-        state = jax.vmap(self._traced_reset or self._reset_one)(rng, parameters, kept)
+        with buffers.sized_for(self.env, self._size or len(rng)):
+            state = jax.vmap(self._traced_reset or self._reset_one)(
+                rng, parameters, kept, self._disturbance_keys
+            )
         self._refuse_envs_own(state)
         return _with_model(state, parameters)
 
@@ -110,7 +116,9 @@ class Batch(SingleEnvWrapper, builtin=True):
         parameters = state.info[MODEL] if self._randomizer else None
         if parameters is not None:
             state = without_info(state, MODEL)
-        return _with_model(jax.vmap(self._step_one)(state, action, parameters), parameters)
+        with buffers.sized_for(self.env, len(state.done)):  # An env may make data as it steps.
+            state = jax.vmap(self._step_one)(state, action, parameters)
+        return _with_model(state, parameters)
 
     def map_physics(self, fn: Callable[[PyTree, PyTree], PyTree], state: State) -> State:
         """Replaces each env's physics by `fn(its model, its physics)`."""
@@ -122,8 +130,14 @@ class Batch(SingleEnvWrapper, builtin=True):
         parameters = state.info[MODEL] if self._randomizer else None
         return with_physics(state, jax.vmap(of_one)(physics_of(state), parameters))
 
-    def _reset_one(self, rng: jax.Array, parameters: Parameters | None, kept: Info) -> State:
-        with self._using(parameters), self._continuing(kept):
+    def _reset_one(
+        self,
+        rng: jax.Array,
+        parameters: Parameters | None,
+        kept: Info,
+        disturbance_key: jax.Array | None,
+    ) -> State:
+        with self._using(parameters), self._continuing(kept), drawing_from(disturbance_key):
             return super().reset(rng)
 
     def _step_one(self, state: State, action: jax.Array, parameters: Parameters | None) -> State:
@@ -134,7 +148,7 @@ class Batch(SingleEnvWrapper, builtin=True):
     def _using(self, parameters: Parameters | None) -> contextlib.AbstractContextManager[None]:
         if self._randomizer is None or parameters is None:
             return contextlib.nullcontext()
-        return envs.using_model(self.env, with_parameters(self._randomizer.model, parameters))
+        return self._randomizer.template.given_to(self.env, parameters)
 
     @contextlib.contextmanager
     def _continuing(self, kept: Info) -> Iterator[None]:

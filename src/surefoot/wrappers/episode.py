@@ -1,5 +1,7 @@
 """The clock and the totals of an episode."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 
@@ -16,6 +18,8 @@ from surefoot.wrappers.base import SingleEnvWrapper
 _STAGGER_STREAM = 0x57A66E12  # Far from the small numbers that `jax.random.split` folds in.
 LONGEST = 2**31 - 1  # The most steps that the clock can count.
 _FLOAT_CLOCK = 2**24  # Brax's clock is a float32, which stops here.
+# While an env resets: how many of its steps each action will last.
+steps_per_action = jax.make_user_context(1)
 _Repeating = tuple[State, PyTree, jax.Array]  # The state, the sums, and whether it has ended.
 
 
@@ -24,18 +28,30 @@ class Episode(SingleEnvWrapper, builtin=True):
 
     Args:
         env: a single env.
-        episode_length: the time limit, in steps of `env`. At most 2**31 - 1.
+        episode_length: the time limit, in steps of `env`. At most 2**31 - 1. By default, that in
+            the env's config, or else 1,000.
         action_repeat: steps of `env` for each action. Rewards and metrics are summed over them,
-            and they stop where the episode ends.
+            and they stop where the episode ends. By default, the env's own too, or else 1.
         stagger: cut the first episode at a random time, so that a batch of envs covers every phase
             of the task. The cut is a truncation, and is not logged as an episode. For training
             envs only.
     """
 
     def __init__(
-        self, env: Env, episode_length: int = 1000, action_repeat: int = 1, *, stagger: bool = False
+        self,
+        env: Env,
+        episode_length: int | None = None,
+        action_repeat: int | None = None,
+        *,
+        stagger: bool = False,
     ) -> None:
         super().__init__(env)
+        # Around another `Episode`, each needs entries of its own, and that one repeats the actions.
+        self._depth = sum(isinstance(layer, Episode) for layer in envs.layers(env))
+        if episode_length is None:
+            episode_length = _of_env(env, "episode_length", 1000)
+        if action_repeat is None:
+            action_repeat = 1 if self._depth else _of_env(env, "action_repeat", 1)
         require_count("episode_length", episode_length)
         require_count("action_repeat", action_repeat)
         if episode_length > LONGEST:
@@ -45,8 +61,6 @@ class Episode(SingleEnvWrapper, builtin=True):
         self.episode_length = episode_length
         self.action_repeat = action_repeat
         self._staggers = stagger
-        # Around another `Episode`, each needs entries of its own.
-        self._depth = sum(isinstance(layer, Episode) for layer in envs.layers(env))
         self._envs_steps, self._substep_metrics, self._stagger_limit = (
             name + (f"_{self._depth}" if self._depth else "")
             for name in ("envs_own_steps", "substep_metrics", "stagger_limit")
@@ -59,7 +73,9 @@ class Episode(SingleEnvWrapper, builtin=True):
             self.declare_info(InfoKey(self._stagger_limit, Lifetime.ENV))
 
     def reset(self, rng: jax.Array) -> State:
-        state = super().reset(rng)
+        with steps_per_action(steps_per_action.value * self.action_repeat):
+            state = super().reset(rng)
+        self._refuse_envs_metrics(state, ("sum_reward", "length"))
         self._refuse_envs_own(state, *() if self._depth else ("episode_done", "episode_metrics"))
         totals = without(state.metrics, {"reward"})
         totals |= {"sum_reward": state.reward, "length": state.done}
@@ -176,3 +192,8 @@ class Episode(SingleEnvWrapper, builtin=True):
         key = jax.random.fold_in(rng, _STAGGER_STREAM)
         actions = jax.random.randint(key, (), 1, self.actions_per_episode + 1, jnp.int32)
         return jnp.minimum(self.action_repeat * actions, self.episode_length)
+
+
+def _of_env(env: Env, key: str, default: int) -> int:
+    value = envs.config_of(env).get(key) or default
+    return int(value) if isinstance(value, float) and math.isfinite(value) else value

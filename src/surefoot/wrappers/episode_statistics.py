@@ -31,6 +31,7 @@ class EpisodeStatistics(Wrapper, builtin=True):
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
         self._refuse_envs_own(state)
+        self._refuse_envs_metrics(state, ["count"])  # The log has the episodes' own by that name.
         return with_info(state, **{_SUMS: jnp.zeros_like(_row(state))})
 
     def step(self, state: State, action: jax.Array) -> State:

@@ -54,7 +54,7 @@ class Monitor(Wrapper, builtin=True):
         settings: Settings | None = None,
     ) -> None:
         super().__init__(env if traits_of(env).is_batched else Batch(env))
-        self._listener = listener
+        self._listener, self.has_listener = listener, listener is not None
         self._recorder = recorder
         self._settings = settings or {}
         self._first_overflow = threading.Lock()

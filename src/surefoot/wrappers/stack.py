@@ -1,6 +1,7 @@
 """The whole stack."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import os
@@ -31,8 +32,8 @@ _SET_BY_STAGGERED = ("environment", "eval_env", "wrap_env", "wrap_env_fn")
 
 def wrap(
     env: Env,
-    episode_length: int = 1000,
-    action_repeat: int = 1,
+    episode_length: int | None = None,
+    action_repeat: int | None = None,
     randomization_fn: RandomizationFn | None = None,
     *,
     impl: str | None = None,
@@ -41,12 +42,12 @@ def wrap(
     refill: Refill = "auto",
     stagger: bool = False,
     randomize: Randomize = "once",
-    recompute: bool = False,
+    recompute: bool = True,
     precision: PrecisionPolicy = "float32",
     bounds: Bounds | None = None,
-    on_fault: OnFault = "terminate",
+    on_fault: OnFault = "auto",
     runaways: bool = True,
-    end_on_overflow: bool = False,
+    end_on_overflow: bool = True,
     metrics_by_source: bool = False,
     record_faults: str | os.PathLike[str] | FaultRecorder | None = None,
     on_incident: Callable[[Incident], None] | None = None,
@@ -61,8 +62,8 @@ def wrap(
 
     Args:
         env: a single env, with any wrappers of your own.
-        episode_length: the time limit, in steps of `env`.
-        action_repeat: steps of `env` for each action.
+        episode_length: the time limit, in steps of `env`. By default its own, or else 1,000.
+        action_repeat: steps of `env` for each action. By default its own, or else 1.
         randomization_fn: Brax's `model -> (batched model, in_axes)`.
         impl: "c" runs the physics in C MuJoCo, on every core. By default it is the env's own.
         keep: `info` keys that survive a reset.
@@ -71,11 +72,12 @@ def wrap(
             "unroll" of Brax's PPO, whose steps then have no branch. "auto" is "unroll" on a GPU.
         stagger: end the first episodes at spread-out times. For training only; see `staggered`.
         randomize: draw each env's model "once", or for every "episode".
-        recompute: derive the constants that follow randomized masses and inertias again.
+        recompute: derive the constants that follow randomized fields, as the compiler would.
         precision: "float32" matmuls in the physics, the device's "default", or "float64" physics.
         bounds: the largest magnitudes that count as healthy.
-        on_fault: whether a fault should "terminate" or "truncate" its episode.
-        runaways: end blow-ups while they grow, and keep their lead-up from Brax's PPO and SAC.
+        on_fault: whether a fault should "terminate" or "truncate" its episode. "auto" truncates
+            once an env has had a negative reward, so that a fault never pays.
+        runaways: end blow-ups while they grow, and keep their lead-up and glitches from learners.
         end_on_overflow: treat a step on which Warp dropped contacts or constraints as a fault.
         metrics_by_source: add a metric for each source of faults.
         record_faults: a folder, or a `FaultRecorder`, for records that `surefoot explain` replays.
@@ -114,12 +116,12 @@ def wrap(
         runaways=runaways,
     )
     env = Sanitize(env, bounds)
-    env = Episode(env, episode_length, action_repeat, stagger=stagger)
+    env = episode = Episode(env, episode_length, action_repeat, stagger=stagger)
     env = Batch(env, randomization_fn, randomize, recompute=recompute)
     if record_faults or on_incident or traits_of(env).uses_warp:
         settings = {
             "precision": precision,
-            "action_repeat": action_repeat,
+            "action_repeat": episode.action_repeat,
             "runaways": runaways,
             "bounds": dataclasses.asdict(checked_bounds(bounds)),
         }
@@ -129,8 +131,8 @@ def wrap(
 
 def staggered(
     env: Env,
-    episode_length: int = 1000,
-    action_repeat: int = 1,
+    episode_length: int | None = None,
+    action_repeat: int | None = None,
     randomization_fn: RandomizationFn | None = None,
     *,
     train_episode_length: int | None = None,
@@ -144,16 +146,28 @@ def staggered(
     """
     for_brax = {name: options[name] for name in options if _is_only_braxs(name)}
     options = without(options, for_brax)
-    train_length = episode_length if train_episode_length is None else train_episode_length
-    shared = (action_repeat, randomization_fn)
     # Brax evaluates only each env's first episode, so later starts need not be made.
     eval_options: dict[str, Any] = options | {"starts": "cached"}
+    for_evaluation = functools.partial(wrap, env, episode_length, action_repeat, **eval_options)
+    evaluation = for_evaluation(randomization_fn)
+    length = evaluation.episode_length if train_episode_length is None else train_episode_length
+    for_training = functools.partial(wrap, env, length, action_repeat, stagger=True, **options)
+    own = randomization_fn
+
+    def as_wrapped(given: Env, randomization_fn: RandomizationFn | None = None, **_: int) -> Env:
+        """Brax's SAC fails with `wrap_env=False`, and its PPO then drops `randomization_fn`."""
+        if randomization_fn is None:
+            return given
+        if own is not None:
+            raise SurefootError("Both staggered and Brax got a randomization_fn. Remove one.")
+        return (for_evaluation if given is evaluation else for_training)(randomization_fn)
+
     return {
-        "environment": wrap(env, train_length, *shared, stagger=True, **options),
-        "eval_env": wrap(env, episode_length, *shared, **eval_options),
-        "wrap_env": False,
-        "episode_length": episode_length,
-        "action_repeat": action_repeat,
+        "environment": for_training(randomization_fn),
+        "eval_env": evaluation,
+        "wrap_env_fn": as_wrapped,
+        "episode_length": evaluation.episode_length,
+        "action_repeat": evaluation.action_repeat,
     } | for_brax
 
 

@@ -19,10 +19,11 @@ from surefoot.upstream.contract import require_same_obs
 from surefoot.wrappers.base import SingleEnvWrapper
 from surefoot.wrappers.overflow import OVERFLOW
 
-OnFault = Literal["terminate", "truncate"]
+OnFault = Literal["auto", "terminate", "truncate"]
 
 FAULT = InfoKey("fault", Lifetime.STEP)
 START_FAULT = InfoKey("start_fault", Lifetime.EPISODE, identifies_start=True)
+HAS_COSTS = InfoKey("had_negative_reward", Lifetime.ENV)
 _SOURCE_METRICS = {f"fault/{Fault.names(source)[0]}": source for source in Fault}
 
 
@@ -35,9 +36,10 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
     Args:
         env: a single env.
         bounds: the largest healthy magnitudes.
-        on_fault: "truncate" also sets `info["truncation"]`. Use it where rewards are negative,
-            because there a termination pays the policy for breaking the simulator.
-        end_on_overflow: treat `info["overflow"]`, from `ReportOverflow`, as a fault.
+        on_fault: "truncate" also sets `info["truncation"]`. "auto" does so once the env has had a
+            negative reward, since a termination would then pay for breaking the simulator.
+        end_on_overflow: treat `info["overflow"]`, from `ReportOverflow`, as a fault. It is always
+            a truncation: a full buffer is not the policy's doing.
         metrics_by_source: beside `metrics["fault"]`, add `metrics["fault/qpos"]` and so on.
         runaways: also end an episode whose speed has multiplied for several steps, once it is
             above `bounds.runaway`.
@@ -47,21 +49,21 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         self,
         env: Env,
         bounds: Bounds | None = None,
-        on_fault: OnFault = "terminate",
+        on_fault: OnFault = "auto",
         *,
-        end_on_overflow: bool = False,
+        end_on_overflow: bool = True,
         metrics_by_source: bool = False,
         runaways: bool = True,
     ) -> None:
         super().__init__(env)
         require_choice("on_fault", on_fault, get_args(OnFault))
         self._bounds = checked_bounds(bounds)
-        self._truncates = on_fault == "truncate"
+        self._on_fault = on_fault
         self._ends_on_overflow = end_on_overflow
         self._metrics_by_source = metrics_by_source
         self._ends_runaways = runaways
         self._is_nested = FAULT in self._traits.info_keys
-        self.declare_info(FAULT, START_FAULT)
+        self.declare_info(FAULT, START_FAULT, *[HAS_COSTS] * (on_fault == "auto"))
         if runaways:
             self.declare_info(growth.GROWTH, growth.USUAL_SPEED)
 
@@ -76,8 +78,9 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         state = state.replace(metrics=state.metrics | metrics)
         if self._ends_runaways:
             state = with_info(state, **growth.at_rest(self._bounds.runaway))
-        if self._truncates:
-            state = with_info(state, truncation=jnp.zeros_like(state.done))
+        if self._on_fault == "auto":
+            state = with_info(state, **{HAS_COSTS.name: jnp.zeros_like(state.done, bool)})
+        state = with_info(state, truncation=jnp.zeros_like(state.done))
         # Trainers only look at steps, so a bad start is reported again by its first one.
         return with_info(state, fault=fault, start_fault=jnp.copy(fault))
 
@@ -87,8 +90,7 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         action = select(fault, jax.tree.map(jnp.zeros_like, action), action)
         if isinstance(physics := physics_of(state), mjx.Data):
             fault |= flag(Fault.QACC_WARMSTART, physics.qacc_warmstart, self._bounds)
-        if self._truncates:
-            state = with_info(state, truncation=jnp.zeros_like(state.info["truncation"]))
+        state = with_info(state, truncation=jnp.zeros_like(state.info["truncation"]))
 
         new = super().step(state, action)
         require_same_obs(new, state)
@@ -104,6 +106,11 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         reward, metrics = jax.tree.map(
             lambda x: jnp.where(faulted, 0, x), (new.reward, new.metrics)
         )
+        truncates: jax.Array | bool = self._on_fault == "truncate"
+        if self._on_fault == "auto":
+            truncates = watched[HAS_COSTS.name] = state.info[HAS_COSTS.name] | (reward < 0).any()
+        truncates |= fault == int(Fault.OVERFLOW)
+        watched["truncation"] = jnp.where(faulted, truncates, new.info["truncation"])
         metrics |= {name: new.metrics[name] for name in self._incident_metrics(new)}
         return new.replace(
             obs=select(faulted, state.obs, new.obs),
@@ -140,8 +147,6 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         info = new | filled_from(jax.tree.map(mend, per_world(own), per_world(previous)), own)
         if "time_out" in info:  # Brax would add the critic's value to the reward.
             info["time_out"] = select(faulted, jnp.zeros_like(info["time_out"]), info["time_out"])
-        if self._truncates:
-            info["truncation"] = jnp.where(faulted, 1, info["truncation"])
         return info | {"fault": fault, "start_fault": jnp.zeros_like(fault)}
 
     def _metrics(self, fault: jax.Array, dtype: DTypeLike) -> dict[str, jax.Array]:

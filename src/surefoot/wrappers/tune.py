@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import mujoco
@@ -62,7 +61,7 @@ class TunePhysics(SingleEnvWrapper, builtin=True):
             self._options["integrator"] = stepping.integrator_named(integrator)
         if not isinstance(envs.model_of(env), mjx.Model):
             raise SurefootError("Physics settings need an env with an `mjx_model` or a `sys`.")
-        self._substeps = substeps or 1
+        self._substeps, self._is_splitting = substeps or 1, False
         self._num_envs = num_envs
         self.largest_batch = largest_batch or getattr(env, "largest_batch", None)
         self.surefoot_recipe = {"physics": counts | _given(integrator=integrator)}
@@ -72,7 +71,7 @@ class TunePhysics(SingleEnvWrapper, builtin=True):
             return super().reset(rng)
 
     def step(self, state: State, action: jax.Array) -> State:
-        with self._tuned():
+        with self._tuned(), stepping.noting_models(self._require_applied):
             return super().step(state, action)
 
     @contextlib.contextmanager
@@ -89,22 +88,43 @@ class TunePhysics(SingleEnvWrapper, builtin=True):
             if self._substeps > 1:
                 stack.enter_context(stepping.around("step", self._split_step))
             if self._traits.uses_warp:
-                stack.enter_context(stepping.around("make_data", self._make_data))
+                stack.enter_context(stepping.around("make_warp_data", self._make_data))
             yield
 
     def _split_step(self, step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
         model = model.tree_replace({"opt.timestep": model.opt.timestep / self._substeps})
-        return jax.lax.scan(lambda d, _: (step(model, d), None), data, length=self._substeps)[0]
+        with replaced(self, "_is_splitting", True):
+            return jax.lax.scan(lambda d, _: (step(model, d), None), data, length=self._substeps)[0]
+
+    def _require_applied(self, model: mjx.Model) -> None:
+        """Of each model that is stepped."""
+        if self._substeps > 1 and not self._is_splitting:
+            raise SurefootError(
+                "substeps takes the place of `mjx.step`, which this env does not look up as it "
+                "steps. Call it as mjx.step(model, data), and neither import nor store it by name."
+            )
+        for name in (x for x, value in self._options.items() if getattr(model.opt, x) != value):
+            raise SurefootError(
+                f"{name} cannot reach the physics, because the env steps a model that it stored "
+                "elsewhere or changes itself. Read `self.mjx_model` in every step."
+            )
 
     def _make_data(
-        self, make_data: stepping.PhysicsFn, model: mujoco.MjModel, *args: Any, **kw: Any
+        self,
+        make: stepping.PhysicsFn,
+        model: mujoco.MjModel,
+        device: object,
+        naconmax: int | None,
+        naccdmax: int | None,
+        njmax: int | None,
+        *others: object,
     ) -> mjx.Data:
-        if kw.get("naconmax") is None and self._num_envs:
-            kw["naconmax"] = self._num_envs * stepping.default_contacts_per_world(model)
-        kw |= self._buffers
-        if kw.get("naccdmax") and "naconmax" in self._buffers:  # It may not be the larger.
-            kw["naccdmax"] = kw["naconmax"]
-        return make_data(model, *args, **kw)
+        if naconmax is None and self._num_envs:
+            naconmax = self._num_envs * stepping.default_contacts_per_world(model)
+        naconmax, njmax = self._buffers.get("naconmax", naconmax), self._buffers.get("njmax", njmax)
+        if naccdmax and "naconmax" in self._buffers:  # It may not be the larger.
+            naccdmax = naconmax
+        return make(model, device, naconmax, naccdmax, njmax, *others)
 
 
 def _given(**values: int | str | None) -> Settings:

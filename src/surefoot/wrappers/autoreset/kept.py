@@ -36,7 +36,7 @@ def mended(before: State, after: State, own: Info) -> tuple[State, jax.Array]:
     in_a_row = jnp.where(is_unexplained, own[FAULTS_IN_A_ROW.name] + 1, 0)
 
     def safe(new: jax.Array, old: jax.Array, start: jax.Array) -> jax.Array:
-        if _is_random_key(new):  # Taken back, it would draw the same fault again.
+        if is_random_key(new):  # Taken back, it would draw the same fault again.
             return new
         if is_float(old):
             is_huge = select(in_a_row > 1, jnp.abs(old) > Bounds.obs, jnp.zeros(old.shape, bool))
@@ -48,5 +48,5 @@ def mended(before: State, after: State, own: Info) -> tuple[State, jax.Array]:
     return with_info(after, **select(fault != 0, filled_from(restored, new), new)), in_a_row
 
 
-def _is_random_key(leaf: jax.Array) -> bool:
+def is_random_key(leaf: jax.Array) -> bool:
     return is_key(leaf) or (leaf.dtype == jnp.uint32 and leaf.ndim > 1 and leaf.shape[-1] in (2, 4))

@@ -11,6 +11,7 @@ from surefoot.core.trees import PyTree, is_float
 from surefoot.physics.worlds import filled_from, per_world, rows, select
 from surefoot.upstream.traits import Traits
 from surefoot.wrappers.autoreset import stored
+from surefoot.wrappers.autoreset.kept import is_random_key
 
 
 def start_of(state: State, traits: Traits) -> dict[str, PyTree]:
@@ -42,6 +43,14 @@ def restarted(
         kept = select(done, kept, info[key])
         new_info[key] = select(spoiled, kept, new_info[key]) if key in hook_keys else kept
     return with_physics(state, physics).replace(obs=obs, info=state.info | new_info)
+
+
+def with_own_keys(start: PyTree, state: State, traits: Traits) -> PyTree:
+    """A replayed start goes on with the env's random keys, or it would replay its noise too."""
+    own = without(start["info"], traits.identifying_start)
+    current = per_world({key: state.info[key] for key in own})
+    info = jax.tree.map(lambda old, new: new if is_random_key(old) else old, own, current)
+    return start | {"info": start["info"] | info}
 
 
 def as_the_env_expects(state: State, starts: PyTree, slots: jax.Array, traits: Traits) -> State:

@@ -11,19 +11,26 @@ import jax.numpy as jnp
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError, require_choice, require_count, suggest
 from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info, with_physics, without_info
+from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
 from surefoot.core.trees import PyTree
+from surefoot.faults import outliers
 from surefoot.faults import runaways as runaway_filter
 from surefoot.physics.c_backend import CPhysics
 from surefoot.physics.worlds import filled_from, restricted, rows
-from surefoot.upstream import acting, envs, xla
+from surefoot.upstream import acting, callers, envs, normalizers, xla
 from surefoot.upstream.contract import regularized
 from surefoot.upstream.sharding import varying_like
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.autoreset import rare_work, stored, trainer_settings, unrolls
+from surefoot.wrappers.autoreset.alarm import Alarm
 from surefoot.wrappers.autoreset.bad_starts import stand_ins, with_evidence, without_repeated_fault
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES, first_entries, mended
-from surefoot.wrappers.autoreset.restarts import as_the_env_expects, restarted, start_of
+from surefoot.wrappers.autoreset.restarts import (
+    as_the_env_expects,
+    restarted,
+    start_of,
+    with_own_keys,
+)
 from surefoot.wrappers.autoreset.starts import Cache, Draw, PerEnv, Pool, Queue
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED, UNROLL, Refill, Unroll
 from surefoot.wrappers.base import HostCall, Wrapper
@@ -35,6 +42,7 @@ from surefoot.wrappers.terminate import FAULT
 Starts = Literal["fresh", "cached"]
 
 _OWN = "autoreset"
+_FIRST_KEY = InfoKey("first_start_key", Lifetime.ENV)
 _RESET_STREAM = 0x2E5E7123  # Far from the small numbers that `jax.random.split` folds in.
 
 
@@ -48,7 +56,8 @@ class AutoReset(Wrapper, builtin=True):
         env: a batched env. A single one is put in `Batch`.
         keep: `info` keys that survive a reset, beside any in the env's own `keep` attribute. If
             the env defines `reset_from(rng, kept)`, that makes every start after the first.
-        starts: "fresh" makes a new start for every episode. "cached" replays each env's first.
+        starts: "fresh" makes a new start for every episode. "cached" replays each env's first,
+            with new noise, delays and pushes.
         runaways: have Brax's PPO and SAC leave out the steps that lead up to a blow-up. That needs
             `TerminateOnFault` and `Episode` inside.
         refill: make starts and report incidents in the "step" that needs it, or before and after
@@ -73,6 +82,7 @@ class AutoReset(Wrapper, builtin=True):
         require_choice("refill", refill, get_args(Refill))
         self._refill = refill
         acting.install(runaway_filter.FILTER)
+        normalizers.install(outliers.among)
         self._keep = tuple(dict.fromkeys(_names(keep) + _names(envs.kept_by(env))))
         is_guarded = FAULT in self._traits.info_keys
         self._filters = runaways and is_guarded
@@ -97,18 +107,33 @@ class AutoReset(Wrapper, builtin=True):
                 "The env defines reset_from, which needs surefoot.Batch and the `info` keys that "
                 'it continues from. Name them, as in keep=("level",).'
             )
+        is_heard = any(isinstance(x, Monitor) and x.has_listener for x in inner)
+        self._alarm = Alarm() if is_guarded and not is_heard else None
+        self._is_cached = starts == "cached"
+        # Their draws are part of a start, so that is made again, from the env's first key.
+        is_disturbed = any(getattr(type(x), "draws_at_reset", False) for x in inner)
+        self._redraws = self._is_cached and is_disturbed and self._batch is not None
+        if self._redraws:
+            self.declare_info(_FIRST_KEY)
         self._supply: Cache | Queue | PerEnv = Queue()
-        if starts == "cached":
+        if self._is_cached and not self._redraws:
             self._supply = Cache()
-        elif self._has_curriculum or self._fixed:
+        elif self._has_curriculum or self._fixed or self._redraws:
             self._supply = PerEnv(ahead=not self._has_curriculum)
             self.declare_info(AWAITS)
 
     def reset(self, rng: jax.Array) -> State:
-        state = super().reset(rng)
+        earlier = callers.state_being_reset()
+        kept = {key: earlier.info[key] for key in self._keep} if earlier else {}
+        if kept and self._batch and self._has_curriculum:
+            with self._batch.carrying(kept):
+                state = super().reset(rng)
+            kept = without(kept, self._batch.hook_keys)
+        else:
+            state = super().reset(rng)
         self._refuse_envs_own(state)
         is_randomized = bool(self._batch and self._batch.is_randomized)
-        trainer_settings.warn_of_conflicts(self._keep, is_randomized, self._refill == "unroll")
+        trainer_settings.check(is_randomized, self._refill == "unroll")
         for key in self._keep:
             if key not in state.info:
                 raise SurefootError(
@@ -141,7 +166,10 @@ class AutoReset(Wrapper, builtin=True):
             state = with_info(state, **{runaway_filter.MEMORY.name: memory})
         if self._mends:
             state = with_info(state, **first_entries(state, self._mended))
-        return varying_like(state, rng)
+            kept |= {FIRST_VALUES.name: earlier.info[FIRST_VALUES.name]} if earlier else {}
+        if self._redraws:
+            state = with_info(state, **{_FIRST_KEY.name: jnp.copy(rng)})
+        return varying_like(with_info(state, **kept), rng)
 
     def step(self, state: State, action: jax.Array) -> State:
         pool, last_slots = state.info[_OWN]
@@ -157,12 +185,15 @@ class AutoReset(Wrapper, builtin=True):
             ended, carried_over[FAULTS_IN_A_ROW.name] = mended(state, ended, carried_over)
 
         done = xla.computed_once(ended.done != 0)
-        ended, pool = self._attended(ended, pool, done, report, unroll)
+        before = with_info(state, **carried_over)
+        ended, pool = self._attended(before, ended, pool, done, report, unroll)
         supply = Cache() if unroll.starts == "replayed" else self._supply
         is_stocked = unroll.starts == "stocked"
         turn = carried_over[REUSED.name].sum(dtype=jnp.int32) if is_stocked else None
         pool, slots, is_reused = supply.take(pool, done, turn)
         starts = pool.starts | {"physics": stored.only(pool.starts["physics"], unroll.restores)}
+        if self._is_cached:
+            starts = with_own_keys(starts, ended, self._traits)
         state = self._restarted(ended, starts if slots is None else rows(starts, slots), done)
         if is_stocked:
             carried_over[REUSED.name] += is_reused
@@ -228,6 +259,11 @@ class AutoReset(Wrapper, builtin=True):
             state = with_physics(state, stored.without_nans(starts, physics))
             if recompute and self._batch and isinstance(c := envs.c_physics_of(self), CPhysics):
                 state = self._batch.map_physics(lambda m, d: c.recomputed(m, d, restores), state)
+        is_refilled = state.info[UNROLL.name].starts == "refilled"
+        if self._alarm and (isinstance(self._supply, Cache) or not is_refilled):
+            fault = state.info[FAULT.name]
+            has_rung = self._alarm.carried_by(jnp.zeros_like(fault, bool), fault, 0 * fault)
+            state = with_info(state, **{FAULT.name: fault | has_rung})
         state = without_info(state, UNROLL.name)
         return self._monitor.send_reports(state) if self._monitor else state
 
@@ -268,15 +304,27 @@ class AutoReset(Wrapper, builtin=True):
         return with_info(state, **{_OWN: (pool, jnp.full_like(last_slots, -1))})
 
     def _attended(
-        self, ended: State, pool: Pool, done: jax.Array, report: HostCall | None, unroll: Unroll
+        self,
+        before: State,
+        ended: State,
+        pool: Pool,
+        done: jax.Array,
+        report: HostCall | None,
+        unroll: Unroll,
     ) -> tuple[State, Pool]:
         supply, physics, refilling = self._supply, physics_of(ended), None
         if unroll.starts == "refilled" and not isinstance(supply, Cache):
-            draw = self._drawing(ended, pool)
-            refilling = rare_work.Refilling(
-                lambda pool: supply.is_short(pool, done),
-                lambda pool: self._mended_pool(supply.refill(pool, done, draw)),
-            )
+            draw = self._drawing(with_info(before, **ended.info), pool)
+
+            def refill(pool: Pool) -> Pool:
+                pool = self._mended_pool(supply.refill(pool, done, draw))
+                if self._alarm is None:
+                    return pool
+                # When all envs end, the pool is short. So the alarm needs no branch in the step.
+                faults = (ended.info[FAULT.name], before.info[FAULT.name])
+                return pool._replace(used=self._alarm.carried_by(pool.used, *faults))
+
+            refilling = rare_work.Refilling(lambda pool: supply.is_short(pool, done), refill)
         # In an unroll, nobody sees the scratch until `end_unroll` has cleared it.
         scratch = None if unroll.restores else stored.scratch(pool.starts["physics"], physics)
         fault = ended.info[FAULT.name] if FAULT in self._traits.info_keys else None
@@ -294,6 +342,8 @@ class AutoReset(Wrapper, builtin=True):
             env = self.env
             if self._batch and (index is not None or self._single_env is not None):
                 view = self._batch.continuing_from({} if index is None else rows(carried, index))
+                if self._redraws and index is not None:
+                    view, rng = view.disturbed_by(rng), rows(state.info[_FIRST_KEY.name], index)
                 env = envs.with_layer(env, self._batch, view)
             new = regularized(env.reset(rng)) if self._shields else env.reset(rng)
             start = start_of(new, self._traits)

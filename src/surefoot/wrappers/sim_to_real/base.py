@@ -1,9 +1,11 @@
 """What the sim-to-real wrappers share: a memory that restarts with the episode, and ranges."""
 
+import contextlib
+import contextvars
 import math
 import numbers
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, cast
 
 import jax
@@ -24,12 +26,24 @@ Keys = str | Iterable[str] | None
 Steps = int | Sequence[int]
 MAX_STEPS = 1000  # Of a delay or a history. Every env, and every stored start, holds that many.
 POLICY_KEY = "state"  # Brax's default. A flat observation goes by this name too.
+_in_place_of_rng = contextvars.ContextVar[jax.Array | None]("in_place_of_rng", default=None)
+
+
+@contextlib.contextmanager
+def drawing_from(key: jax.Array | None) -> Iterator[None]:
+    """In a block, the wrappers draw from this key, while the env makes the start of its own."""
+    token = _in_place_of_rng.set(key)
+    try:
+        yield
+    finally:
+        _in_place_of_rng.reset(token)
 
 
 class SimToReal(SingleEnvWrapper):
     """Keeps its memory in one `info` entry of the episode, so that a reset replaces it."""
 
     memory_name: ClassVar[str]
+    draws_at_reset: ClassVar[bool] = True
 
     def __init__(self, env: Env, **arguments: object) -> None:
         """`arguments` build it again, and must be plain data."""
@@ -38,13 +52,18 @@ class SimToReal(SingleEnvWrapper):
         kinds = (x.memory_name for x in envs.layers(env) if isinstance(x, SimToReal))
         depth = sum(kind == self.memory_name for kind in kinds)
         self._memory = self.memory_name + (f"_{depth}" if depth else "")
-        self.declare_info(InfoKey(self._memory, Lifetime.EPISODE))
+        holds_observations = isinstance(self, ObservationWrapper)
+        self.declare_info(
+            InfoKey(self._memory, Lifetime.EPISODE, holds_observations=holds_observations)
+        )
         if type(self).__module__.startswith("surefoot."):  # A subclass may do anything.
             added = AddedWrapper(name=type(self).__name__, arguments=arguments)
             self.surefoot_recipe = {"wrappers": [added]}
 
     def _own_key(self, rng: jax.Array) -> jax.Array:
         """A stream of its own, so that the env's starts are those that it makes unwrapped."""
+        if (other := _in_place_of_rng.get()) is not None:
+            rng = other
         return jax.random.fold_in(rng, zlib.crc32(self._memory.encode()) >> 1)
 
     def _start(self, rng: jax.Array) -> State:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from surefoot.core.env import Env, State
+from surefoot.upstream import envs
 from surefoot.wrappers.sim_to_real.base import (
     Entries,
     Keys,
@@ -16,10 +17,13 @@ from surefoot.wrappers.sim_to_real.base import (
     showing,
     steps_range,
 )
+from surefoot.wrappers.sim_to_real.two_actions import first_twins, step_with_both
 
 
 class ActionDelay(SimToReal):
-    """Hands the env each action some steps late, and zeros until the first arrives.
+    """Hands the physics each action some steps late, and zeros until the first arrives.
+
+    The env's observation, reward and `info` have the action as it was chosen, as a robot's would.
 
     Args:
         env: a single env.
@@ -36,13 +40,18 @@ class ActionDelay(SimToReal):
         state = self._start(rng)
         queue = jnp.zeros((self.steps[1], self.action_size), state.reward.dtype)
         delay = drawn_steps(self._own_key(rng), self.steps)
-        return self._remembering(state, delay=delay, queue=queue)
+        return self._remembering(state, delay=delay, queue=queue, twins=first_twins(state))
 
     def step(self, state: State, action: jax.Array) -> State:
-        delay, queue = (state.info[self._memory][name] for name in ("delay", "queue"))
+        delay, queue, twins = (state.info[self._memory][x] for x in ("delay", "queue", "twins"))
         sent = jnp.concatenate([queue, action[None]])
-        state = super().step(state, sent[len(queue) - delay])
-        return self._remembering(state, delay=delay, queue=sent[1:].astype(queue.dtype))
+        late = sent[len(queue) - delay]
+        state, twins = step_with_both(
+            super().step, state, twins, sent[-1], late, envs.impl_of(self)
+        )
+        return self._remembering(
+            state, delay=delay, queue=sent[1:].astype(queue.dtype), twins=twins
+        )
 
 
 class ObservationDelay(ObservationWrapper):

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import require_count
+from surefoot.wrappers.episode import steps_per_action
 from surefoot.wrappers.sim_to_real.base import (
     Entries,
     Keys,
@@ -23,7 +24,8 @@ Size = int | tuple[int, ...]
 class ObservationHistory(ObservationWrapper):
     """Joins the latest observations along their last axis, the oldest first.
 
-    An episode begins with copies of its first observation.
+    An episode begins with copies of its first observation. There is one for each action, also
+    where an action lasts several steps.
 
     Args:
         env: a single env.
@@ -32,6 +34,7 @@ class ObservationHistory(ObservationWrapper):
     """
 
     memory_name = "past_observations"
+    draws_at_reset = False
 
     def __init__(self, env: Env, length: int, keys: Keys = None) -> None:
         require_count("The observation history", length)
@@ -48,18 +51,31 @@ class ObservationHistory(ObservationWrapper):
     def reset(self, rng: jax.Array) -> State:
         state = self._start(rng)
         first = self._chosen(state.obs)
-        return self._stacked(state, jax.tree.map(lambda x: filled_queue(x, self.length), first))
+        queues = jax.tree.map(lambda x: filled_queue(x, self.length), first)
+        if (period := steps_per_action.value) == 1:
+            return self._stacked(state, queues)
+        return self._stacked(state, queues, phase=jnp.int32(0), period=jnp.int32(period))
 
     def step(self, state: State, action: jax.Array) -> State:
-        queues = state.info[self._memory]["queues"]
+        memory = state.info[self._memory]
+        queues = memory["queues"]
         state = super().step(showing(state, {key: x[-1] for key, x in queues.items()}), action)
-        return self._stacked(state, jax.tree.map(enqueued, queues, self._chosen(state.obs)))
+        newest = self._chosen(state.obs)
+        if "phase" not in memory:
+            return self._stacked(state, jax.tree.map(enqueued, queues, newest))
+        phase, period = memory["phase"], memory["period"]
 
-    def _stacked(self, state: State, queues: Entries) -> State:
+        def updated(queue: jax.Array, value: jax.Array) -> jax.Array:
+            return jnp.where(phase == 0, enqueued(queue, value), queue.at[-1].set(value))
+
+        queues = jax.tree.map(updated, queues, newest)
+        return self._stacked(state, queues, phase=(phase + 1) % period, period=period)
+
+    def _stacked(self, state: State, queues: Entries, **clock: jax.Array) -> State:
         joined = {
             key: jnp.moveaxis(x, 0, -2).reshape(*x.shape[1:-1], -1) for key, x in queues.items()
         }
-        return self._remembering(showing(state, joined), queues=queues)
+        return self._remembering(showing(state, joined), queues=queues, **clock)
 
     def _longer(self, size: Size) -> Size:
         if isinstance(size, tuple | list):
