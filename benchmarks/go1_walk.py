@@ -54,7 +54,8 @@ def under_playground(log: Path, seed: int) -> None:
     config = algorithm.resolve(sources.read_source("go1_cpu_ppo"))
     env = environments.single(environments.recipe(config, config.num_envs), None)
     resolution.settle_from_env(config, env)
-    nets = algorithm.make_networks(config, environments.observation_shapes(env), env.action_size)
+    shapes = environments.shapes_of(environments.observation_types(env))
+    nets = algorithm.make_networks(config, shapes, env.action_size)
 
     def actor(params: PyTree, obs: PyTree, _key: jax.Array) -> jax.Array:
         return networks.act(nets, params, networks.policy_input(config, obs), None)

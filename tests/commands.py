@@ -4,6 +4,7 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import signal
 import socket
@@ -145,7 +146,11 @@ def error_of(command, capsys):
     """Runs a command that must fail, and returns its one line."""
     capsys.readouterr()
     assert main([str(part) for part in command]) == 2
-    (line,) = [x for x in capsys.readouterr().err.splitlines() if "surefoot: warning" not in x]
+    (line,) = [
+        x
+        for x in capsys.readouterr().err.splitlines()
+        if not re.match("surefoot: (warning|.* so far$)", x)
+    ]
     assert line.startswith("surefoot: error: ")
     return line
 

@@ -1,10 +1,13 @@
 import os
+import tempfile
 from pathlib import Path
 
 # These programs are tiny, so compiling them dominates. Child processes inherit the settings.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ.setdefault("WANDB_MODE", "offline")
+
+os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name  # Trusted files.
 
 from surefoot.core.garbage import rare_full_collections
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from surefoot.core.env import Env, State
     from surefoot.core.errors import SurefootError, SurefootWarning
     from surefoot.core.info import InfoKey, Lifetime
+    from surefoot.core.trust import trust
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
     from surefoot.diagnose.provenance import explain_gradient
@@ -91,6 +92,7 @@ __all__ = [
     "select",
     "staggered",
     "step",
+    "trust",
     "wrap",
     "wrappers",
 ]
@@ -112,6 +114,7 @@ _HOMES = {
     "load_policy": "surefoot.policy.loading",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",
+    "trust": "surefoot.core.trust",
 }
 
 sys.meta_path.append(moved.Finder())

@@ -43,7 +43,8 @@ def policy(obs, key):
 
 
 def started(script, on=True, length=25):
-    env = surefoot.wrap(Scripted(script), length, keep=("row", "env"), runaways=on)
+    options = {"keep": ("row", "env"), "runaways": on, "on_fault": "terminate"}
+    env = surefoot.wrap(Scripted(script), length, **options)
     state = env.reset(keys(ENVS))
     return env, state.replace(info=state.info | {"env": jnp.arange(ENVS, dtype=jnp.int32)})
 

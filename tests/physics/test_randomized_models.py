@@ -84,11 +84,11 @@ def test_a_ball_rests_where_c_mujoco_has_it_whatever_its_size_and_mass(any_impl)
         expected.append(data.qpos[0])
     drawn = {x: np.float32([getattr(m, x) for m in compiled]) for x in ("geom_size", "body_mass")}
     ball = surefoot.envs.load(Dropping, any_impl)
-    env = surefoot.wrap(ball, 999, 1, setting(**drawn), starts="cached", recompute=True)
+    env = surefoot.wrap(ball, 999, 1, setting(**drawn), starts="cached")
     _, heights = rollout(env, jnp.zeros((200, 3, 1)), view=lambda state: state.obs)
     np.testing.assert_allclose(heights[-1, :, 0], expected, atol=1e-5)
 
-    plain = surefoot.wrap(ball, 999, 1, setting(**drawn))
+    plain = surefoot.wrap(ball, 999, 1, setting(**drawn), recompute=False)
     derived = set(jax.eval_shape(plain.reset, keys(3)).info["randomized"]) - set(drawn)
     assert derived == {"geom_rbound", "geom_aabb"}
 
@@ -146,7 +146,12 @@ def varied(model, name, row):
         ("warp", "opt__density", [], "opt.density, which"),
         ("jax", "jnt_range", [2], "jnt_limited is off"),
         ("jax", "geom_size", [5], r"geom_size\[5\], which .* mesh"),
-        ("jax", "geom_friction", [6], "higher priority"),
+        (
+            "jax",
+            "geom_friction",
+            [6],
+            r"varied on foot \(6\). The geoms that touch are floor \(0\)",
+        ),
         ("jax", "geom_friction", [0], None),
         ("warp", "opt__impratio", [], "one value of it for all envs"),
         ("warp", "opt__gravity", [], None),
@@ -165,14 +170,12 @@ def test_a_field_that_cannot_reach_the_physics_is_refused_by_name(impl, name, ro
         surefoot.wrap(zoo(impl), randomization_fn=randomize)
 
 
-def test_a_forgotten_axis_and_a_needless_recompute_are_refused():
+def test_a_forgotten_axis_is_refused():
     def forgetful(model):
         return varied(model, "body_mass", [2])(model)[0], jax.tree.map(lambda _: None, model)
 
     with pytest.raises(SurefootError, match=r"body_mass, which .* in_axes"):
         surefoot.wrap(zoo(), randomization_fn=forgetful)
-    with pytest.raises(SurefootError, match="recompute does nothing"):
-        surefoot.wrap(zoo(), recompute=True)
 
 
 class Weighing(Dropping):

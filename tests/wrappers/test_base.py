@@ -105,7 +105,7 @@ def test_whole_episodes_are_summed_with_no_host_call():
     actions[0, 0] = 1
     for action in actions:
         state = step(state, action)
-    assert "callback" not in step.lower(state, actions[0]).as_text()
+    assert not step.trace(state, actions[0]).jaxpr.effects
     state, count, sums = drained(state)
     assert count == 3
     assert sums == {"age_per_step": 5, "fault": 0, "hits": 2, "length": 7, "sum_reward": 7}

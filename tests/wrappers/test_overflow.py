@@ -5,8 +5,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mujoco.mjx import make_data
+from mujoco_playground import registry
 from piles import Pile
-from toys import keys, rollout
+from toys import keys, physics_skipped, rollout
 
 import surefoot
 
@@ -28,7 +30,7 @@ def run(env, **options):
 @pytest.mark.parametrize("small", [{"naconmax": 5, "njmax": 64}, {"naconmax": 64, "njmax": 4}])
 @pytest.mark.slow
 def test_overflow_is_flagged_and_one_message_gives_a_size_that_is_enough(small, capfd):
-    overflow, metric, fault, _, messages = run(Pile(**small))
+    overflow, metric, fault, _, messages = run(Pile(**small), end_on_overflow=False)
     assert not overflow[:3].any() and overflow[STEPS - 3].all()
     assert not overflow[-2:].any()  # It does not stick: the balls are in the air again.
     np.testing.assert_array_equal(metric, overflow != 0)
@@ -44,8 +46,8 @@ def test_overflow_is_flagged_and_one_message_gives_a_size_that_is_enough(small, 
 
 
 @pytest.mark.slow
-def test_overflow_can_end_the_episode():
-    overflow, metric, fault, done, _ = run(Pile(naconmax=5, njmax=64), end_on_overflow=True)
+def test_overflow_ends_the_episode():
+    overflow, metric, fault, done, _ = run(Pile(naconmax=5, njmax=64))
     assert overflow.any()
     np.testing.assert_array_equal(metric, overflow != 0)
     np.testing.assert_array_equal(fault, (overflow != 0) * int(surefoot.Fault.OVERFLOW))
@@ -63,6 +65,28 @@ def test_the_contact_buffer_follows_the_number_of_envs():
         for given in ({}, {"naconmax": 77})
     ]
     assert sizes == [25 * 8 + 256, 77]
+
+
+def sizes_under_wrap(env, count):
+    with physics_skipped():
+        data = jax.eval_shape(surefoot.wrap(env).reset, keys(count)).data
+    return data._impl.naconmax, data._impl.njmax
+
+
+def test_under_wrap_buffers_follow_the_batch_unless_they_were_stated():
+    class ByName(Pile):
+        def reset(self, rng):
+            return super().reset(rng).replace(data=make_data(self.mj_model, impl="warp"))
+
+    assert sizes_under_wrap(ByName(), 512)[0] == 512 * sizes_under_wrap(Pile(), 1)[0]
+    assert sizes_under_wrap(Pile(naconmax=7), 512)[0] == 7
+    assert sizes_under_wrap(surefoot.envs.load("BoxDrop", "warp"), 512)[0] == 8 * 512 + 256
+    assert sizes_under_wrap(surefoot.envs.load("BoxDrop", "warp", naconmax=99), 512)[0] == 99
+
+
+def test_playgrounds_reacher_gets_room_for_its_joint_limit():
+    assert sizes_under_wrap(registry.load("ReacherEasy", None, {"impl": "warp"}), 2)[1] == 1
+    assert sizes_under_wrap(surefoot.envs.load("ReacherEasy", "warp", njmax=0), 2)[1] == 0
 
 
 @pytest.mark.slow

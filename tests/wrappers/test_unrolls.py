@@ -330,7 +330,7 @@ def test_braxs_evaluator_makes_no_starts_and_scores_the_same(monkeypatch):
         return branches(program)["while"], scores["eval/episode_reward"]
 
     loops, scores = evaluation()
-    monkeypatch.setattr("surefoot.upstream.callers.is_braxs_evaluation", lambda: False)
+    monkeypatch.setattr("surefoot.upstream.callers.is_evaluation", lambda: False)
     more_loops, expected = evaluation()
     assert loops == 1 < more_loops  # The one replaces the bad starts of the first reset.
     assert_same(scores, expected)

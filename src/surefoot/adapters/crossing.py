@@ -81,7 +81,9 @@ class TorchBridge:
     def to_jax(self, value: torch.Tensor | np.ndarray) -> jax.Array | np.ndarray:
         if not isinstance(value, self._torch.Tensor):
             return value
-        return jnp.from_dlpack(value.detach().to(self.device).contiguous())
+        # Torch lends only from its current GPU, and -1 leaves that as it is.
+        with self._torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            return jnp.from_dlpack(value.detach().to(self.device).contiguous())
 
 
 def jax_device(device: jax.Device | torch.device | str | None) -> jax.Device | None:

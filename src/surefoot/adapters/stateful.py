@@ -100,9 +100,9 @@ class StatefulEnv(Generic[Result]):
             require_positive("clip_actions", clip_actions)
         if not isinstance(device, jax.Device | None):
             raise SurefootError(f"device must be one of jax.devices(); got {device!r}.")
-        self.env, unstaggers = wrapping.wrapped(env, int(num_envs), options)
-        self.num_envs, self.action_size = int(num_envs), int(self.env.action_size)
         self.device: jax.Device = device or jnp.zeros(()).device
+        self.env, unstaggers = wrapping.wrapped(env, int(num_envs), self.device, options)
+        self.num_envs, self.action_size = int(num_envs), int(self.env.action_size)
         episode, autoreset = self._layer(Episode), self._layer(AutoReset)
         self.max_episode_length = episode.actions_per_episode
         self._unroll_length = min(int(refill_every), self.max_episode_length)

@@ -3,11 +3,13 @@
 import inspect
 from numbers import Integral
 
+import jax
+
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
 from surefoot.envs import load
-from surefoot.upstream import envs
+from surefoot.upstream import envs, warp
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
 
@@ -16,7 +18,9 @@ _OF_LOADING = ("placeholder_meshes", "assets")
 _OPTIONS = [x for x in inspect.signature(wrap).parameters if x not in ("env", *_OF_GRADIENTS)]
 
 
-def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool]:
+def wrapped(
+    env: Env | str, num_envs: int, device: jax.Device, options: Settings
+) -> tuple[Env, bool]:
     """Returns the batched env, and whether it staggers only so that its time limits can move."""
     for name, value in options.items():
         if name in _OF_GRADIENTS and value:
@@ -30,12 +34,18 @@ def wrapped(env: Env | str, num_envs: int, options: Settings) -> tuple[Env, bool
             )
         if name not in (*_OPTIONS, *_OF_GRADIENTS):
             raise SurefootError(f"There is no option {name!r}. {suggest(name, _OPTIONS)}")
+    is_off_the_gpu = device.platform == "cpu" != jax.default_backend()
     if isinstance(env, str):
-        env = load(env, options.get("impl"), num_envs=num_envs)
+        impl = options.get("impl") or ("jax" if is_off_the_gpu else None)
+        with jax.default_device(device):
+            env = load(env, impl, num_envs=num_envs)
+    if is_off_the_gpu and envs.uses_warp(env):
+        envs.set_model(env, warp.without_graphs(envs.model_of(env)))
     if is_wrapped := traits_of(env).is_batched:
         _require_whole_stack(env, options)
     else:
-        env = wrap(env, **options | {"stagger": True})
+        own: Settings = options | {"stagger": True}
+        env = wrap(env, **own)
     if not isinstance(size := getattr(env, "action_size", None), Integral):
         raise SurefootError(f"The env's action_size must be a whole number; got {size!r}.")
     return env, not (is_wrapped or options.get("stagger"))

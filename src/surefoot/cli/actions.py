@@ -38,7 +38,7 @@ def evaluate(options: Namespace) -> None:
     from surefoot.runs import checkpoints
 
     _compile_sooner()
-    checkpoint = checkpoints.find(options.run, options.checkpoint)
+    checkpoint = checkpoints.loaded(options.run, options.checkpoint)
     flags = {"impl": options.impl, "precision": options.precision}
     overrides = _given(flags | {"num_eval_envs": options.episodes}) | options.overrides
     if options.sweep:
@@ -107,12 +107,14 @@ def explain(options: Namespace) -> None:
 
 
 def check(options: Namespace) -> int:
-    from surefoot.config import sources
+    from surefoot.config import sources, stored_code
     from surefoot.train import preflight, runtime
 
     _compile_sooner()
     settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
+    if sources.is_a_runs(options.env):
+        stored_code.require_known(settings, options.overrides)
     say = _progress(options)
     with runtime.configured(settings), _only_json_on_stdout(options):
         report = preflight.check_config(

@@ -2,7 +2,9 @@
 
 import argparse
 import contextlib
+import itertools
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,17 +16,25 @@ from surefoot.config.sources import parsed, split_overrides
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
+from surefoot.core.trust import trust
 
 Action = Callable[[argparse.Namespace], int | None]
+_TRACEBACK = "--traceback"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns 0 on success, 1 if a check found a defect, and 2 after an error message."""
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    traces = _TRACEBACK in given
     try:
-        with _plain_warnings(), rare_full_collections():
-            options = _parse(list(sys.argv[1:] if arguments is None else arguments))
+        with _plain_warnings(traces), rare_full_collections():
+            options = _parse([x for x in given if x != _TRACEBACK])
+            for file in vars(options).get("trust") or ():
+                trust(file)
             return options.action(options) or 0
     except (SurefootError, OSError) as error:
+        if traces:
+            traceback.print_exception(error)
         print(f"surefoot: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -57,6 +67,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
             name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
         )
         sub.set_defaults(action=action, command=name, takes_overrides=takes_overrides)
+        sub.add_argument(_TRACEBACK, action="store_true", help="show where an error arose")
+        if takes_overrides or name == "explain":
+            sub.add_argument(
+                "--trust",
+                action="append",
+                metavar="FILE",
+                help="let a run from elsewhere run this Python file",
+            )
         return sub
 
     for name, entry in algorithms.ALGORITHMS.items():
@@ -122,12 +140,15 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser, commands = _parsers()
     if arguments and not arguments[0].startswith("-") and arguments[0] not in commands:
         wrong = arguments[0]
-        raise SurefootError(f"There is no command {wrong!r}. {suggest(wrong, commands)}")
+        trainers = f"Each trainer is a command: {', '.join(algorithms.ALGORITHMS)}."
+        hint = trainers if wrong in ("train", "fit", "run", "learn") else suggest(wrong, commands)
+        raise SurefootError(f"There is no command {wrong!r}. {hint}")
     overrides, rest = _split(arguments)
     options, unknown = parser.parse_known_args(rest)
     if overrides and not options.takes_overrides:
         unknown.append(f"--config.{next(iter(overrides))}")
     if unknown:
+        _refuse_spaced_list(arguments, unknown)
         flag = unknown[0].partition("=")[0]
         usage = commands[options.command].format_usage().replace("]", " ").split("[")
         flags = [word for part in usage for word in part.split() if word.startswith("--")]
@@ -135,6 +156,17 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         raise SurefootError(f"Unknown argument {flag}. {suggest(flag, ['--help', *flags])}{hint}")
     options.overrides = overrides
     return options
+
+
+def _refuse_spaced_list(arguments: list[str], unknown: list[str]) -> None:
+    for at, flag in enumerate(arguments):
+        words = list(itertools.takewhile(lambda x: not x.startswith("--"), arguments[at + 1 :]))
+        key, *values = [*flag.split("=", 1), *words]
+        if flag.startswith("--config.") and len(values) > 1 and unknown[0] in values[1:]:
+            joined = ",".join(filter(None, (x.strip(",") for x in values)))
+            raise SurefootError(
+                f"{key} takes one value. Write a list without spaces: {key}={joined}"
+            )
 
 
 def _split(arguments: list[str]) -> tuple[Settings, list[str]]:
@@ -164,6 +196,8 @@ def _has_positional(arguments: list[str]) -> bool:
 
 
 def _path(text: str) -> Path:
+    if not text:  # An unset variable of the shell must not stand for the working folder.
+        raise argparse.ArgumentTypeError("the path is empty")
     return Path(text).expanduser()  # The shell leaves the ~ of --out=~/runs alone.
 
 
@@ -175,7 +209,7 @@ def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def _plain_warnings() -> Iterator[None]:
+def _plain_warnings(traces: bool) -> Iterator[None]:
     """Shows each of our warnings once, as one line."""
     with warnings.catch_warnings():
         show_others, seen = warnings.showwarning, set()
@@ -187,6 +221,8 @@ def _plain_warnings() -> Iterator[None]:
                 show_others(message, category, *args, **kwargs)
             elif str(message) not in seen:
                 seen.add(str(message))
+                if traces and (cause := getattr(message, "__cause__", None)):
+                    traceback.print_exception(cause)
                 print(f"surefoot: warning: {message}", file=sys.stderr, flush=True)
 
         warnings.showwarning = show

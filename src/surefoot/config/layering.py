@@ -3,6 +3,9 @@
 import json
 import os
 
+import jax
+import numpy as np
+
 from surefoot.config import limits, wrappers
 from surefoot.config.sources import parsed
 from surefoot.core import nested
@@ -26,7 +29,7 @@ def from_python(
     """Sorts the arguments of `fit` or `evaluate` into dotted settings and objects."""
     limits.require_small(settings)
     flat = nested.flatten(settings)
-    flat = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in flat.items()}
+    flat = {key: _plain(value) for key, value in flat.items()}
     if env is not None:
         _refuse_keys_of_wrappers(env, flat)
     if env is not None and eval_env is None:  # Or the config's wrappers would go around that too.
@@ -43,6 +46,19 @@ def from_python(
             f"randomization_fn must be a function of `model` and `rng`; got {randomization_fn!r}."
         )
     return flat, Objects(env, eval_env, randomization_fn)
+
+
+def keys_of(own: Objects) -> Settings:
+    """The config keys that these objects take the place of."""
+    return {key: None for key, value in own._asdict().items() if value is not None}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)] if isinstance(value, list) else (*map(_plain, value),)
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _with_wrappers_as_keys(env: Env, given: Settings) -> tuple[Env, Settings]:

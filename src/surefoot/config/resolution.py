@@ -234,6 +234,8 @@ def _settle_paths(config: ConfigDict) -> None:
     for key in ("env", "eval_env", "randomization_fn"):
         config[key] = config[key] and user_files.absolute_name(config[key])
     for key in ("assets", "init_from"):
+        if config[key] is not None and not config[key].strip():
+            raise SurefootError(f"{key} is empty. Name a folder, or set {key}=None.")
         config[key] = config[key] and str(found_path(config[key]).absolute())
 
 

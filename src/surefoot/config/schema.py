@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from surefoot.config import limits
-from surefoot.config.sources import parsed
+from surefoot.config.sources import Text, parsed
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.nested import Settings
@@ -68,6 +68,8 @@ class Key:
         if self.kind and parsed(value) is None:
             return None
         example = self.kind() if self.kind else self.default
+        if isinstance(example, tuple) and isinstance(value, str):  # In a file, as after a flag.
+            value = Text(value)
         try:
             fitted = nested.fitted(name, parsed(value, example), example)
             if not isinstance(example, tuple):

@@ -29,7 +29,7 @@ class Text(str):
 
 def read_source(source: str) -> Settings:
     """Returns the settings, by dotted key, in a file or a shipped config, or that name an env."""
-    if re.search(r"\.py:\w+$", source):
+    if re.search(r"(\.py|^[\w.]{2,}):\w+$", source):
         return {"env": source}
     if Path(source).is_dir() and (Path(source) / "config.json").exists():
         return read_json(Path(source) / "config.json")
@@ -38,14 +38,26 @@ def read_source(source: str) -> Settings:
     elif not Path(source).is_file() and not re.search(r"[./\\]", source):
         return {"env": source}
     path = existing_file(source)
+    if path.suffix.lower() not in (".json", ".py"):
+        raise SurefootError(
+            f"{path} is not a config file. Write it as JSON (.json) or Python (.py)."
+        )
     return read_json(path) if path.suffix.lower() == ".json" else _read_python(path)
 
 
 def is_a_runs(source: str) -> bool:
-    """Whether a run wrote this config, so that it also holds the values that were worked out."""
+    """Whether a run wrote this config, so that it also holds the values that were worked out.
+
+    It must have been read before.
+    """
     path = found_path(source)
-    folder = path if path.is_dir() else path.parent
-    return (path.is_dir() or path.name == "config.json") and (folder / "env_config.json").exists()
+    if path.is_dir():
+        return (path / "config.json").exists()
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    beside = ("env_config.json", "metrics.jsonl", "checkpoints", "faults")
+    is_in_a_run = path.name == "config.json" and any(path.with_name(x).exists() for x in beside)
+    return is_in_a_run or "versions" in json.loads(path.read_bytes())
 
 
 def read_json(path: Path) -> Settings:

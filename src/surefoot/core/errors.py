@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import warnings
 from collections.abc import Iterable
 
 
@@ -11,6 +12,13 @@ class SurefootError(ValueError):
 
 class SurefootWarning(UserWarning):
     """Something that does not stop a run, but must not go unnoticed."""
+
+
+def warn_of(error: Exception, consequence: str) -> None:
+    """For an error that need not stop anything. `--traceback` shows where it arose."""
+    warning = SurefootWarning(f"{consequence} ({one_line(error)}).")
+    warning.__cause__ = error
+    warnings.warn(warning, stacklevel=2)
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:

@@ -7,16 +7,20 @@ from typing import Any
 from surefoot.core.errors import SurefootError
 
 Settings = dict[str, Any]  # Config values by key, each of the type that its key takes.
+_SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
+    ("false", "no", "off"), False
+)
 
 
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Settings:
     """Turns `{"a": {"b": 1}}`, or the same as a `ConfigDict`, into `{"a.b": 1}`."""
     flat: Settings = {}
     for key, value in mapping.items():
-        if isinstance(value, Mapping) or hasattr(value, "to_dict"):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[f"{prefix}{key}"] = value
+        is_section = isinstance(value, Mapping) or hasattr(value, "to_dict")
+        entries = flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
+        for name in (x for x in entries if x in flat):
+            raise SurefootError(f"The config sets {name!r} twice, once nested. Remove one of them.")
+        flat |= entries
     return flat
 
 
@@ -35,6 +39,7 @@ def fitted(key: str, value: Any, example: Any) -> Any:
     """Converts `value` to the type of `example` where nothing is lost, and refuses it otherwise."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if isinstance(example, bool):
+        value = _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
         kind, fits = "true or false", value in (True, False)
     elif isinstance(example, numbers.Integral):
         kind, fits = "a whole number", is_number and float(value).is_integer()

@@ -16,7 +16,7 @@ from surefoot.core.errors import SurefootError, one_line, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
-from surefoot.diagnose import explanation, gradients, teaching, variants
+from surefoot.diagnose import against_c, explanation, gradients, teaching, variants
 from surefoot.diagnose.findings import Finding, Report
 from surefoot.diagnose.precisions import NoFloat64Error, compare, recommended
 from surefoot.envs import recipes
@@ -28,6 +28,7 @@ from surefoot.wrappers.in_c import on_backend
 _HOLD = 10  # Extreme actions are held for this many steps, to build up speed.
 _TIGHT = 0.9
 _HISTORY = 20
+_COMPARED = 4  # Steps of the random rollout, whose states C MuJoCo is given too.
 
 
 def check(
@@ -138,6 +139,7 @@ def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options
     single = TerminateOnFault(
         Precision(env, options.get("precision", "float32")), **_guard_options(options)
     )
+    compared: list[State] = []
     batched, alone = [], jax.jit(single.step)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -151,8 +153,10 @@ def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options
         first, step = jax.jit(wrapped.reset)(keys), jax.jit(wrapped.step)
         for kind, sequence in actions.items():
             state, masks, ended = first, [], 0
-            for action in sequence:
+            for number, action in enumerate(sequence):
                 state = step(state, action)
+                if kind == "random" and number % -(-steps // _COMPARED) == 0:
+                    compared.append(state)
                 masks.append(np.asarray(state.info["fault"]))
                 ended += int(np.sum(state.done))
                 if warp.is_warp_data(data := physics_of(state)):
@@ -173,6 +177,7 @@ def _check_rollouts(env: Env, report: Report, num_envs: int, steps: int, options
         _add_faults(report, f"{kind} actions, unbatched", np.array(masks), ended)
     if batched:
         _add_headroom(env, report, batched, warp.capacity_of(data))
+    against_c.add_findings(wrapped, compared, report)
 
 
 def _guard_options(options: Settings) -> Settings:

@@ -38,7 +38,7 @@ def explain(
     Args:
         path: a run, a folder of records, or one record.
         env: the single env as it was given to `wrap` or `fit`, or its name. By default it is
-            rebuilt as the record says, which runs the env's source file.
+            rebuilt as the record says, from files that you have named before or passed to `trust`.
         on_line: called with each line of the report as it is found, such as `print`.
     """
     return _explain(path, env, True, on_line)

@@ -1,8 +1,12 @@
 """Makes a record's env again."""
 
-from surefoot.core import storage
+import contextlib
+
+from surefoot.core import storage, trust
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
+from surefoot.core.python_files import source_file
+from surefoot.core.recipe import AddedWrapper
 from surefoot.diagnose import c_mujoco
 from surefoot.diagnose.recorded_model import RecordedModel
 from surefoot.envs import recipes
@@ -28,12 +32,14 @@ def _with_additions(record: records.FaultRecord, given: Env) -> Env:
         return given
     # As `fit` was given it.
     additions = record.header.recipe.get("added_by_config", {})
+    _require_known(additions.get("wrappers", []))
     inner, wrappers = recipes.without_repeats(given, additions)
     return recipes.with_additions(inner, {**additions, "wrappers": wrappers})
 
 
 def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:
     recipe = record.header.recipe | ({"env": name} if name else {})
+    _require_known(recipe.get("wrappers", []), recipe["env"], is_named=bool(name))
     if wrappers := recipe["unknown_wrappers"]:
         notes.append(
             f"Your wrappers ({', '.join(wrappers)}) were left out. To include them, call "
@@ -57,6 +63,20 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
             f"To replay its code too: {_HOW_TO_GIVE_IT}"
         )
         return recipes.with_additions(RecordedModel(record), {"physics": recipe.get("physics", {})})
+
+
+def _require_known(
+    wrappers: list[AddedWrapper], env: str | None = None, is_named: bool = False
+) -> None:
+    """A file that is not there runs nothing, and leaves the saved model to replay."""
+    flags = {added["name"]: None for added in wrappers} | {env or "": "--env"}
+    files = {}
+    for name in (x for x in flags if ":" in x):
+        with contextlib.suppress(SurefootError):
+            files[name] = source_file(name.rpartition(":")[0]).resolve()
+    named_now = [file for name, file in files.items() if is_named and name == env]
+    for name in files:
+        trust.require(name, flags[name], named_now)
 
 
 def _has_another_model(env: Env, record: records.FaultRecord) -> bool:

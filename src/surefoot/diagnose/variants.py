@@ -13,6 +13,7 @@ from surefoot.core.trees import cast_floats
 from surefoot.envs import recipes
 from surefoot.faults.recipes import recipe_of
 from surefoot.physics.precision import float64_data
+from surefoot.physics.support import require_whole_model
 from surefoot.upstream import envs, xla
 from surefoot.upstream.matmuls import emulated_tf32
 from surefoot.upstream.traits import Traits
@@ -31,6 +32,7 @@ def on_jax_backend(env: Env) -> Env | None:
         return None
     try:
         twin = recipes.build(recipe | {"impl": "jax"})
+        require_whole_model(twin)
     except (SurefootError, NotImplementedError):  # MJX's JAX backend lacks some of Warp's features.
         return None
     return twin if envs.impl_of(twin) == "jax" else None

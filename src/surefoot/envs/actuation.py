@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from mujoco import mjx
 
 from surefoot.core.env import Env, State
+from surefoot.core.errors import warn_of
 from surefoot.core.nested import Settings
 from surefoot.core.state import physics_of, with_physics
 from surefoot.core.trees import PyTree
@@ -91,8 +92,13 @@ def _probed(env: Env) -> _Probe | None:
         jax.default_matmul_precision("highest"),
     ):
         try:
+            if not isinstance(
+                physics_of(jax.eval_shape(wrapped.reset, jax.random.PRNGKey(0))), mjx.Data
+            ):
+                return None
             qpos, ctrl, time = jax.device_get(jax.jit(jax.vmap(held))(seeds, actions))
-        except (AttributeError, TypeError, ValueError):  # Its state holds no `mjx.Data`.
+        except (AttributeError, TypeError, ValueError) as error:
+            warn_of(error, "An exported policy will not say what its actions drive")
             return None
     is_sound = np.isfinite(ctrl).all()
     return _Probe(actions, qpos, ctrl.astype(float), float(time[0])) if is_sound else None

@@ -7,7 +7,7 @@ from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.python_files import explained
 from surefoot.core.recipe import AddedWrapper
-from surefoot.envs import objects, user_files
+from surefoot.envs import constructors, objects, user_files
 from surefoot.upstream import envs
 from surefoot.wrappers.base import Wrapper
 from surefoot.wrappers.sim_to_real import WRAPPERS
@@ -54,6 +54,10 @@ def _users(env: Env, added: AddedWrapper) -> Env:
             f"Cannot call {short}(env, ...): {error}. Its arguments are the keys in "
             f"wrappers.own_arguments.{short}. {hint}".strip()
         ) from error
+    named = signature.parameters
+    arguments = {
+        k: constructors.fitted(named[k], x) if k in named else x for k, x in arguments.items()
+    }
     with explained(f"Could not build {name}", name.rpartition(":")[0]):
         wrapped = make(env, **arguments)
     objects.require_single_env(f"What {short} returns", wrapped)

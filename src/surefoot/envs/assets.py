@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,6 +14,8 @@ from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.envs import menagerie, stand_ins
 from surefoot.envs.stand_ins import require_visual_only
 from surefoot.upstream import envs, playground
+
+_NOT_FOUND = re.compile("Error opening file|could not open|resource not found", re.IGNORECASE)
 
 
 class _LacksAssets(SurefootError):
@@ -99,7 +102,7 @@ def _build_from(path: Path, name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
 
 def _is_missing_file(error: Exception) -> bool:
     """MuJoCo raises a ValueError for one, as for any other mistake in an XML."""
-    is_mujocos = not isinstance(error, SurefootError) and "file" in str(error).lower()
+    is_mujocos = not isinstance(error, SurefootError) and bool(_NOT_FOUND.search(str(error)))
     return isinstance(error, FileNotFoundError) or is_mujocos
 
 

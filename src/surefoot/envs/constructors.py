@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from ml_collections import ConfigDict
 
+from surefoot.core import nested
 from surefoot.core.env import Env
 
 Builder = Callable[..., Env]  # An env's class, or a function that makes an env.
@@ -32,6 +33,17 @@ def parameters(
         if not any(p.kind == p.VAR_KEYWORD for p in listed):
             return named, owner is not cls
     return named, True
+
+
+def fitted(parameter: inspect.Parameter, value: object) -> object:
+    """To Python, the text "no" is true."""
+    is_unstated = parameter.annotation is parameter.empty and isinstance(parameter.default, bool)
+    is_switch = is_unstated or parameter.annotation in (bool, "bool", bool | None, "bool | None")
+    return (
+        nested.fitted(parameter.name, value, False)
+        if is_switch and isinstance(value, str)
+        else value
+    )
 
 
 @contextlib.contextmanager

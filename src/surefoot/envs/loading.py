@@ -271,7 +271,11 @@ def _construct(
     signature = inspect.signature(cls)
     config = _default_config(cls, constructors.parameters(cls)[0])
     named, takes_any = constructors.parameters(cls, overrides.keys() - set(config or ()))
-    arguments = {k: _like(named[k].default, x) for k, x in overrides.items() if k in named}
+    arguments = {
+        k: _like(named[k].default, constructors.fitted(named[k], x))
+        for k, x in overrides.items()
+        if k in named
+    }
     rest = {key: value for key, value in overrides.items() if key not in named}
     if "impl" in named:
         arguments["impl"] = impl or default_impl()

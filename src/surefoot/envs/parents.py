@@ -1,9 +1,7 @@
 """Which of Playground's envs a user's variant derives from, and so inherits from."""
 
-import contextlib
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 
@@ -11,7 +9,7 @@ from ml_collections import ConfigDict
 from mujoco_playground import MjxEnv, registry
 
 from surefoot.core.env import Env, RandomizationFn
-from surefoot.core.errors import SurefootError, SurefootWarning, one_line
+from surefoot.core.errors import SurefootError, one_line, warn_of
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs import constructors, objects, reference_robots, user_files
@@ -89,10 +87,13 @@ def _from_a_file(found: RandomizationFn, file: str) -> RandomizationFn | None:
     """A file may have that name for a helper, or for the randomizer of another env."""
     try:
         inspect.signature(found).bind(None, rng=None)
-    except TypeError:
-        message = f"{_RANDOMIZER} in {file} is not used, as it does not take just (model, rng)."
-        warnings.warn(message, SurefootWarning, stacklevel=1)
-        return None
+    except TypeError as error:
+        if not _takes_a_model(found):
+            return None
+        raise SurefootError(
+            f"{_RANDOMIZER} in {file} does not take just (model, rng): {error}. Give its other "
+            f"arguments defaults, or set randomization=off."
+        ) from error
 
     @functools.wraps(found)
     def randomize(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
@@ -105,6 +106,12 @@ def _from_a_file(found: RandomizationFn, file: str) -> RandomizationFn | None:
             ) from error
 
     return randomize
+
+
+def _takes_a_model(found: object) -> bool:
+    """A helper of that name, for something else than a model, is no randomizer."""
+    names = inspect.signature(found).parameters if callable(found) else ()
+    return any(part in name for name in names for part in ("model", "sys", "rng", "key"))
 
 
 def _owners(cls: Builder, named_in: ModuleType | None) -> Iterator[Builder | ModuleType]:
@@ -147,11 +154,14 @@ def _passed_to_parent(cls: Builder, parent: Builder, overrides: Settings) -> Set
         raise _Reached
 
     taken, _ = constructors.parameters(cls, overrides)
-    # A constructor that fails here fails again in `load`, which explains it.
-    with (
-        contextlib.suppress(_Reached, Exception),
-        constructors.defaults_copied(cls),
-        replaced(parent, "__init__", spy),
-    ):
-        cls(**{key: value for key, value in overrides.items() if key in taken})
+    try:
+        with constructors.defaults_copied(cls), replaced(parent, "__init__", spy):
+            cls(**{key: value for key, value in overrides.items() if key in taken})
+    except _Reached:
+        pass
+    except Exception as error:
+        name = getattr(cls, "__name__", cls)
+        warn_of(
+            error, f"Cannot tell which task {name} chooses, so it gets the settings of the first"
+        )
     return passed

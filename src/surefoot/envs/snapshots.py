@@ -43,12 +43,12 @@ def plain(settings: Settings) -> Settings:
 
 
 def describes(snapshot: Snapshot, name: str) -> bool:
-    """Whether it is of the env with this name or label. The env's file may have moved."""
+    """Whether it is of the env with this name or label. Its file may have moved, or be a copy."""
     before = snapshot["env"]
     if before == name or objects.short_name(before) != objects.short_name(name):
         return before == name
-    file = before.rpartition(":")[0]
-    return objects.is_label(name) or not (file and Path(file).exists())
+    file, other = (Path(x.rpartition(":")[0]) for x in (before, name))
+    return objects.is_label(name) or file.name == other.name or not file.is_file()
 
 
 def differences(before: Snapshot, now: Snapshot, overrides: Settings) -> Differences:

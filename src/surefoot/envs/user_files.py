@@ -1,12 +1,14 @@
-"""Envs named as `path/to/file.py:Class`."""
+"""Envs named as `path/to/file.py:Class` or `package.module:Class`."""
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from surefoot.core import trust
 from surefoot.core.errors import SurefootError, suggest
-from surefoot.core.python_files import existing_file, import_file
+from surefoot.core.python_files import import_file, source_file
 
 
 def is_file_name(name: str) -> bool:
@@ -18,11 +20,14 @@ def absolute_name(name: str) -> str:
     if ":" not in name:
         return name
     file, _, attribute = name.rpartition(":")
-    return f"{existing_file(file).resolve()}:{attribute}"
+    return f"{source_file(file).resolve()}:{attribute}"
 
 
 def module_of(name: str) -> ModuleType:
-    return import_file(existing_file(name.rpartition(":")[0]))
+    """A name from a stored run or record must first pass `trust.require`."""
+    file, _, attribute = name.rpartition(":")
+    trust.note(path := source_file(file), attribute)
+    return import_file(path)
 
 
 def name_of(cls: type) -> str | None:
@@ -30,12 +35,15 @@ def name_of(cls: type) -> str | None:
     module = inspect.getmodule(cls)
     is_found = cls.__module__ != "__main__" and getattr(module, cls.__name__, None) is cls
     file = getattr(module, "__file__", None)
-    return f"{file}:{cls.__name__}" if is_found and file else None
+    if not (is_found and file):
+        return None
+    trust.note(Path(file), cls.__name__)
+    return f"{file}:{cls.__name__}"
 
 
 def find_class(name: str) -> Callable[..., Any]:
-    if ":" not in name:
-        raise SurefootError(f"Name the env's class too, as in {name}:MyEnv.")
+    if ":" not in name or name.endswith(":"):
+        raise SurefootError(f"Name the env's class too, as in {name.removesuffix(':')}:MyEnv.")
     file, _, attribute = name.rpartition(":")
     module = module_of(name)
     if not callable(getattr(module, attribute, None)):

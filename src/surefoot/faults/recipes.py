@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mujoco import mjx
 
+from surefoot.core import trust
 from surefoot.core.env import Env
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
@@ -36,7 +37,9 @@ def recipe_of(env: Env) -> Recipe:
     # Importing the main script to get at its class would start the training again.
     if type(base).__module__ != "__main__":
         with contextlib.suppress(TypeError, OSError):
-            source = f"{Path(inspect.getfile(type(base))).absolute()}:{type(base).__qualname__}"
+            file = Path(inspect.getfile(type(base))).absolute()
+            source = f"{file}:{type(base).__qualname__}"
+            trust.note(file, type(base).__qualname__)  # This user is running it now.
     config = envs.config_of(env)
     return recipe | {
         "env": source,

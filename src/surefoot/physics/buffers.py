@@ -49,13 +49,15 @@ def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None
     if not envs.uses_warp(env):
         return contextlib.nullcontext()
     attributes = [envs.attributes_of(layer) for layer in envs.layers(env)]
-    tuned = next((x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (-1, 0))
+    naconmax, share = next(
+        (x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (-1, 0)
+    )
     recipes = [x.get("surefoot_recipe", {}) for x in attributes]
     is_stated = any(
         "njmax" in x.get(part, ()) for x in recipes for part in ("overrides", "physics")
     )
     njmax = None if is_stated else _playgrounds_njmax(type(envs.innermost(env)))
-    return stepping.around("make_warp_data", _Sizing(num_envs, *tuned, njmax))
+    return stepping.around("make_warp_data", _Sizing(num_envs, naconmax, share, njmax))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,7 @@ def peak_demand(
 
 def enough(model: mujoco.MjModel, demand: Demand) -> dict[str, int]:
     """Returns `naconmax` and `njmax` with room for the model's geoms to pile up."""
-    pairs, each, _ = _contacts_by_pair(model)
+    pairs, each, _ = contacts_by_pair(model)
     seen, colliders = -(-demand.contacts // demand.num_envs), len(np.unique(pairs))
     contacts = max(
         seen, min(int(each.sum()), max(_HEADROOM * seen, _CONTACTS_PER_GEOM * colliders))
@@ -151,7 +153,7 @@ def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
 def _most_rows(model: mujoco.MjModel) -> int:
     if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONSTRAINT:
         return 0
-    _, contacts, condim = _contacts_by_pair(model)
+    _, contacts, condim = contacts_by_pair(model)
     return _other_rows(model) + int(contacts @ _rows_of(model, condim))
 
 
@@ -166,7 +168,7 @@ def _rows_of(model: mujoco.MjModel, condim: np.ndarray) -> np.ndarray:
     return condim if is_elliptic else np.maximum(2 * condim - 2, 1)
 
 
-def _contacts_by_pair(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def contacts_by_pair(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The pairs of geoms that can collide, and each one's most contacts and their dimension."""
     if model.opt.disableflags & mujoco.mjtDisableBit.mjDSBL_CONTACT:
         return (np.zeros(0, int),) * 3
@@ -176,7 +178,10 @@ def _contacts_by_pair(model: mujoco.MjModel) -> tuple[np.ndarray, np.ndarray, np
     )
     weld = model.body_weldid[model.geom_bodyid]
     possible = (compatible != 0) & (weld[first] != weld[second])
-    condim = np.maximum(model.geom_condim[first], model.geom_condim[second])[possible]
+    lead = model.geom_priority[first] - model.geom_priority[second]
+    condim = np.maximum(
+        model.geom_condim[first] * (lead >= 0), model.geom_condim[second] * (lead <= 0)
+    )[possible]
     first = np.concatenate([first[possible], model.pair_geom1])
     second = np.concatenate([second[possible], model.pair_geom2])
     kinds = np.stack([model.geom_type[first], model.geom_type[second]])

@@ -41,7 +41,7 @@ class Models:
                 'impl="c" runs the env\'s `mj_model`, but the env steps a model of another size.'
             )
         base = self.compiled
-        shared, traced = _differences(model, base)
+        shared, traced = differences(model, base)
         # A randomizer has marked the bodies that it moves. An env's own code may move any.
         coupled = np.asarray(model.body_simple) != base.body_simple
         if traced.keys() & simple_bodies.COUPLING and np.any(model.dof_simplenum):
@@ -86,7 +86,7 @@ def without_warnings() -> Iterator[None]:
             mujoco.set_mju_user_warning(previous)
 
 
-def _differences(
+def differences(
     model: mjx.Model, compiled: mujoco.MjModel
 ) -> tuple[dict[str, np.ndarray], dict[str, jax.Array]]:
     """The fields that were changed since compiling, and those that are traced."""

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import mujoco
@@ -20,6 +20,7 @@ from surefoot.core.errors import SurefootError, require_count, suggest
 
 POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
 _MAX_SIDE = 4096
+_FOLLOWING = -2
 _BACKENDS = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl"]}.get(sys.platform, ["glfw"])
 
 
@@ -29,7 +30,8 @@ class Renderer:
     Args:
         model: what to draw.
         size: the height and the width of a frame.
-        camera: the name or the index of one in the model, or -1 for the free one.
+        camera: the name or the index of one in the model, or -1 for the free one. By default its
+            first, or else one that follows the robot.
     """
 
     def __init__(
@@ -108,12 +110,33 @@ class Renderer:
 def _camera_index(model: mujoco.MjModel, camera: str | int | None) -> int:
     names = [model.camera(i).name for i in range(model.ncam)]
     if camera is None:
-        return 0 if names else -1
+        return 0 if names else _FOLLOWING
     if camera in names:
         return names.index(camera)
     if camera in range(-1, len(names)):
         return int(camera)
     raise SurefootError(f"The model has no camera {camera!r}. {suggest(str(camera), names)}")
+
+
+def _follower(model: mujoco.MjModel) -> Callable[[mujoco.MjData], mujoco.MjvCamera]:
+    """Frames the tree of the first joint. The free camera frames the whole scene, floor and all."""
+    camera, data = mujoco.MjvCamera(), mujoco.MjData(model)
+    mujoco.mjv_defaultFreeCamera(model, camera)
+    root = model.body_rootid[model.jnt_bodyid[0]] if model.njnt else 0
+    geoms = model.body_rootid[model.geom_bodyid] == root
+    if not (root and geoms.any()):
+        return lambda _: camera
+    mujoco.mj_kinematics(model, data)
+    mujoco.mj_comPos(model, data)
+    reach = np.linalg.norm(data.geom_xpos - data.subtree_com[root], axis=1) + model.geom_rbound
+    camera.distance, camera.azimuth, camera.elevation = 4 * reach[geoms].max(), 120, -20
+    model.vis.map.znear = min(model.vis.map.znear, camera.distance / model.stat.extent / 10)
+
+    def follow(data: mujoco.MjData) -> mujoco.MjvCamera:
+        camera.lookat = data.subtree_com[root]
+        return camera
+
+    return follow
 
 
 def _serve(model_path: str, height: int, width: int, camera: int) -> None:
@@ -125,12 +148,13 @@ def _serve(model_path: str, height: int, width: int, camera: int) -> None:
     data = mujoco.MjData(model)
     fields = [getattr(data, name) for name in POSE_FIELDS]
     ends = np.cumsum([field.size for field in fields])
+    follow = _follower(model)
     with mujoco.Renderer(model, height, width) as renderer:
         while request := sys.stdin.buffer.read(8 * ends[-1]):
             for field, values in zip(fields, np.split(np.frombuffer(request), ends), strict=False):
                 field.flat = values
             mujoco.mj_forward(model, data)
-            renderer.update_scene(data, camera=camera)
+            renderer.update_scene(data, camera=follow(data) if camera == _FOLLOWING else camera)
             frames.write(renderer.render().tobytes())
             frames.flush()
 

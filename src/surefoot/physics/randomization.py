@@ -5,12 +5,13 @@ import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+from jax.typing import ArrayLike
 from mujoco import mjx
 
 from surefoot.core.env import Env, RandomizationFn
@@ -64,20 +65,18 @@ class Template:
     compiled: mujoco.MjModel | None = None
 
     @classmethod
-    def of(cls, env: Env, model: PyTree, draws: Parameters) -> "Template":
+    def of(cls, env: Env, model: PyTree, draws: Mapping[str, ArrayLike]) -> "Template":
         """`draws` are some or all of those to come."""
         own = envs.mj_model_of(env)
-        fields = {
-            name: draws.get(name, getattr(model, name, None)) for name in simple_bodies.COUPLING
-        }
         if not isinstance(model, mjx.Model) or own is None or own.nbody != model.nbody:
             return cls(model)
-        known = {name: x for name, x in fields.items() if not _is_traced(x)}
-        coupled = (
-            simple_bodies.coupled_by(own, known)
-            if len(known) == len(fields)
-            else own.body_simple != 0
-        )
+        fields = {name: draws.get(name, getattr(model, name)) for name in simple_bodies.COUPLING}
+        if any(_is_traced(fields[name]) for name in fields.keys() & draws.keys()):
+            coupled = own.body_simple != 0
+        else:
+            coupled = simple_bodies.coupled_by(
+                own, {k: x for k, x in fields.items() if not _is_traced(x)}
+            )
         in_c = envs.c_physics_of(env) is not None
         if in_c:  # It takes the marks, and makes its own model.
             simple = np.where(coupled, 0, own.body_simple).astype(own.body_simple.dtype)
@@ -229,8 +228,8 @@ class Randomizer:
         if in_c:
             names &= {*geometric_constants.OF_POSES}
         if names:
-            wanted = geometric_constants.OF_POSES if in_c else geometric_constants.ALL
-            wanted = tuple(x for x in wanted if x not in shared)
+            known = geometric_constants.OF_POSES if in_c else geometric_constants.ALL
+            wanted = tuple(x for x in known if x not in shared)
             self._from_c = lambda draws, count: constants(wanted, for_all(draws, count), count)
         elif changed & INERTIA and not in_c:
             derive = InertialConstants(compiled)
@@ -259,7 +258,7 @@ def _shared_changes(own: mjx.Model, first: mjx.Model, drawn: Parameters) -> Para
     before = named_leaves(own, ".")
 
     def differs(name: str, new: jax.Array) -> bool:
-        old = before.get(name)
+        old: PyTree = before.get(name)
         return new is not old and (
             _is_traced(new) or _is_traced(old) or not np.array_equal(new, old)
         )

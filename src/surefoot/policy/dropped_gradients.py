@@ -20,6 +20,7 @@ def explain(run: Path, env_name: str | None = None) -> str | None:
     name = env_name or policy.config.env
     if objects.is_label(name):
         return f"{summary} To find why, name the env with --env, or call surefoot.check(env)."
+    policy.require_known_code({"env": env_name} if env_name else {})
     recipe = environments.recipe(policy.config, 1) | {"env": name}
     env = recorded_envs.single(recipe, None, recorded_envs.recorded_in(policy.checkpoint))
     found = gradients.probe(

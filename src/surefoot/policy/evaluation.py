@@ -23,7 +23,7 @@ from surefoot.policy import settings as evaluation_settings
 from surefoot.policy import video as videos
 from surefoot.policy.loading import Policy
 from surefoot.runs import checkpoints
-from surefoot.train import environments, memory, recorded_envs, runtime
+from surefoot.train import environments, memory, recorded_envs, runtime, seeds
 from surefoot.train.evaluator import SOURCE_METRICS, Actor, Evaluator
 from surefoot.upstream import envs
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
@@ -81,7 +81,7 @@ def evaluate(
         named["env"], env = env, None
     given, own = layering.from_python(env, None, randomization_fn, settings | named)
     video_path = None if video is None else Path(video).expanduser()
-    return evaluate_checkpoint(checkpoints.find(run, checkpoint), given, video_path, own)
+    return evaluate_checkpoint(checkpoints.loaded(run, checkpoint), given, video_path, own)
 
 
 def evaluate_checkpoint(
@@ -101,7 +101,7 @@ def evaluate_checkpoint(
             return policy(obs) if config.deterministic_eval else policy.sample(obs, key)
 
         sizes = (config.num_eval_envs, config.episode_length, config.action_repeat)
-        key = jax.random.PRNGKey(config.seed % 2**32)
+        key = jax.random.PRNGKey(seeds.narrowed(config.seed))
         episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
         report = _report(checkpoint, config, *episodes)
         if video_path:

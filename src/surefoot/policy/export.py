@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from surefoot.algorithms import networks
 from surefoot.core import storage
 from surefoot.core.errors import SurefootError
 from surefoot.core.extras import optional
@@ -15,11 +17,13 @@ from surefoot.core.nested import Settings
 from surefoot.policy import metadata
 from surefoot.policy.loading import Policy, load_policy
 from surefoot.runs import checkpoints
+from surefoot.upstream import xla
 
 if TYPE_CHECKING:
     from onnx import ModelProto, NodeProto, TensorProto
 
-TOLERANCE = 1e-5
+TOLERANCE = 1e-5  # At least. A network with large weights loses more to rounding.
+_ROUNDINGS = 16  # Times the effect of rounding each weight once: sums round again and again.
 _OPSET, _IR_VERSION = 17, 8  # Old enough for the runtimes on robots.
 _ACTIVATIONS: dict[str, Callable[["_Graph", str], str]] = {
     "celu": lambda g, x: g.add("Celu", x),
@@ -55,6 +59,7 @@ def export(policy: Policy, path: Path, overrides: Settings | None = None) -> flo
     """Writes the file only if onnxruntime agrees with JAX. Returns their largest difference."""
     if path.is_dir():
         raise SurefootError(f"{path} is a folder. Name a file, such as {path / 'policy.onnx'}.")
+    _require_replaceable(path)
     if policy.config.get("vision"):
         raise SurefootError("export takes no policy with vision. Use surefoot.load_policy instead.")
     runtime = optional("onnxruntime", "export")
@@ -62,18 +67,50 @@ def export(policy: Policy, path: Path, overrides: Settings | None = None) -> flo
     obs = _probes(policy)
     session = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"])
     action, flag = session.run(None, {"obs": obs})
+    xla.keep_cpu_backend()
     # On the CPU, because a GPU's TF32 would be the one that is off.
     with jax.default_device(jax.local_devices(backend="cpu")[0]):
         expected, expected_flag = jax.device_get(policy.with_flag(obs))
-    difference = float(np.max(np.abs(action - expected) / np.maximum(1, np.abs(expected))))
-    if not difference <= TOLERANCE or (flag != expected_flag).any():
+        tolerance = max(TOLERANCE, _ROUNDINGS * _effect_of_rounding(policy, obs[~expected_flag]))
+    difference = _difference(action, expected)
+    if not difference <= tolerance or (flag != expected_flag).any():
         raise SurefootError(
             f"The ONNX policy differs from the JAX policy by {difference:.1e}, more than "
-            f"{TOLERANCE}, so {path} was not written. Use surefoot.load_policy instead."
+            f"{tolerance:.1e}, so {path} was not written. Use surefoot.load_policy instead."
         )
     path.parent.mkdir(parents=True, exist_ok=True)
     storage.write_atomically(path, contents)
     return difference
+
+
+def _require_replaceable(path: Path) -> None:
+    if path.suffix.lower() == ".onnx":
+        return
+    start = b""
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(12)
+    is_an_export = start.endswith(b"surefoot")  # Its producer's name.
+    if path.suffix.lower() in (".json", ".jsonl") or (start and not is_an_export):
+        raise SurefootError(
+            f"{path} is for something else than a policy. Name a file that ends in .onnx."
+        )
+
+
+def _difference(actions: ArrayLike, expected: ArrayLike) -> float:
+    errors = np.abs(np.subtract(actions, expected)) / np.maximum(1, np.abs(expected))
+    return float(errors.max(initial=0))
+
+
+def _effect_of_rounding(policy: Policy, obs: np.ndarray) -> float:
+    random, spacing = np.random.default_rng(0), np.finfo(np.float32).eps
+
+    def nudged(weights: np.ndarray) -> np.ndarray:
+        return (weights * (1 + spacing * random.choice([-1, 1], weights.shape))).astype(np.float32)
+
+    other = policy.params | {"policy": jax.tree.map(nudged, policy.params["policy"])}
+    act = jax.jit(lambda params: networks.act(policy.networks, params, jnp.asarray(obs), None))
+    return _difference(act(other), act(policy.params))
 
 
 def _probes(policy: Policy) -> np.ndarray:

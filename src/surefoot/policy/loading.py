@@ -12,9 +12,12 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms import networks
+from surefoot.config import stored_code
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation
 from surefoot.core.errors import SurefootError
+from surefoot.core.nested import Settings
+from surefoot.core.trees import PyTree, is_float
 from surefoot.envs import objects, recipes
 from surefoot.faults.detection import representable
 from surefoot.policy import settings
@@ -54,11 +57,15 @@ class Policy:
         self.obs_key: str | None = key if key and isinstance(shapes, Mapping) else None
         self.obs_shapes = networks.policy_shapes(self.config, shapes)
         self.obs_size = networks.size_of(self.obs_shapes)
-        self._networks = algorithm.make_networks(self.config, shapes, self.action_size)
-        blank = algorithm.blank_params(self.config, self._networks, shapes)
+        self.networks = algorithm.make_networks(self.config, shapes, self.action_size)
+        blank = algorithm.blank_params(self.config, self.networks, shapes)
         stored = checkpoint.fill({part: blank[part] for part in ("normalizer", "policy")})
         self.params = networks.policy_params(self.config, stored)
-        self._act = jax.jit(self._guarded)
+        self._act = jax.jit(self._guarded, static_argnums=0)
+        # Brax's trainers pass integers on as they are. Older checkpoints hold statistics of them.
+        self._has_integer_obs: bool | None = False
+        if self.config.algorithm != "rsl":
+            self._note_dtype(checkpoint.has_integer_obs(key))
 
     def __call__(self, obs: Observations) -> jax.Array:
         return self.with_flag(obs)[0]
@@ -68,11 +75,33 @@ class Policy:
 
         A dict observation needs only the policy's own entry, which may also be passed bare.
         """
-        return self._act(self._own_entry(obs))
+        return self._act(self._skips_normalizer(obs), self._own_entry(obs))
 
     def sample(self, obs: Observations, key: jax.Array) -> jax.Array:
         """Returns an action with training's exploration noise, and the same guard."""
-        return self._act(self._own_entry(obs), key)[0]
+        return self._act(self._skips_normalizer(obs), self._own_entry(obs), key)[0]
+
+    def _note_dtype(self, has_integer_obs: bool | None) -> None:
+        self._has_integer_obs = has_integer_obs
+        if has_integer_obs:
+            self.params = self._unnormalized()
+
+    def _unnormalized(self) -> networks.Params:
+        normalizer = self.params["normalizer"]
+
+        def filled(statistic: PyTree, value: float) -> PyTree:
+            if not isinstance(statistic, Mapping):
+                return np.full_like(statistic, value)
+            return {k: filled(x, value) if k == self.obs_key else x for k, x in statistic.items()}
+
+        plain = normalizer.replace(mean=filled(normalizer.mean, 0), std=filled(normalizer.std, 1))
+        return self.params | {"normalizer": plain}
+
+    def _skips_normalizer(self, obs: Observations) -> bool:
+        """Where the checkpoint does not say, an array's own dtype does, as it does in Brax."""
+        own = obs.get(self.obs_key or "") if isinstance(obs, Mapping) else obs
+        is_integer = isinstance(own, np.ndarray | jax.Array) and not is_float(own)
+        return is_integer if self._has_integer_obs is None else self._has_integer_obs
 
     def _own_entry(self, obs: Observations) -> Observation:
         if isinstance(self.obs_shapes, Mapping):
@@ -95,6 +124,7 @@ class Policy:
         `env` is the one that `fit` was given, where the run cannot rebuild it.
         """
         config = copy.deepcopy(self.config)
+        self.require_known_code({} if env is None else {"env": None})
         recipe = environments.recipe(config, 1) | {"inject": {}}
         if env is None:
             settings.require_env(self.checkpoint)
@@ -109,11 +139,17 @@ class Policy:
         env = Sanitize(TerminateOnFault(env, **options), options["bounds"])
         return Episode(env, config.episode_length, config.action_repeat)
 
+    def require_known_code(self, given: Settings) -> None:
+        """Before its training env is built. `given` replaces the run's own names."""
+        names = {"env": self.config.env, "wrappers.own": self.config.wrappers.own}
+        stored_code.require_known(names | given, given, self.checkpoint.move)
+
     def require_fit(self, env: Env, config: ConfigDict) -> None:
         """Refuses a single env, built from this config, that has other sizes."""
-        shapes = networks.policy_shapes(
-            config, environments.observation_shapes(env, config.precision)
-        )
+        obs = environments.observation_types(env, config.precision)
+        shapes = networks.policy_shapes(config, environments.shapes_of(obs))
+        if self._has_integer_obs is None:
+            self._note_dtype(environments.is_integer(obs, config))
         for verb, what, ours, theirs in (
             ("gives", "actions", self.action_size, env.action_size),
             ("reads", "observations", self.obs_size, networks.size_of(shapes)),
@@ -129,7 +165,7 @@ class Policy:
         return representable(self.config.faults.bounds.obs, np.float32(0))
 
     def _guarded(
-        self, obs: Observation, key: jax.Array | None = None
+        self, skips_normalizer: bool, obs: Observation, key: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array]:
         def is_bad(x: jax.Array, shape: Sequence[int]) -> jax.Array:
             return ~(jnp.abs(x) <= self.obs_bound).all(axis=range(-len(shape), 0))
@@ -139,7 +175,8 @@ class Policy:
 
         bad = jax.tree.reduce(jnp.logical_or, jax.tree.map(is_bad, obs, self.obs_shapes))
         with jax.default_matmul_precision(self._precision):
-            action = networks.act(self._networks, self.params, jax.tree.map(zeroed, obs), key)
+            params = self._unnormalized() if skips_normalizer else self.params
+            action = networks.act(self.networks, params, jax.tree.map(zeroed, obs), key)
         bad |= ~jnp.isfinite(action).all(axis=-1)
         return zeroed(action), bad
 
@@ -162,4 +199,4 @@ def load_policy(run: str | os.PathLike[str], checkpoint: checkpoints.Which = "la
 
     `run` may also be one checkpoint's folder, or where Brax's own PPO or SAC saved theirs.
     """
-    return Policy(checkpoints.find(run, checkpoint))
+    return Policy(checkpoints.loaded(run, checkpoint))

@@ -5,7 +5,7 @@ import dataclasses
 from ml_collections import ConfigDict
 
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, resolution, wrappers
+from surefoot.config import keys, layering, resolution, stored_code, wrappers
 from surefoot.config.schema import Needs, Schema
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError
@@ -39,7 +39,9 @@ def layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settin
         trained["eval_env"] = None
     else:
         require_env(checkpoint)
-    return layering.layered(trained, overrides, own)
+    settings = layering.layered(trained, overrides, own)
+    stored_code.require_known(settings, overrides | layering.keys_of(own), checkpoint.move)
+    return settings
 
 
 def require_env(checkpoint: Checkpoint) -> None:

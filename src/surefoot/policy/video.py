@@ -1,6 +1,7 @@
 """Writes poses as an MP4."""
 
 import contextlib
+import os
 import tempfile
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def require_possible(model: mujoco.MjModel | None, path: Path) -> None:
 
 
 def write(model: mujoco.MjModel, poses: dict[str, np.ndarray], dt: float, path: Path) -> None:
+    # Or it starts FFmpeg with a fork, which JAX warns of.
+    os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
     stride = max(1, round(1 / (dt * _MAX_FPS)))
     shown = zip(*(poses[name][::stride] for name in POSE_FIELDS), strict=True)
     with (

@@ -10,13 +10,14 @@ import functools
 import os
 import shutil
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, Self
 
 import jax
 import numpy as np
 
+from surefoot.config.stored_code import Move
 from surefoot.core import nested, storage, strict_json
 from surefoot.core.env import Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line, require_choice
@@ -24,7 +25,14 @@ from surefoot.core.nested import Settings
 from surefoot.core.recipe import Snapshot
 from surefoot.core.trees import PyTree, named_leaves
 from surefoot.runs import arrays as array_folder
-from surefoot.runs import brax_checkpoints, rollout_state, rsl_checkpoints, run_folder, validity
+from surefoot.runs import (
+    brax_checkpoints,
+    rollout_state,
+    rsl_checkpoints,
+    run_folder,
+    scores,
+    validity,
+)
 from surefoot.runs.log_keys import RETURN, Line
 from surefoot.runs.rollout_state import RolloutState
 from surefoot.upstream import rsl
@@ -57,6 +65,10 @@ class Header:
     # What an exported policy says of its env. Older checkpoints have none.
     deployment: Settings | None = None
     xla_threads: int | None = None  # Of a run in C MuJoCo whose learner is on a CPU.
+    # Older checkpoints have none of these.
+    folder: str | None = None  # Of the run, as it was being trained.
+    from_source: Settings | None = None  # What `--config` said, by dotted key.
+    has_integer_obs: bool | None = None  # Of the policy.
 
     def __getitem__(self, name: str) -> object:
         """In release 0.1.0, `policy.checkpoint.header` was a dict."""
@@ -84,6 +96,21 @@ class Checkpoint:
     def score(self) -> float:
         score = (self.header.metrics or {}).get(RETURN)
         return -np.inf if score is None else score
+
+    @property
+    def move(self) -> Move | None:
+        return Move(Path(self.header.folder), self.run.resolve()) if self.header.folder else None
+
+    def has_integer_obs(self, key: str | None) -> bool | None:
+        """Whether the policy was trained on integers. None if nothing in the run says."""
+        if self.header.has_integer_obs is not None:
+            return self.header.has_integer_obs
+        names = (f"envs/obs/{key}", "envs/obs")
+        folders = (self.path, *folders_in(self.run))
+        dtype = next(
+            filter(None, (rollout_state.dtype_of(x / _STATE, *names) for x in folders)), None
+        )
+        return None if dtype is None else "float" not in dtype
 
     def records(self, key: str) -> bool:
         """Whether its config's value for this key is known to be the one of training."""
@@ -295,13 +322,33 @@ def find(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
         raise SurefootError(f"{path} holds no checkpoint. Name a run's folder, as given to --out.")
     if which == "latest":
         return read(folders[-1])
-    return max(map(read, folders), key=lambda checkpoint: (checkpoint.score, checkpoint.step))
+    return best_of(list(map(read, folders)))
+
+
+def best_of(saved: Sequence[Checkpoint]) -> Checkpoint:
+    """Of those, oldest first, that were scored on the same task as the last."""
+    rivals = [x for x in saved if scores.is_same_task(x.header.config, saved[-1].header.config)]
+    ranks = scores.ranks([(x.header.metrics, x.header.config) for x in rivals])
+    return max(zip(ranks, rivals, strict=True), key=lambda pair: (pair[0], pair[1].step))[1]
+
+
+def loaded(path: str | os.PathLike[str], which: Which = "latest") -> Checkpoint:
+    """`find`, with the arrays read at once: a run that is training may remove them at any time."""
+    run = Path(path).expanduser()
+    while True:
+        present = folders_in(run)
+        try:
+            (found := find(path, which)).arrays()
+            return found
+        except Exception:
+            if folders_in(run) == present:
+                raise
 
 
 def to_start_from(path: str | os.PathLike[str]) -> Checkpoint:
     """Opens what `init_from` names."""
     path = Path(path).expanduser().absolute()
-    return RslCheckpoint.open(path) if _is_rsls(path) else find(path)
+    return RslCheckpoint.open(path) if _is_rsls(path) else loaded(path)
 
 
 def read(folder: Path) -> Checkpoint:

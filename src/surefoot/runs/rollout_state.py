@@ -60,6 +60,15 @@ def write(folder: Path, state: RolloutState) -> None:
     storage.write_atomically(folder / _HEADER, json.dumps(dataclasses.asdict(header)).encode())
 
 
+def dtype_of(folder: Path, *names: str) -> str | None:
+    """Of the first of these leaves that it has. None if that cannot be read."""
+    try:
+        leaves = json.loads((folder / _HEADER).read_bytes())["leaves"]
+        return next((str(leaves[name][1]) for name in names if name in leaves), None)
+    except (OSError, ValueError, LookupError, TypeError):  # Only a resume needs this file.
+        return None
+
+
 def read(folder: Path) -> RolloutState:
     try:
         stored = json.loads((folder / _HEADER).read_bytes())

@@ -64,6 +64,9 @@ _FIELDS: dict[str, Test] = {
     "since_evaluation": _dict_of(_list_of(_NUMBER)),
     "arrays": _list_of(_TEXT),
     "files": _dict_of(_TEXT),
+    "folder": _or_none(_TEXT),
+    "from_source": _or_none(_DICT),
+    "has_integer_obs": _or_none(_of_type(bool)),
     "deployment": _or_none(_DICT),
     "xla_threads": _or_none(lambda value: type(value) is int and 0 < value <= 4096),
     "snapshots": _dict_of(

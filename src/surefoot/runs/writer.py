@@ -81,7 +81,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
                 checkpoints.remove_rollout_state(folder)
         # What earlier processes saved is never removed.
         self._own = [x for x in self._own[:-1] if x.path.exists()] + self._own[-1:]
-        best = max(self._own, key=lambda checkpoint: (checkpoint.score, checkpoint.step))
+        best = checkpoints.best_of(self._own)
         for checkpoint in self._own[: -self._config.keep_checkpoints]:
             if checkpoint is not best:
                 checkpoints.remove(checkpoint)

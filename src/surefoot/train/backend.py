@@ -12,6 +12,7 @@ from surefoot.config import sizes
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.envs.objects import Objects
+from surefoot.physics.support import ignored_on_jax
 from surefoot.train import environments
 from surefoot.upstream import envs
 from surefoot.wrappers import Batch, Episode
@@ -52,7 +53,8 @@ def is_faster_in_c(model: mujoco.MjModel) -> bool:
 def _in_c(env: Env, config: ConfigDict, own: Objects) -> Env:
     if envs.uses_warp(env):
         raise SurefootError("The env chooses its own backend.")
-    if (model := envs.mj_model_of(env)) is not None and not is_faster_in_c(model):
+    model = envs.mj_model_of(env)
+    if model is not None and not (is_faster_in_c(model) or any(ignored_on_jax(model))):
         raise SurefootError("A model this small is slower in C MuJoCo.")
     with warnings.catch_warnings():
         # With MJX working beside it, C is no faster.

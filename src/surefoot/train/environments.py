@@ -1,13 +1,15 @@
 """The envs of a run: built from its config, or handed over as objects, and then wrapped."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from ml_collections import ConfigDict
 
 from surefoot.config import sizes, wrappers
 from surefoot.config.resolution import randomizer_of
-from surefoot.core.env import Env, Shapes
+from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
@@ -46,10 +48,19 @@ def single(recipe: Recipe, env: Env | None) -> Env:
     return on_backend(env, "c") if recipe["impl"] == "c" else env
 
 
-def observation_shapes(env: Env, precision: str = "default") -> Shapes:
+def observation_types(env: Env, precision: str = "default") -> Observation:
     with matmul_precision(precision):  # As later, so that JAX's inner traces are reused.
-        obs = jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))).obs
+        return jax.eval_shape(lambda: env.reset(jax.random.PRNGKey(0))).obs
+
+
+def shapes_of(obs: Observation) -> Shapes:
     return jax.tree.map(lambda leaf: leaf.shape, obs)
+
+
+def is_integer(obs: Observation, config: ConfigDict) -> bool:
+    """Of the entry that the policy reads, if it reads any but images."""
+    own = obs.get(config.network_factory.policy_obs_key) if isinstance(obs, Mapping) else obs
+    return own is not None and not jnp.issubdtype(own.dtype, jnp.floating)
 
 
 def guard_options(config: ConfigDict) -> Settings:

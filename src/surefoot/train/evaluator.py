@@ -4,12 +4,14 @@ import time
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from brax.envs.wrappers.training import EvalMetrics, EvalWrapper
 from brax.training import acting
 
 from surefoot.core.env import Env, Observation
 from surefoot.core.trees import PyTree
+from surefoot.faults import outliers, runaways
 from surefoot.runs.log_keys import FAULT_SOURCES, TRACKING_ERROR, Line
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
 
@@ -37,8 +39,13 @@ class Evaluator:
                 return actor(params, obs, key), {}
 
             first = totalling.reset(jax.random.split(key, num_envs))
-            last, _ = acting.generate_unroll(totalling, first, policy, key, actions)
-            return last.info["eval_metrics"]
+            last, rows = acting.generate_unroll(totalling, first, policy, key, actions)
+            results = last.info["eval_metrics"]
+            if runaways.MEMORY.name in last.info:
+                totals = results.episode_metrics
+                reward = _without_glitches(totals["reward"], rows.reward, rows.discount == 0)
+                results = results.replace(episode_metrics=totals | {"reward": reward})
+            return results
 
         self._evaluate = evaluate
         self._steps = actions * action_repeat * num_envs
@@ -79,3 +86,11 @@ class Evaluator:
         if error is not None:
             line[TRACKING_ERROR] = error
         return {name: float(value) for name, value in line.items()}
+
+
+def _without_glitches(returns: jax.Array, rewards: jax.Array, done: jax.Array) -> jax.Array:
+    """As in training. One such reward would decide which checkpoint is the best."""
+    is_first = jnp.cumsum(done, axis=0) == done
+    is_glitch = outliers.among(rewards) & is_first & ~done
+    healthy = jnp.where(is_first & ~is_glitch, rewards, 0).sum(axis=0)
+    return jnp.where(is_glitch.any(axis=0), healthy, returns)

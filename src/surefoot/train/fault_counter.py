@@ -1,6 +1,7 @@
 """Counts a run's faults, and notices when there are too many."""
 
 import collections
+import math
 import threading
 import warnings
 
@@ -18,7 +19,7 @@ from surefoot.runs.log_keys import (
     REUSED_STARTS,
     RUNAWAYS,
 )
-from surefoot.wrappers import Incident
+from surefoot.wrappers import Fault, Incident
 
 _MIN_WINDOW = 100
 
@@ -58,7 +59,10 @@ class FaultCounter:
                 self.counts[name] += int(np.count_nonzero(masks & int(source)))
             for step, faults in zip(incident.steps, by_step, strict=True):
                 self.counts[OVERFLOWS] += int(np.count_nonzero(step.overflow))
-                self._note(step.episodes, len(faults))
+                # A full contact buffer ends every env's episode, and once is not too often.
+                cut = int(np.count_nonzero(faults == int(Fault.OVERFLOW)))
+                forgiven = max(cut - math.ceil(self.max_share * self._window / 2), 0)
+                self._note(step.episodes - forgiven, len(faults) - forgiven)
 
     def advise(self, incident: Incident) -> None:
         """Passes on the run's first advice about an overflow, from training or evaluation."""

@@ -12,6 +12,7 @@ from surefoot.core.env import Env, Shapes
 from surefoot.envs import objects
 from surefoot.envs.objects import Objects
 from surefoot.physics import c_worlds
+from surefoot.train.resuming import Changes
 from surefoot.train.schedule import Schedule
 from surefoot.train.setup import Setup
 from surefoot.upstream import envs
@@ -19,7 +20,14 @@ from surefoot.wrappers import TunePhysics
 from surefoot.wrappers.in_c import InC
 
 
-def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: Schedule) -> str:
+def of(
+    config: ConfigDict,
+    own: Objects,
+    setup: Setup,
+    folder: Path,
+    schedule: Schedule,
+    changed: Changes,
+) -> str:
     start = f", from step {schedule.first_step:,}" if schedule.first_step else ""
     hardware = f"{sizes.device_count(config)} x {jax.local_devices()[0].device_kind}"
     if config.impl == "c":
@@ -36,6 +44,7 @@ def of(config: ConfigDict, own: Objects, setup: Setup, folder: Path, schedule: S
         **dict(_networks(config, setup.obs_shapes)),
         "wrappers": ", ".join(reversed(list(_wrappers(setup.single_env)))) or "none",
         "kept state": ", ".join(dict.fromkeys([*config.keep, *envs.kept_by(setup.single_env)])),
+        "changed": "; ".join(f"{key} from {old} to {new}" for key, (old, new) in changed.items()),
     }
     return "\n".join([title, *(f"  {name:<15}{text}" for name, text in rows.items() if text)])
 

@@ -12,12 +12,15 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import layering, sources
+from surefoot.config import layering, sources, stored_code
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
+from surefoot.core.python_files import found_path
+from surefoot.core.state import without
+from surefoot.envs import snapshots
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.runs import brax_checkpoints, checkpoints, run_folder
 from surefoot.train import resuming, runtime, training
@@ -51,6 +54,8 @@ def fit(
         **settings: config keys. A section is a dict, as in `faults={"records": 0}`. With a list
             for `seed`, `out` gets a run for each: `seed0`, `seed1` and so on.
     """
+    if not os.fspath(out):
+        raise SurefootError("out is empty. Name the run's folder.")
     chosen, folder = algorithms.named(algorithm), Path(out).expanduser()
     source, env_object = (
         (os.fspath(env), None) if isinstance(env, str | os.PathLike) else (None, env)
@@ -103,6 +108,7 @@ class _Plan(NamedTuple):
     resume: bool
     own: Objects
     has_stored: bool
+    from_source: dict[int | None, Settings | None]
 
     @classmethod
     def of(
@@ -123,11 +129,19 @@ class _Plan(NamedTuple):
                 usual = next(filter(None, begun), {})
                 stored = {seed: settings or usual for seed, settings in stored.items()}
         of_a_run, others = (read, {}) if source and sources.is_a_runs(source) else ({}, read)
-        settings = {}
+        settings, from_source = {}, {}
         for seed, before in stored.items():
-            new = others | given | ({} if seed is None else {"seed": seed})
+            last = _latest(_folder_of(out, seed)) if resume and out else None
+            earlier = last.header.from_source if last else None
+            asked = _changed_since(earlier or {}, others, before)
+            new = asked | given | ({} if seed is None else {"seed": seed})
             settings[seed] = layering.layered(before | of_a_run, new, own)
-        return cls(settings, out, resume, own, any(stored.values()))
+            origin = _latest(_run_of(source)) if source and of_a_run else last
+            stored_code.require_known(
+                settings[seed], new | layering.keys_of(own), origin.move if origin else None
+            )
+            from_source[seed] = snapshots.plain(others) if others else earlier
+        return cls(settings, out, resume, own, any(stored.values()), from_source)
 
     @property
     def first(self) -> Settings:
@@ -151,7 +165,7 @@ class _Plan(NamedTuple):
             for seed, config in configs.items():
                 folder = _folder_of(out, seed)
                 stopped_by, setup = training.train(
-                    algorithm, config, folder, self.resume, self.own, setup
+                    algorithm, config, folder, self.resume, self.own, setup, self.from_source[seed]
                 )
                 if stopped_by:
                     break
@@ -167,6 +181,32 @@ class _Plan(NamedTuple):
 
 def _folder_of(out: Path, seed: int | None) -> Path:
     return out if seed is None else run_folder.of_seed(out, seed)
+
+
+def _latest(run: Path) -> checkpoints.Checkpoint | None:
+    return checkpoints.find(run) if checkpoints.folders_in(run) else None
+
+
+def _run_of(source: str) -> Path:
+    path = found_path(source)
+    return path if path.is_dir() else path.parent
+
+
+def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Settings:
+    """A config file that is given again asks only for what was changed in it.
+
+    The rest would undo the flags that the run was started with. But naming the run's own code again
+    says where that is now.
+    """
+
+    def names_it_again(key: str) -> bool:
+        own, now = (re.findall(r":(\w+)", str(x.get(key))) for x in (stored, source))
+        return key in stored_code.KEYS and own == now != []
+
+    same = [
+        key for key, x in snapshots.plain(source).items() if key in earlier and earlier[key] == x
+    ]
+    return without(source, [key for key in same if not names_it_again(key)])
 
 
 def _stored(folder: Path) -> Settings:

@@ -1,7 +1,6 @@
 """Process 0's work between epochs: it evaluates, saves, logs and shows the progress."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,9 +13,10 @@ from surefoot.algorithms import networks
 from surefoot.algorithms.base import Algorithm
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.trees import PyTree, named_leaves
-from surefoot.runs import checkpoints, log_keys
+from surefoot.runs import checkpoints
 from surefoot.runs.log_keys import Line
 from surefoot.runs.rollout_state import RolloutState
+from surefoot.runs.scores import reaches_target
 from surefoot.runs.writer import RunWriter
 from surefoot.train import devices
 from surefoot.train.evaluator import Evaluator
@@ -85,8 +85,7 @@ class Reporter:
             self.writer.save(header, host_arrays, snapshot.rollout_state, own_files)
         self.writer.send()
         self.progress.show(line)
-        target = self.config.target_return
-        return target is not None and scores.get(log_keys.RETURN, -math.inf) >= target
+        return reaches_target(scores, self.header.config)
 
     def _scores(self, params: networks.Params, step: int) -> Line:
         # The key follows from the step alone, so a resumed run is scored on the same starts.

@@ -86,7 +86,7 @@ def starting_params(
 def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
     """The keys that a checkpoint of Brax's or RSL-RL's needs. It has no config to name."""
     path = parsed(settings.get("init_from"), "")
-    if parsed(settings.get("init_from")) is None or not isinstance(path, str):
+    if parsed(settings.get("init_from")) is None or not (isinstance(path, str) and path.strip()):
         return {}
     source = checkpoints.to_start_from(found_path(path))
     if not isinstance(source, checkpoints.BraxCheckpoint | checkpoints.RslCheckpoint):

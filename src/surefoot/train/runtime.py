@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from surefoot.config.keys import PROCESS
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
-from surefoot.train import launchers
+from surefoot.train import heartbeat, launchers
 from surefoot.upstream import callback_cache, jax_config, placement, warp, xla
 
 _TRITON_ANY = "--xla_gpu_triton_gemm_any"
@@ -61,7 +61,8 @@ def configured(settings: Settings, refuse_late_flags: bool = False) -> Iterator[
     warp.hide_kernel_log()
     before = jax_config.update(options)
     try:
-        yield
+        with heartbeat.beating():
+            yield
     finally:
         jax_config.update(before)
 

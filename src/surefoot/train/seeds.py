@@ -17,6 +17,11 @@ from surefoot.runs import run_folder
 MAX_SEEDS = 1000
 
 
+def narrowed(seed: int) -> int:
+    """JAX takes 31 bits. Its last bits alone would make a large seed's run that of a small one."""
+    return seed if seed < 2**31 else int(np.random.SeedSequence(seed).generate_state(1)[0]) >> 1
+
+
 def listed(given: object) -> list[int] | None:
     """The seeds in a value of the key `seed`, or None if that is no list."""
     value = parsed(given)

@@ -51,7 +51,9 @@ class Setup:
         self.counter = FaultCounter(config.num_envs // jax.process_count(), config.faults.max_share)
         self._recorder = _recorder(config, folder)
         self.env, self._eval_env = self._wrapped(env, eval_env, own)
-        self.obs_shapes = environments.observation_shapes(env, config.precision)
+        obs = environments.observation_types(env, config.precision)
+        self.obs_shapes = environments.shapes_of(obs)
+        self.has_integer_obs = environments.is_integer(obs, config)
         algorithm.check_env(config, env, self.obs_shapes)
         if config.eval_env:
             _require_alike(config, env, self.obs_shapes, eval_env)
@@ -143,7 +145,7 @@ def _recorder(config: ConfigDict, folder: Path) -> FaultRecorder | None:
 
 
 def _require_alike(config: ConfigDict, env: Env, obs_shapes: Shapes, eval_env: Env) -> None:
-    eval_shapes = environments.observation_shapes(eval_env, config.precision)
+    eval_shapes = environments.shapes_of(environments.observation_types(eval_env, config.precision))
     ours, theirs = (
         (networks.size_of(networks.policy_shapes(config, shapes)), single.action_size)
         for shapes, single in ((obs_shapes, env), (eval_shapes, eval_env))

@@ -10,12 +10,13 @@ from ml_collections import ConfigDict
 from surefoot.algorithms.base import Algorithm, Trainer
 from surefoot.algorithms.networks import Params
 from surefoot.core import nested
+from surefoot.core.nested import Settings
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics import c_worlds
-from surefoot.runs import checkpoints, run_folder
+from surefoot.runs import checkpoints, run_folder, scores
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.writer import RunWriter
-from surefoot.train import devices, introduction, memory, recorded_envs, resuming
+from surefoot.train import devices, introduction, memory, recorded_envs, resuming, seeds
 from surefoot.train.loop import Loop
 from surefoot.train.progress import CompileClock, Progress
 from surefoot.train.reporter import Reporter
@@ -39,8 +40,12 @@ def train(
     resume: bool = False,
     own: Objects = NO_OBJECTS,
     earlier: Setup | None = None,
+    from_source: Settings | None = None,
 ) -> Finished:
-    """`earlier` is the setup of a run of another seed, so that this one need not compile."""
+    """`earlier` is the setup of a run of another seed, so that this one need not compile.
+
+    `from_source` is what `--config` said, which the checkpoints keep for a resume to compare with.
+    """
     is_writer = jax.process_index() == 0
     if is_writer and not resume:
         run_folder.require_free(folder)
@@ -60,7 +65,11 @@ def train(
         if is_writer:
             env_config = nested.unflatten(nested.flatten(envs.config_of(setup.env)))
             writer = stack.enter_context(RunWriter(folder, config, env_config, last))
-            print(conclusion or introduction.of(config, own, setup, folder, schedule), flush=True)
+            changed = resuming.changes(algorithm, config, last) if last else {}
+            print(
+                conclusion or introduction.of(config, own, setup, folder, schedule, changed),
+                flush=True,
+            )
         if conclusion:
             return Finished(0, setup)
 
@@ -71,7 +80,7 @@ def train(
             reporter = Reporter(
                 algorithm,
                 config,
-                _header(setup, config),
+                _header(setup, config, folder, from_source),
                 setup.evaluator,
                 writer,
                 stack.enter_context(contextlib.closing(Progress(schedule))),
@@ -96,7 +105,7 @@ def _started(
     params: Params | None,
 ) -> Trainer:
     # Envs that a resumed run starts afresh must not replay the numbers that it began with.
-    seed = (config.seed + schedule.first_step) % 2**31
+    seed = (seeds.narrowed(config.seed) + schedule.first_step) % 2**31
     job, trainer = setup.start(config, seed, schedule.updates_per_epoch, params)
     state = trainer.state
     if last and params:
@@ -106,7 +115,9 @@ def _started(
     return trainer._replace(state=devices.placed(state))
 
 
-def _header(setup: Setup, config: ConfigDict) -> checkpoints.Header:
+def _header(
+    setup: Setup, config: ConfigDict, folder: Path, from_source: Settings | None
+) -> checkpoints.Header:
     # MJX's physics runs on XLA's threads too, and should get a larger machine's.
     keeps_threads = config.impl == "c" and jax.default_backend() == "cpu"
     return checkpoints.Header(
@@ -118,6 +129,9 @@ def _header(setup: Setup, config: ConfigDict) -> checkpoints.Header:
         snapshots=setup.recorded,
         deployment=setup.deployment,
         xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
+        folder=str(folder.resolve()),
+        from_source=from_source,
+        has_integer_obs=setup.has_integer_obs,
     )
 
 
@@ -126,7 +140,11 @@ def _already_done(
 ) -> str | None:
     if schedule.first_step >= schedule.budget.total_steps:
         limit = algorithm.budget_key
-    elif last and config.target_return is not None and last.score >= config.target_return:
+    elif (
+        last
+        and scores.is_same_task(last.header.config, config.to_dict())
+        and scores.reaches_target(last.header.metrics, config.to_dict())
+    ):
         limit = "target_return"
     else:
         return None

@@ -13,7 +13,7 @@ from mujoco import mjx
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import clip, rays, rendering, stepping, warp
+from surefoot.upstream import clip, rays, rendering, stepping, warp, xla
 from surefoot.upstream.patching import replaced
 
 IMPLS = ("jax", "warp", "c")
@@ -98,6 +98,7 @@ def refuse_fixed_batch(env: Env) -> None:
 def repair(env: Env) -> None:
     """Applies the lasting repairs that this env needs in order to trace."""
     clip.repair(type(innermost(env)))
+    xla.keep_cpu_backend()
     if (castable := rays.castable(model := model_of(env))) is not model:
         set_model(env, castable)
     if uses_warp(env):
@@ -145,6 +146,12 @@ def c_physics_of(env: Env) -> stepping.Engine | None:
     """C MuJoCo, where that takes the place of the backend that the env's model is for."""
     found = (attributes_of(layer).get("surefoot_c_physics") for layer in layers(env))
     return next(filter(None, found), None)
+
+
+def runs_on_mjx(env: Env) -> bool:
+    """Brax's older pipelines hold an `mjx.Model` too."""
+    is_braxs_own = attributes_of(innermost(env)).get("_backend", "mjx") != "mjx"
+    return isinstance(model_of(env), mjx.Model) and not (c_physics_of(env) or is_braxs_own)
 
 
 def uses_warp(env: Env) -> bool:

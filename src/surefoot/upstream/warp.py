@@ -47,6 +47,11 @@ def with_warnings(model: mjx.Model, bits: int) -> mjx.Model:
     return model.tree_replace({"opt._impl.warn_overflow": bits})
 
 
+def without_graphs(model: mjx.Model) -> mjx.Model:
+    """MJX chooses CUDA graphs wherever there is a GPU, also for a model that runs on the CPU."""
+    return model.tree_replace({"opt._impl.graph_mode": type(model.opt._impl.graph_mode).JAX})
+
+
 def overflow_of(data: mjx.Data) -> jax.Array:
     return data._impl.overflow & dropping_bits()
 

@@ -13,6 +13,7 @@ import jax
 import jaxlib
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from surefoot.upstream import jax_config
 from surefoot.upstream.private import private
 
 # For "results do not match the reference", mildest first. Each includes those before it.
@@ -24,6 +25,15 @@ Device: TypeAlias = jax.Device  # type: ignore[name-defined]
 
 def backend_has_started() -> bool:
     return private("jax._src.xla_bridge:backends_are_initialized", "XLA flags and several hosts")()
+
+
+def keep_cpu_backend() -> None:
+    """Calls to the host need it, and `JAX_PLATFORMS=cuda` leaves it out."""
+    platforms = jax_config.current("platforms")
+    if platforms and "cpu" not in platforms.split(","):
+        bridge = private("jax._src.xla_bridge", "calls to the host")
+        if "cpu" not in (started := bridge.backends()):
+            started["cpu"] = bridge._init_backend("cpu")
 
 
 def cpu_threads(cores: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-from mujoco import mjx
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
@@ -75,8 +74,8 @@ class Wrapper:
         return self.step(state, action), None
 
     def _corrected(self) -> contextlib.AbstractContextManager[None]:
-        is_mjx = isinstance(envs.model_of(self.env), mjx.Model) and envs.impl_of(self.env) == "jax"
-        return corrections.applied() if is_mjx else contextlib.nullcontext()
+        on_jax = envs.runs_on_mjx(self.env) and not self._traits.uses_warp
+        return corrections.applied() if on_jax else contextlib.nullcontext()
 
     def _refuse_envs_own(self, state: State, *names: str) -> None:
         """Refuses to overwrite `names`, or an entry that this layer is the first to declare."""

@@ -74,6 +74,11 @@ class Batch(SingleEnvWrapper, builtin=True):
         """The `info` entries that the env's `reset_from` sets, once it has been traced."""
         return frozenset(self._hook_keys)
 
+    @property
+    def shared_model(self) -> PyTree:
+        """The env's, with any change that the randomizer makes for all envs."""
+        return self._randomizer.template.model if self._randomizer else envs.model_of(self.env)
+
     def continuing_from(self, info: Info) -> Self:
         """A copy whose resets continue from these envs' fixed and kept `info` entries."""
         view = copy.copy(self)

@@ -14,6 +14,7 @@ from surefoot.core.state import without
 from surefoot.faults.detection import Bounds, checked_bounds
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics.precision import PrecisionPolicy
+from surefoot.physics.support import require_whole_model
 from surefoot.upstream import envs, replicate
 from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.autoreset import AutoReset, Refill, Starts
@@ -101,6 +102,7 @@ def wrap(
     replicate.repair()
 
     env = on_backend(env, impl)
+    require_whole_model(env)
     env = Precision(env, precision)
     env = ReportOverflow(env)
     if differentiable:
@@ -149,7 +151,7 @@ def staggered(
     # Brax evaluates only each env's first episode, so later starts need not be made.
     eval_options: dict[str, Any] = options | {"starts": "cached"}
     for_evaluation = functools.partial(wrap, env, episode_length, action_repeat, **eval_options)
-    evaluation = for_evaluation(randomization_fn)
+    evaluation = for_evaluation(randomization_fn=randomization_fn)
     length = evaluation.episode_length if train_episode_length is None else train_episode_length
     for_training = functools.partial(wrap, env, length, action_repeat, stagger=True, **options)
     own = randomization_fn
@@ -160,10 +162,12 @@ def staggered(
             return given
         if own is not None:
             raise SurefootError("Both staggered and Brax got a randomization_fn. Remove one.")
-        return (for_evaluation if given is evaluation else for_training)(randomization_fn)
+        return (for_evaluation if given is evaluation else for_training)(
+            randomization_fn=randomization_fn
+        )
 
     return {
-        "environment": for_training(randomization_fn),
+        "environment": for_training(randomization_fn=randomization_fn),
         "eval_env": evaluation,
         "wrap_env_fn": as_wrapped,
         "episode_length": evaluation.episode_length,

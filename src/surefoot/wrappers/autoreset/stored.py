@@ -1,10 +1,13 @@
 """The part of a start's physics that is worth storing and restoring."""
 
+from numbers import Integral
+
 import jax
 import jax.numpy as jnp
 from mujoco import mjx
 
 from surefoot.core.env import Env, State
+from surefoot.core.errors import SurefootError, warn_of
 from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree, is_float, map_named
 from surefoot.faults.recorder import recorded_fields
@@ -16,6 +19,8 @@ def needed_by(env: Env | None, state: State) -> Fields | None:
     """The fields of the batch `state` that a single `env` needs for its step. None is all."""
     if env is None or not isinstance(data := physics_of(state), mjx.Data):
         return None
+    if not isinstance(getattr(env, "action_size", None), Integral):
+        return None
     found = []
 
     def analyze(state: State) -> None:
@@ -24,7 +29,10 @@ def needed_by(env: Env | None, state: State) -> Fields | None:
 
     try:
         jax.eval_shape(jax.vmap(analyze), state)
-    except Exception:  # It takes other actions than a vector, or its real step will say what.
+    except SurefootError:  # The real step raises it too.
+        return None
+    except Exception as error:
+        warn_of(error, "The env cannot step on a vector of floats, so resets copy all its physics")
         return None
     return found[0] | recorded_fields(data)
 

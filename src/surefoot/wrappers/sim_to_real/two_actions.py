@@ -68,7 +68,7 @@ def step_with_both(
     if "action" not in feeding:  # Its world is in `info` or in `obs`, with nothing to tell it by.
         return step(state, late), twins
 
-    doubled = {"action"}
+    doubled: set[_Name] = {"action"}
     while True:
         doubled = _following(operations, doubled, physical)
         if not (more := {x for x, y in zip(before, after, strict=True) if y in doubled} - doubled):
@@ -80,16 +80,17 @@ def step_with_both(
     for name in doubled & others.keys():
         pair = (values[name], others[name])
         values[name], lates[name] = pair[::-1] if name == _ctrl_of(old_names) else pair
+
+    def late_value(name: _Name) -> PyTree:
+        return lates[name] if name in lates else values[name]
+
     for eqn, inputs, outputs in operations:
         is_physical = not physical.isdisjoint(outputs)
         if is_physical or not (lates.keys().isdisjoint(inputs) or feeding.isdisjoint(outputs)):
-            made = jaxprs.run(eqn, [lates.get(x, values[x]) for x in inputs])
+            made = jaxprs.run(eqn, list(map(late_value, inputs)))
             (values if is_physical else lates).update(zip(outputs, made, strict=True))
         if not is_physical:
             values.update(zip(outputs, jaxprs.run(eqn, [values[x] for x in inputs]), strict=True))
-
-    def late_value(name: _Name) -> PyTree:
-        return lates.get(name, values[name])
 
     new = jax.tree.map(values.__getitem__, new_names)
     new = with_physics(new, jax.tree.map(late_value, physics_of(new_names)))
