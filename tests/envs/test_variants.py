@@ -103,7 +103,11 @@ def test_an_argument_reaches_the_parent_through_kwargs(file):
 
 
 def test_a_files_function_that_is_for_something_else_is_named(file):
-    file.write_text(f"{VARIANTS}\ndef domain_randomize(model, rng, masses): pass\n")
+    for arguments in ("model, rng, masses", "m, seed, scale"):
+        file.write_text(f"{VARIANTS}\ndef domain_randomize({arguments}): pass\n")
+        with pytest.raises(surefoot.SurefootError, match="other arguments defaults"):
+            surefoot.envs.randomizer(f"{file}:Plain")
+    file.write_text(f"{VARIANTS}\ndef domain_randomize(image): pass\n")
     with pytest.warns(surefoot.SurefootWarning, match="variants.py is not used"):
         assert surefoot.envs.randomizer(f"{file}:Plain") is registry.get_domain_randomizer(FLAT)
     file.write_text(f"{VARIANTS}\ndef domain_randomize(model, rng): return model.wrong\n")

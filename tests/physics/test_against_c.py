@@ -181,7 +181,8 @@ def test_rays_meet_height_fields_and_cylinders_where_they_do_in_c():
     np.testing.assert_array_equal(hit, geoms.ravel())
 
 
-SLIDER = """<option {option}/><worldbody><body><joint name="rail" type="slide" axis="1 0 0" {joint}/>
+SLIDER = """<option {option}/><worldbody><body>
+  <joint name="rail" type="slide" axis="1 0 0" {joint}/>
   <geom size=".1" mass="1"/></body></worldbody><actuator><motor name="drive" joint="rail" {motor}/>
   </actuator><sensor><jointvel name="speed" joint="rail" {sensor}/></sensor>"""
 
@@ -248,7 +249,9 @@ def test_check_names_the_sensor_that_differs(monkeypatch):
 
 def test_a_randomizer_may_use_numpy():
     def randomize(model, rng):
-        scale = 1 + np.asarray(rng)[:, :1] / 2**32
+        scale = np.ones((len(rng), 1))
+        scale[0, 0] = rng[0, 0] / 2**32  # NumPy raises an error of its own here.
+        scale += np.asarray(rng)[:, :1] / 2**32
         in_axes = jax.tree.map(lambda _: None, model).tree_replace({"body_mass": 0})
         return model.replace(body_mass=scale * np.asarray(model.body_mass * 1)), in_axes
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 from commands import arguments, error_of, resume
@@ -9,6 +10,8 @@ from commands import arguments, error_of, resume
 import surefoot
 from surefoot.cli import main
 from surefoot.core import trust
+from surefoot.diagnose import rebuilding
+from surefoot.faults import records
 
 BOT = """
 from pathlib import Path
@@ -19,7 +22,7 @@ from .tuning import GAIN
 Path(__file__).with_name("ran").touch()
 
 class Bot(Slider):
-    def __init__(self, flip=False):
+    def __init__(self, flip: "Optional[bool]" = False):
         super().__init__()
         self.sign = -1 if flip else 1
         self.pay = float(Path(__file__).with_name("bot.xml").read_text())
@@ -100,9 +103,22 @@ def test_naming_the_env_does_not_allow_another_file(project, key, tmp_path, caps
     assert "evil\\n.py:f" in error_of(command, capsys)
 
 
+def test_a_record_cannot_reach_a_file_that_only_its_env_puts_on_the_path(project, tmp_path):
+    (helper := project / "robots/helper.py").write_text("raise SystemExit")
+    record = records.read(next((project / "run/faults").glob("*.npz")))
+    record.header.recipe["wrappers"] = [{"name": "helper:wrap", "arguments": {}}]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "path", [x for x in sys.path if x != str(helper.parent)])
+        (project / "robots/bot.py").write_text(f"{BOT}# {tmp_path}")
+        with pytest.raises(surefoot.SurefootError, match="no file"):
+            rebuilding.env_of(record, None, [])
+    (project / "robots/bot.py").write_text(BOT)
+
+
 def test_a_copied_project_is_never_scored_on_the_originals_files(project, tmp_path, capsys):
     copy = shutil.copytree(project, tmp_path / "copy")
     assert clean_return(copy / "run", capsys=capsys)[0] == 10
+    assert main(resume(copy / "run", "num_timesteps=2560")) == 0
     (copy / "robots/bot.xml").write_text("2")
     flag = f"--config.env={copy}/robots/bot.py:Bot"
     assert flag in error_of(["eval", copy / "run"], capsys)

@@ -1,19 +1,21 @@
 """Which checkpoint and which settings a command takes, and what it refuses to overwrite."""
 
 import json
+import re
 import shutil
 import time
 
 import jax
 import numpy as np
 import pytest
-from commands import SLIDER, Fresh, error_of, log_of, resume, settings, train
-from toys import Slider
+from commands import SLIDER, Fresh, arguments, error_of, log_of, resume, settings, train
+from toys import Counter, Slider, keys
 
 import surefoot
 from surefoot.cli import main
+from surefoot.core.trees import named_leaves
 from surefoot.runs import arrays, checkpoints, scores
-from surefoot.train import heartbeat
+from surefoot.train import heartbeat, resuming
 from surefoot.train.fault_counter import FaultCounter
 
 
@@ -50,9 +52,10 @@ def test_best_is_among_the_scores_of_the_latest_task(run):
     assert best.step > before.step and best.score < before.score
 
 
-def test_a_config_that_is_given_again_changes_only_what_was_edited(tmp_path, capsys):
+@pytest.mark.parametrize("of_a_run", [{}, {"versions": {}}])
+def test_a_config_that_is_given_again_changes_only_what_was_edited(of_a_run, tmp_path, capsys):
     path, run = tmp_path / "config.json", tmp_path / "run"
-    written = settings(env=SLIDER, seed=1, num_timesteps=640, keep_checkpoints=5)
+    written = settings(env=SLIDER, seed=1, num_timesteps=640, keep_checkpoints=5) | of_a_run
     command = ["toy", "--config", str(path), "--out", str(run)]
     path.write_text(json.dumps(written))
     assert main([*command, "--config.keep_checkpoints=2"]) == 0
@@ -61,6 +64,17 @@ def test_a_config_that_is_given_again_changes_only_what_was_edited(tmp_path, cap
     assert main([*command, "--resume"]) == 0
     assert "changed        num_timesteps from 640 to 1280\n" in capsys.readouterr().out
     assert checkpoints.find(run).header.config["keep_checkpoints"] == 2
+
+
+def test_a_checkpoint_from_before_a_wrappers_newer_memory_keeps_its_envs():
+    env = surefoot.ActionDelay(surefoot.ObservationHistory(Counter(), 2), 1)
+    template = {"envs": surefoot.wrap(env, 8, 2, starts="cached").reset(keys(2))}
+    whole = {name: np.asarray(x) for name, x in named_leaves(template).items()}
+    newer = "twins|observations/(phase|period)|first_start_key"
+    older = {name: x for name, x in whole.items() if not re.search(newer, name)}
+    migrated = resuming._migrated(older | {"envs/info/level": np.full(2, 7)}, template)
+    assert migrated.keys() == whole.keys() > older.keys()
+    assert migrated["envs/info/delayed_actions/twins/info/level"].tolist() == [7, 7]
 
 
 def test_a_checkpoint_that_is_removed_as_it_is_read_gives_way_to_the_next(run, monkeypatch):
@@ -87,7 +101,7 @@ def test_an_export_overwrites_only_an_export(run, capsys):
 
 
 def test_a_large_seed_is_not_a_small_one(tmp_path):
-    train(tmp_path, seed=f"0,{2**31},{2**32}", num_evals=1)
+    assert main(arguments(tmp_path, seed=f"0,{2**31},{2**32}", num_evals=1)) == 0
     weights = [checkpoints.find(run).arrays() for run in tmp_path.glob("seed*")]
     assert len({b"".join(x.tobytes() for x in each.values()) for each in weights}) == 3
 

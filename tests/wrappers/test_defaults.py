@@ -191,15 +191,29 @@ class Smoothing:
         return state.replace(data=x, obs=obs, info={"last": action, "target": target})
 
 
-def test_under_a_delay_the_motors_get_the_late_action_and_the_policy_sees_its_own():
+class Tallying(Smoothing):
+    """It has no physics, and keeps its world in `info`."""
+
+    def reset(self, rng):
+        info = {"last": jnp.zeros(1), "x": jnp.zeros(1)}
+        return playground.State(None, jnp.zeros(3), 0.0, 0.0, {}, info)
+
+    def step(self, state, action):
+        x = state.info["x"] + action
+        obs = jnp.concatenate([x, action, state.info["last"]])
+        return state.replace(obs=obs, info={"last": action, "x": x})
+
+
+@pytest.mark.parametrize("toy", [Smoothing, Tallying])
+def test_under_a_delay_the_motors_get_the_late_action_and_the_policy_sees_its_own(toy):
     actions = jnp.arange(1.0, 7)[:, None, None]
 
     def observed(env, actions):
         return rollout(surefoot.wrap(env), actions, view=lambda x: x.obs[0])[1]
 
-    seen = observed(surefoot.ActionDelay(Smoothing(), 2), actions)
-    assert_same(seen[:, 1:], observed(Smoothing(), actions)[:, 1:])
-    assert_same(seen[:, 0], observed(Smoothing(), jnp.maximum(actions - 2, 0))[:, 0])
+    seen = observed(surefoot.ActionDelay(toy(), 2), actions)
+    assert_same(seen[:, 1:], observed(toy(), actions)[:, 1:])
+    assert_same(seen[:, 0], observed(toy(), jnp.maximum(actions - 2, 0))[:, 0])
 
 
 @pytest.mark.parametrize("substeps", [0, 2])
@@ -270,7 +284,7 @@ def test_braxs_normalizer_is_right_for_constants_and_offsets_and_only_under_wrap
     def spreads(wrap_env_fn):
         return ppo.train(Wide(), 40, wrap_env_fn=wrap_env_fn, run_evals=False, **PPO)[1][0].std
 
-    x, constant, offset = spreads(surefoot.wrap)
+    x, constant, offset = spreads(surefoot.wrap).tolist()
     assert constant == 1 and offset == pytest.approx(x / 10, rel=0.01)
     assert spreads(wrapper.wrap_for_brax_training)[1] < 1e-3
 
@@ -307,7 +321,7 @@ def test_a_curriculum_lasts_through_braxs_resets():
     _, (normalizer, *_), _ = ppo.train(
         **surefoot.staggered(Climbing(), **settings), num_timesteps=160
     )
-    assert normalizer.mean == pytest.approx(np.arange(20).mean())
+    assert normalizer.mean.item() == pytest.approx(np.arange(20).mean())
 
 
 @pytest.mark.slow

@@ -1,13 +1,9 @@
 """Lays new settings, and the objects that a program hands over, on top of a run's own."""
 
 import json
-import os
-
-import jax
-import numpy as np
 
 from surefoot.config import limits, wrappers
-from surefoot.config.sources import parsed
+from surefoot.config.sources import of_python, parsed
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
@@ -28,8 +24,7 @@ def from_python(
 ) -> tuple[Settings, Objects]:
     """Sorts the arguments of `fit` or `evaluate` into dotted settings and objects."""
     limits.require_small(settings)
-    flat = nested.flatten(settings)
-    flat = {key: _plain(value) for key, value in flat.items()}
+    flat = of_python(settings)
     if env is not None:
         _refuse_keys_of_wrappers(env, flat)
     if env is not None and eval_env is None:  # Or the config's wrappers would go around that too.
@@ -51,14 +46,6 @@ def from_python(
 def keys_of(own: Objects) -> Settings:
     """The config keys that these objects take the place of."""
     return {key: None for key, value in own._asdict().items() if value is not None}
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, list | tuple):
-        return [*map(_plain, value)] if isinstance(value, list) else (*map(_plain, value),)
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
-        return value.tolist()
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _with_wrappers_as_keys(env: Env, given: Settings) -> tuple[Env, Settings]:

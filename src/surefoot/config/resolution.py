@@ -138,7 +138,7 @@ def _count_of_env(key: str, value: float) -> int:
 def _vision_keys(schema: Schema, given: Settings, own: Objects, parent: str | None) -> Settings:
     """The networks' `vision` and the env's own each turn the other on, unless that is set too."""
     overrides = given["env_overrides"]
-    renders = overrides.get("vision") if own.env is None else envs.renders(own.env)
+    renders = nested.is_on(overrides.get("vision")) if own.env is None else envs.renders(own.env)
     if "vision" not in schema.keys:
         return {}
     if "vision" not in given:
@@ -212,7 +212,7 @@ def _check_env_overrides(overrides: Settings) -> None:
 def _settle_backend(config: ConfigDict, schema: Schema) -> None:
     """On a CPU, "auto" may remain. It is then JAX, unless training finds C MuJoCo faster."""
     of_warp = [name for name in OF_WARP if config[name] is not None]
-    if config.impl == "auto" and config.env_overrides.get("vision"):
+    if config.impl == "auto" and nested.is_on(config.env_overrides.get("vision")):
         config.impl = "warp"
     elif config.impl == "auto":
         needs_jax = schema.needs.gradients or config.precision == "float64"

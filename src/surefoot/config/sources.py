@@ -3,11 +3,15 @@
 import ast
 import collections
 import json
+import os
 import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import jax
+import numpy as np
 
 from surefoot.config import limits
 from surefoot.core import nested, storage, strict_json
@@ -178,4 +182,17 @@ def _read_python(path: Path) -> Settings:
     if not hasattr(config, "items"):
         raise SurefootError(f"get_config() in {path} must return a ConfigDict; got {config!r}.")
     limits.require_small(config, str(path))
-    return nested.flatten(config)
+    return of_python(config)
+
+
+def of_python(settings: Settings) -> Settings:
+    """By dotted key, with lists for arrays and text for paths."""
+    return {key: _plain(value) for key, value in nested.flatten(settings).items()}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [*map(_plain, value)] if isinstance(value, list) else (*map(_plain, value),)
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -13,7 +13,10 @@ from surefoot.core.nested import Settings
 from surefoot.core.python_files import source_file
 
 KEYS = ("env", "eval_env", "randomization_fn", "wrappers.own")
-_OF_AN_ENV = (".py", ".xml", ".urdf", ".stl", ".obj", ".npy")
+_OF_AN_ENV = (
+    *(".py", ".xml", ".mjcf", ".urdf", ".stl", ".obj", ".msh", ".png"),
+    *(".npy", ".npz", ".csv", ".json", ".yaml", ".yml", ".toml"),
+)
 
 
 class Move(NamedTuple):
@@ -70,6 +73,8 @@ def _changed_twin(file: Path, move: Move) -> Path | None:
 
 def _files_of_envs(project: Path) -> Iterator[Path]:
     for folder, inner, names in os.walk(project):
-        inner[:] = [] if "pyvenv.cfg" in names else [x for x in inner if not x.startswith(".")]
+        if "pyvenv.cfg" in names or "metrics.jsonl" in names:  # Packages, or a run.
+            inner[:], names = [], []
+        inner[:] = [x for x in inner if not x.startswith(".")]
         paths = (Path(folder, name) for name in names if name.lower().endswith(_OF_AN_ENV))
         yield from filter(Path.is_file, paths)

@@ -35,6 +35,11 @@ def unflatten(flat: Mapping[str, Any]) -> Settings:
     return nested
 
 
+def is_on(value: object) -> bool:
+    """To Python, the text "off" is true."""
+    return bool(_SWITCHES.get(value.lower(), value) if isinstance(value, str) else value)
+
+
 def fitted(key: str, value: Any, example: Any) -> Any:
     """Converts `value` to the type of `example` where nothing is lost, and refuses it otherwise."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -1,6 +1,8 @@
 """Makes a record's env again."""
 
-import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
 
 from surefoot.core import storage, trust
 from surefoot.core.env import Env
@@ -32,14 +34,16 @@ def _with_additions(record: records.FaultRecord, given: Env) -> Env:
         return given
     # As `fit` was given it.
     additions = record.header.recipe.get("added_by_config", {})
-    _require_known(additions.get("wrappers", []))
-    inner, wrappers = recipes.without_repeats(given, additions)
+    known = _known_wrappers(additions.get("wrappers", []))
+    inner, wrappers = recipes.without_repeats(given, {**additions, "wrappers": known})
     return recipes.with_additions(inner, {**additions, "wrappers": wrappers})
 
 
 def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:
-    recipe = record.header.recipe | ({"env": name} if name else {})
-    _require_known(recipe.get("wrappers", []), recipe["env"], is_named=bool(name))
+    recipe = record.header.recipe.copy()
+    named_now = [source_file(name.rpartition(":")[0]).resolve()] if name and ":" in name else []
+    recipe["env"] = name or (recipe["env"] and _known(recipe["env"], "--env"))
+    recipe["wrappers"] = _known_wrappers(recipe.get("wrappers", []), named_now)
     if wrappers := recipe["unknown_wrappers"]:
         notes.append(
             f"Your wrappers ({', '.join(wrappers)}) were left out. To include them, call "
@@ -65,18 +69,26 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
         return recipes.with_additions(RecordedModel(record), {"physics": recipe.get("physics", {})})
 
 
-def _require_known(
-    wrappers: list[AddedWrapper], env: str | None = None, is_named: bool = False
-) -> None:
-    """A file that is not there runs nothing, and leaves the saved model to replay."""
-    flags = {added["name"]: None for added in wrappers} | {env or "": "--env"}
-    files = {}
-    for name in (x for x in flags if ":" in x):
-        with contextlib.suppress(SurefootError):
-            files[name] = source_file(name.rpartition(":")[0]).resolve()
-    named_now = [file for name, file in files.items() if is_named and name == env]
-    for name in files:
-        trust.require(name, flags[name], named_now)
+def _known_wrappers(
+    wrappers: list[AddedWrapper], named_now: Collection[Path] = ()
+) -> list[AddedWrapper]:
+    return [{**added, "name": _known(added["name"], None, named_now)} for added in wrappers]
+
+
+def _known(name: str, flag: str | None, named_now: Collection[Path] = ()) -> str:
+    """By its absolute path: once an env is loaded, a module's name may find another file.
+
+    A file that is not there runs nothing, and leaves the saved model to replay.
+    """
+    file, colon, attribute = name.rpartition(":")
+    if not colon:
+        return name
+    try:
+        found = f"{source_file(file).resolve()}:{attribute}"
+    except SurefootError:
+        return f"{os.path.join(os.getcwd(), file)}:{attribute}"
+    trust.require(found, flag, named_now)
+    return found
 
 
 def _has_another_model(env: Env, record: records.FaultRecord) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import re
 from collections.abc import Callable, Collection, Iterator
 
 from ml_collections import ConfigDict
@@ -37,8 +38,10 @@ def parameters(
 
 def fitted(parameter: inspect.Parameter, value: object) -> object:
     """To Python, the text "no" is true."""
-    is_unstated = parameter.annotation is parameter.empty and isinstance(parameter.default, bool)
-    is_switch = is_unstated or parameter.annotation in (bool, "bool", bool | None, "bool | None")
+    stated = re.findall(r"\w+", str(parameter.annotation))
+    is_switch = (isinstance(parameter.default, bool) or "bool" in stated) and not any(
+        kind in stated for kind in ("str", "Literal")
+    )
     return (
         nested.fitted(parameter.name, value, False)
         if is_switch and isinstance(value, str)

@@ -75,7 +75,7 @@ def load(
         require_choice("impl", impl, envs.IMPLS)
     if num_envs is not None:
         require_count("num_envs", num_envs)
-    if impl == "c" and overrides.get("vision"):
+    if impl == "c" and nested.is_on(overrides.get("vision")):
         raise SurefootError(c_backend.NO_VISION)
     placement.repair()
 

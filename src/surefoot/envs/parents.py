@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 
@@ -9,7 +11,7 @@ from ml_collections import ConfigDict
 from mujoco_playground import MjxEnv, registry
 
 from surefoot.core.env import Env, RandomizationFn
-from surefoot.core.errors import SurefootError, one_line, warn_of
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line, warn_of
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs import constructors, objects, reference_robots, user_files
@@ -89,6 +91,8 @@ def _from_a_file(found: RandomizationFn, file: str) -> RandomizationFn | None:
         inspect.signature(found).bind(None, rng=None)
     except TypeError as error:
         if not _takes_a_model(found):
+            message = f"{_RANDOMIZER} in {file} is not used, as it takes no model."
+            warnings.warn(message, SurefootWarning, stacklevel=1)
             return None
         raise SurefootError(
             f"{_RANDOMIZER} in {file} does not take just (model, rng): {error}. Give its other "
@@ -111,7 +115,7 @@ def _from_a_file(found: RandomizationFn, file: str) -> RandomizationFn | None:
 def _takes_a_model(found: object) -> bool:
     """A helper of that name, for something else than a model, is no randomizer."""
     names = inspect.signature(found).parameters if callable(found) else ()
-    return any(part in name for name in names for part in ("model", "sys", "rng", "key"))
+    return any(re.search(r"model|sys|rng|key|seed|^(m|mx|mjx)$", name) for name in names)
 
 
 def _owners(cls: Builder, named_in: ModuleType | None) -> Iterator[Builder | ModuleType]:

@@ -51,7 +51,7 @@ def _forward(original: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Dat
         for name in _OPTIONAL
         if name not in already_checked.value and not model_fields.rows_in_force(m, name).all()
     }
-    if _is_traced(m.opt.magnetic) and _is_traced(m.geom_solmix):  # So is every field, under `jit`.
+    if _is_traced(m.opt.magnetic) and _is_traced(m.jnt_solimp):  # So is every field, under `jit`.
         unused = {k: x for k, x in left_out.items() if not model_fields.rows_in_force(m, k).any()}
         qvel = _refusing_derivatives(d.qvel, unused, m.opt.magnetic) if unused else d.qvel
         return original(m, d.replace(qvel=qvel))

@@ -284,13 +284,16 @@ def _traced_or_else(traced: Callable[[], PyTree], at_once: Callable[[], PyTree])
     """Playground never traces a randomizer, so one may use NumPy, or branch on a value."""
     try:
         return traced()
-    except (*_OF_TRACING, SurefootError) as error:
-        if not isinstance(
-            error.__cause__ if isinstance(error, SurefootError) else error, _OF_TRACING
-        ):
+    except (TypeError, ValueError, IndexError, SurefootError) as error:
+        if not _is_of_tracing(error):
             raise
     with jax.core.eval_context():
         return at_once()
+
+
+def _is_of_tracing(error: BaseException | None) -> bool:
+    """NumPy raises an error of its own from JAX's."""
+    return error is not None and (isinstance(error, _OF_TRACING) or _is_of_tracing(error.__cause__))
 
 
 def _note_model(model: mjx.Model) -> None:

@@ -46,8 +46,8 @@ def _of_env(policy: Policy, overrides: Settings) -> Settings:
 
 def _described(policy: Policy, overrides: Settings) -> Settings:
     checkpoint, algorithm = policy.checkpoint, algorithms.named(policy.config.algorithm)
-    settings = evaluation_settings.layered(checkpoint, overrides, NO_OBJECTS)
-    settings |= {"eval_env": None, "randomization": "off", "randomization_fn": None}
+    unused = {"eval_env": None, "randomization": "off", "randomization_fn": None}
+    settings = evaluation_settings.layered(checkpoint, overrides | unused, NO_OBJECTS)
     with runtime.configured(settings):
         config = evaluation_settings.resolved(
             algorithm, checkpoint, settings, overrides, NO_OBJECTS

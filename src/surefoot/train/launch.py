@@ -108,7 +108,7 @@ class _Plan(NamedTuple):
     resume: bool
     own: Objects
     has_stored: bool
-    from_source: dict[int | None, Settings | None]
+    from_source: dict[int | None, Settings]
 
     @classmethod
     def of(
@@ -128,19 +128,18 @@ class _Plan(NamedTuple):
                 begun = (_stored(_folder_of(out, seed)) for seed in run_folder.seeds_in(out))
                 usual = next(filter(None, begun), {})
                 stored = {seed: settings or usual for seed, settings in stored.items()}
-        of_a_run, others = (read, {}) if source and sources.is_a_runs(source) else ({}, read)
+        is_a_runs = bool(source and sources.is_a_runs(source))
         settings, from_source = {}, {}
         for seed, before in stored.items():
             last = _latest(_folder_of(out, seed)) if resume and out else None
-            earlier = last.header.from_source if last else None
-            asked = _changed_since(earlier or {}, others, before)
-            new = asked | given | ({} if seed is None else {"seed": seed})
+            earlier = (last.header.from_source if last else None) or {}
+            asked = _changed_since(earlier, read, before)
+            of_a_run, others = (asked, {}) if is_a_runs else ({}, asked)
+            new = others | given | ({} if seed is None else {"seed": seed})
             settings[seed] = layering.layered(before | of_a_run, new, own)
-            origin = _latest(_run_of(source)) if source and of_a_run else last
-            stored_code.require_known(
-                settings[seed], new | layering.keys_of(own), origin.move if origin else None
-            )
-            from_source[seed] = snapshots.plain(others) if others else earlier
+            move = _move_of(source) if source and is_a_runs else last.move if last else None
+            stored_code.require_known(settings[seed], new | layering.keys_of(own), move)
+            from_source[seed] = earlier | snapshots.plain(read)
         return cls(settings, out, resume, own, any(stored.values()), from_source)
 
     @property
@@ -187,9 +186,12 @@ def _latest(run: Path) -> checkpoints.Checkpoint | None:
     return checkpoints.find(run) if checkpoints.folders_in(run) else None
 
 
-def _run_of(source: str) -> Path:
+def _move_of(source: str) -> stored_code.Move | None:
     path = found_path(source)
-    return path if path.is_dir() else path.parent
+    try:
+        return checkpoints.find(path if path.is_dir() else path.parent).move
+    except SurefootError:  # A config is whole without its run's checkpoints.
+        return None
 
 
 def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Settings:

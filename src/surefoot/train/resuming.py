@@ -1,6 +1,7 @@
 """Puts what a checkpoint holds into a trainer's initial state."""
 
 import json
+import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -27,6 +28,7 @@ from surefoot.train import devices
 from surefoot.upstream import normalizers
 from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
 from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
+from surefoot.wrappers.autoreset.wrapper import FIRST_KEY
 from surefoot.wrappers.terminate import HAS_COSTS
 from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
@@ -41,7 +43,10 @@ _ADDED = (
     REUSED,
     AWAITS,
     HAS_COSTS,
+    FIRST_KEY,
 )
+_ADDED_MEMORY = r"/(delayed_actions\w*/twins|past_observations\w*/(phase|period))\b"
+_LATE_INFO = r"delayed_actions\w*/twins/info/"  # An env's own `info` used to be the late one.
 _STORED_PHYSICS = "envs/info/autoreset/0/starts/physics/_impl/"
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
@@ -166,9 +171,9 @@ def _migrated(arrays: dict[str, np.ndarray], template: PyTree) -> dict[str, np.n
     """Older checkpoints lack some `info` entries, and their starts hold all of MJX's scratch."""
     leaves = named_leaves(template)
     added = {
-        name: np.asarray(storable(leaf))
+        name: arrays.get(re.sub(_LATE_INFO, "", name), np.asarray(storable(leaf)))
         for name, leaf in leaves.items()
-        if any(key.name in name.split("/") for key in _ADDED)
+        if any(key.name in name.split("/") for key in _ADDED) or re.search(_ADDED_MEMORY, name)
     }
     scratch = {name for name in arrays if name.startswith(_STORED_PHYSICS) and name not in leaves}
     return added | without(arrays, scratch)

@@ -80,7 +80,7 @@ def train(
             reporter = Reporter(
                 algorithm,
                 config,
-                _header(setup, config, folder, from_source),
+                _header(setup, config, _first_folder(folder, config, last), from_source),
                 setup.evaluator,
                 writer,
                 stack.enter_context(contextlib.closing(Progress(schedule))),
@@ -113,6 +113,12 @@ def _started(
     elif params:
         state = resuming.with_params(algorithm, job, state, params)
     return trainer._replace(state=devices.placed(state))
+
+
+def _first_folder(folder: Path, config: ConfigDict, last: Checkpoint | None) -> Path:
+    """Where the run was when its env was named. A copy of it may have been resumed since."""
+    is_same_env = last and last.header.config["env"] == config.env
+    return last.move.trained_in if last and last.move and is_same_env else folder
 
 
 def _header(

@@ -42,7 +42,7 @@ from surefoot.wrappers.terminate import FAULT
 Starts = Literal["fresh", "cached"]
 
 _OWN = "autoreset"
-_FIRST_KEY = InfoKey("first_start_key", Lifetime.ENV)
+FIRST_KEY = InfoKey("first_start_key", Lifetime.ENV)
 _RESET_STREAM = 0x2E5E7123  # Far from the small numbers that `jax.random.split` folds in.
 
 
@@ -114,7 +114,7 @@ class AutoReset(Wrapper, builtin=True):
         is_disturbed = any(getattr(type(x), "draws_at_reset", False) for x in inner)
         self._redraws = self._is_cached and is_disturbed and self._batch is not None
         if self._redraws:
-            self.declare_info(_FIRST_KEY)
+            self.declare_info(FIRST_KEY)
         self._supply: Cache | Queue | PerEnv = Queue()
         if self._is_cached and not self._redraws:
             self._supply = Cache()
@@ -168,7 +168,7 @@ class AutoReset(Wrapper, builtin=True):
             state = with_info(state, **first_entries(state, self._mended))
             kept |= {FIRST_VALUES.name: earlier.info[FIRST_VALUES.name]} if earlier else {}
         if self._redraws:
-            state = with_info(state, **{_FIRST_KEY.name: jnp.copy(rng)})
+            state = with_info(state, **{FIRST_KEY.name: jnp.copy(rng)})
         return varying_like(with_info(state, **kept), rng)
 
     def step(self, state: State, action: jax.Array) -> State:
@@ -343,7 +343,7 @@ class AutoReset(Wrapper, builtin=True):
             if self._batch and (index is not None or self._single_env is not None):
                 view = self._batch.continuing_from({} if index is None else rows(carried, index))
                 if self._redraws and index is not None:
-                    view, rng = view.disturbed_by(rng), rows(state.info[_FIRST_KEY.name], index)
+                    view, rng = view.disturbed_by(rng), rows(state.info[FIRST_KEY.name], index)
                 env = envs.with_layer(env, self._batch, view)
             new = regularized(env.reset(rng)) if self._shields else env.reset(rng)
             start = start_of(new, self._traits)

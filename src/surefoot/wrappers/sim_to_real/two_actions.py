@@ -60,21 +60,18 @@ def step_with_both(
         )
 
     before, after = lasting_names(old_names), lasting_names(new_names)
+    made_by = dict(zip(before, after, strict=True))
     of_world = set(jax.tree.leaves(physics_of(old_names))) - set(before)
-    feeding = _feeding(
-        operations, jax.tree.leaves(physics_of(new_names)), dict(zip(before, after, strict=True))
-    )
-    physical = _following(operations, of_world) & feeding
-    if "action" not in feeding:  # Its world is in `info` or in `obs`, with nothing to tell it by.
+    feeding = _feeding(operations, jax.tree.leaves(physics_of(new_names)), made_by)
+    if "action" not in feeding:  # Without physics, its world is what `info` accumulates.
+        moved = _following(operations, {"action"}, made_by=made_by)
+        of_world = {x for x in moved & made_by.keys() if made_by[x] in _following(operations, {x})}
+        feeding = _feeding(operations, [made_by[x] for x in of_world], made_by)
+    if "action" not in feeding:  # Its world is its observation.
         return step(state, late), twins
+    physical = _following(operations, of_world) & feeding
 
-    doubled: set[_Name] = {"action"}
-    while True:
-        doubled = _following(operations, doubled, physical)
-        if not (more := {x for x, y in zip(before, after, strict=True) if y in doubled} - doubled):
-            break
-        doubled |= more
-
+    doubled = _following(operations, {"action"}, physical, made_by)
     others = dict(zip(before, jax.tree.leaves(twins), strict=True))
     lates: dict[_Name, PyTree] = {"action": late}
     for name in doubled & others.keys():
@@ -164,13 +161,20 @@ def _copied_by_loop(eqn: JaxprEqn) -> Iterator[tuple[int, int]]:
 
 
 def _following(
-    operations: list[_Operation], sources: set[_Name], but_not: set[_Name] | None = None
+    operations: list[_Operation],
+    sources: set[_Name],
+    but_not: set[_Name] | None = None,
+    made_by: dict[_Name, _Name] | None = None,
 ) -> set[_Name]:
+    """All that `sources` reach, in this step or, by way of `made_by`, in a later one."""
     found = set(sources)
-    for _, inputs, outputs in operations:
-        if not found.isdisjoint(inputs) and (but_not or set()).isdisjoint(outputs):
-            found.update(outputs)
-    return found
+    while True:
+        for _, inputs, outputs in operations:
+            if not found.isdisjoint(inputs) and (but_not or set()).isdisjoint(outputs):
+                found.update(outputs)
+        if not (more := {x for x, y in (made_by or {}).items() if y in found} - found):
+            return found
+        found |= more
 
 
 def _feeding(
