@@ -127,9 +127,10 @@ def test_the_comparison_sees_stale_constants():
     assert differences("c", 3, ("loop", "tendon"), recompute=False)["qvel"] > 0.02
 
 
-@given(st.integers(0, 999))
-def test_a_model_with_its_whole_inertia_is_the_one_that_the_compiler_makes(seed):
-    spec = mujoco.MjSpec.from_string(f"<mujoco>{drawn_xml(seed, 0, ('loop',))}</mujoco>")
+@given(st.integers(0, 999), st.booleans())
+def test_a_model_with_its_whole_inertia_is_the_one_that_the_compiler_makes(seed, is_alone):
+    xml = BOX.format("pyramidal") if is_alone else drawn_xml(seed, 0, ("loop",))
+    spec = mujoco.MjSpec.from_string(f"<mujoco>{xml}</mujoco>")
     model = spec.compile()
     made = simple_bodies.with_whole_inertia(model, np.arange(model.nbody) > 0)
     for body in spec.bodies:

@@ -105,7 +105,7 @@ def test_naming_the_env_does_not_allow_another_file(project, key, tmp_path, caps
 
 def test_a_record_cannot_reach_a_file_that_only_its_env_puts_on_the_path(project, tmp_path):
     (helper := project / "robots/helper.py").write_text("raise SystemExit")
-    record = records.read(next((project / "run/faults").glob("*.npz")))
+    record = records.read_record(next((project / "run/faults").glob("*.npz")))
     record.header.recipe["wrappers"] = [{"name": "helper:wrap", "arguments": {}}]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "path", [x for x in sys.path if x != str(helper.parent)])

@@ -5,6 +5,7 @@ that centre is moved, the body spins up by itself. The cure is `simple="false"`,
 not have its XML, so the few arrays that follow from that are replaced in the model's binary form.
 """
 
+import copy
 import dataclasses
 from collections.abc import Mapping
 
@@ -37,6 +38,9 @@ def coupled_by(model: mujoco.MjModel, values: Mapping[str, ArrayLike]) -> np.nda
 
 def with_whole_inertia(model: mujoco.MjModel, bodies: np.ndarray) -> mujoco.MjModel:
     """A copy in which the marked bodies are not simple, and no matrix entry is left out."""
+    model = copy.copy(model)
+    model.dof_simplenum[:] = 0
+    model.body_simple[bodies] = 0
     contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
     mujoco.mj_saveModel(model, None, contents)
     old = {name: getattr(model, name) for name in _LAST_ARRAYS}
@@ -56,10 +60,7 @@ def with_whole_inertia(model: mujoco.MjModel, bodies: np.ndarray) -> mujoco.MjMo
     sizes[names.index("nC")] = model.nM
     sizes[names.index("nbuffer")] += room(new) - room(old)
     binary = contents[: len(contents) - len(old_end)].tobytes() + new_end
-    whole = mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": binary})
-    whole.dof_simplenum[:] = 0
-    whole.body_simple[bodies] = 0
-    return whole
+    return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": binary})
 
 
 def put_again(model: mjx.Model, before: mujoco.MjModel, after: mujoco.MjModel) -> mjx.Model:
