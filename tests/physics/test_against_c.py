@@ -251,7 +251,7 @@ def test_check_names_the_sensor_that_differs(monkeypatch):
 def test_a_randomizer_may_use_numpy():
     def randomize(model, rng):
         scale = np.ones((len(rng), 1))
-        scale[0, 0] = rng[0, 0] / 2**32  # NumPy raises an error of its own here.
+        scale[0, 0] = rng[0, 0] / 2.0**32  # NumPy raises an error of its own here.
         scale += np.asarray(rng)[:, :1] / 2**32
         in_axes = jax.tree.map(lambda _: None, model).tree_replace({"body_mass": 0})
         return model.replace(body_mass=scale * np.asarray(model.body_mass * 1)), in_axes

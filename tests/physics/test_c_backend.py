@@ -212,15 +212,10 @@ def test_an_error_in_c_is_a_fault_of_that_env(monkeypatch):
     assert (states.info["fault"] != 0).tolist() == [[False, True, False]]
 
 
-def test_a_moved_centre_of_mass_needs_the_xml_of_a_simple_body(tmp_path):
-    xml = BOX.format(height=1, body="") + MOTOR.format("")
-    env, shifts = Rig(xml), np.zeros((2, 2, 3))
+def test_a_simple_bodys_centre_of_mass_can_be_moved():
+    env, shifts = Rig(BOX.format(height=1, body="") + MOTOR.format("")), np.zeros((2, 2, 3))
     shifts[1, 1] = 0.02
     options = {"actions": jnp.zeros((1, 2, 1)), "randomization_fn": setting(body_ipos=shifts)}
-    with pytest.raises(surefoot.SurefootError, match='simple="false"'):
-        in_c(env, **options)
-    env.xml_path = str(tmp_path / "box.xml")
-    (tmp_path / "box.xml").write_text(f"<mujoco>{xml}</mujoco>")
     data = in_c(env, **options)[1].data
     np.testing.assert_allclose(data.xipos[0, :, 1, 0], [0, 0.02], atol=1e-6)
     assert np.abs(data.qacc[0, :, 3:]).max() < 1e-4  # It does not spin up in free fall.

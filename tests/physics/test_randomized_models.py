@@ -167,7 +167,7 @@ def test_a_field_that_cannot_reach_the_physics_is_refused_by_name(impl, name, ro
         assert surefoot.Batch(zoo(impl), randomize).is_randomized
         return
     with pytest.raises(SurefootError, match=message):
-        surefoot.wrap(zoo(impl), randomization_fn=randomize)
+        surefoot.Batch(zoo(impl), randomize)
 
 
 def test_a_forgotten_axis_is_refused():
@@ -175,7 +175,7 @@ def test_a_forgotten_axis_is_refused():
         return varied(model, "body_mass", [2])(model)[0], jax.tree.map(lambda _: None, model)
 
     with pytest.raises(SurefootError, match=r"body_mass, which .* in_axes"):
-        surefoot.wrap(zoo(), randomization_fn=forgetful)
+        surefoot.Batch(zoo(), forgetful)
 
 
 class Weighing(Dropping):

@@ -135,7 +135,7 @@ def test_every_activation_is_exported_as_jax_computes_it(trained, copied):
         change(copied, activation=activation)
         assert main(["export", str(copied)]) == 0  # Which compares the two.
         seen.add(exported_actions(copied / "policy.onnx").tobytes())
-    assert len(seen) >= len(ACTIVATIONS) - 2  # Here celu is elu, and relu6 may be relu.
+    assert len(seen) >= len(ACTIVATIONS) - 4  # Two have two names, celu is elu, and relu6 relu.
 
 
 @pytest.mark.parametrize(

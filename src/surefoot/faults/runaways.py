@@ -202,7 +202,7 @@ def _with_outliers(verdict: Verdict, before: jax.Array, after: jax.Array, rows: 
     leads_to_one = after[..., :-1].any(axis=-1) | (after[..., -1] & ~rows.terminated)
     return verdict._replace(
         left_out=verdict.left_out | is_wild | leads_to_one,
-        opens=jnp.where(verdict.left_out, verdict.opens, leads_to_one) & ~is_wild,
+        opens=(verdict.opens | (leads_to_one & ~verdict.left_out)) & ~is_wild,
         terminates=verdict.terminates & verdict.left_out,
     )
 
