@@ -2,7 +2,7 @@
 
 python benchmarks/runaways.py learning cartpole
 python benchmarks/runaways.py learning gantry
-python benchmarks/runaways.py clean
+python benchmarks/runaways.py clean --run GO1_RUN
 python benchmarks/runaways.py cost
 """
 
@@ -33,10 +33,12 @@ from surefoot.train.evaluator import Evaluator
 from surefoot.upstream import trainers, warp
 
 SEEDS, COPIES, SHARE = range(3), range(5), 0.01
-CLEAN = {
-    "CartpoleBalance": (256, 500),
-    "Linkage": (128, 250),
-    "Go1JoystickFlatTerrain": (128, 1000),
+CLEAN = {  # The backend, the envs and their episodes' length.
+    "CartpoleBalance": ("jax", 256, 500),
+    "Linkage": ("jax", 128, 250),
+    "Go1JoystickFlatTerrain": ("c", 128, 1000),
+    "Go1Getup": ("c", 128, 300),
+    "LeapCubeReorient": ("c", 128, 1000),
 }
 
 
@@ -156,26 +158,30 @@ def learning(name: str) -> None:
     harness.print_table(f"{name}_ppo with blow-ups", header, rows)
 
 
-def clean(steps: int) -> None:
-    rows = []
-    for name, (num_envs, length) in CLEAN.items():
-        bare = surefoot.envs.load(name, "jax", placeholder_meshes=name.startswith("Go1"))
-        env = surefoot.wrap(bare, length, stagger=True)
+def clean(steps: int, run: Path | None) -> None:
+    def counts(name: str, act: Any = None) -> list[int]:
+        impl, num_envs, length = CLEAN[name]
+        bare = surefoot.envs.load(name, impl, placeholder_meshes=impl == "c")
+        env = surefoot.wrap(bare, length, 1, surefoot.envs.randomizer(name), stagger=True)
 
-        def policy(_obs: Any, key: jax.Array, shape: Any = (num_envs, env.action_size)) -> Any:
-            return jax.random.uniform(key, shape, minval=-1, maxval=1), {}
+        def policy(obs: Any, key: jax.Array) -> Any:
+            shape = (num_envs, env.action_size)
+            return act(obs, key) if act else jax.random.uniform(key, shape, minval=-1), {}
 
         fields = ("truncation", "fault")
-        unroll = jax.jit(
-            lambda s, k, e=env, p=policy, f=fields: acting.generate_unroll(e, s, p, k, 20, f)
-        )
+        unroll = jax.jit(lambda s, k: acting.generate_unroll(env, s, policy, k, 20, fields))
         state, flagged = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), num_envs)), 0
         for key in jax.random.split(jax.random.PRNGKey(1), steps // 20):
             state, transitions = unroll(state, key)
             flagged += np.count_nonzero(transitions.extras["state_extras"]["fault"])
-        rows.append([name, num_envs * steps, flagged, runaways.drained(state)[1]["left_out"]])
-    header = ["Env", "Rows", "Steps flagged", "Rows left out"]
-    harness.print_table("Random actions, in unrolls of 20", header, rows)
+        return [num_envs * steps, flagged, runaways.drained(state)[1]["left_out"]]
+
+    rows = [[name, "Random", *counts(name)] for name in CLEAN]
+    if run:
+        trained = surefoot.load_policy(run)
+        rows.append([trained.config.env, "Trained", *counts(trained.config.env, trained.sample)])
+    header = ["Env", "Actions", "Rows", "Steps flagged", "Rows left out"]
+    harness.print_table("Healthy envs, in unrolls of 20", header, rows)
 
 
 def cost(rounds: int) -> None:
@@ -215,7 +221,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Blow-ups that take several steps.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("learning").add_argument("task", choices=("cartpole", "gantry"))
-    commands.add_parser("clean").add_argument("--steps", type=int, default=1000)
+    healthy = commands.add_parser("clean")
+    healthy.add_argument("--steps", type=int, default=1000)
+    healthy.add_argument("--run", type=Path, help="also the policy of this run, on one of the envs")
     commands.add_parser("cost").add_argument("--rounds", type=int, default=100)
     options = parser.parse_args()
     runtime.use_compilation_cache()
@@ -224,7 +232,7 @@ def main() -> None:
     if options.command == "learning":
         learning(options.task)
     elif options.command == "clean":
-        clean(options.steps)
+        clean(options.steps, options.run)
     else:
         cost(options.rounds)
 
