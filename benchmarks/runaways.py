@@ -93,9 +93,9 @@ class Task:
         )
 
     def by_command(self, env: Any, seed: int, **settings: Any) -> tuple[float, dict[str, float]]:
-        """The run is scored on the env that it trains on, blow-ups and all."""
+        """Scored on the clean env too, as a blow-up cuts a perfect policy's episode short."""
         with tempfile.TemporaryDirectory() as folder:
-            settings |= {"seed": seed, "randomization_fn": self.randomizer}
+            settings |= {"seed": seed, "randomization_fn": self.randomizer, "eval_env": self.clean}
             run = surefoot.fit(env, out=Path(folder) / "run", **self.config | settings)
             last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
         return last["eval/episode_reward"], last
