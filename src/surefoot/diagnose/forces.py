@@ -10,6 +10,7 @@ import numpy as np
 from mujoco import mjx
 
 from surefoot.diagnose.stages import named
+from surefoot.physics import corrections
 from surefoot.upstream import stepping
 
 Masks = dict[str, np.ndarray]  # For each group, which of its elements are removed.
@@ -133,7 +134,9 @@ def step_without(
         xfrc_applied=replaced(data.xfrc_applied, masks["body push"]),
         qfrc_applied=replaced(data.qfrc_applied, of_dofs("joint push")),
     )
-    return step(model.replace(opt=model.opt.replace(**options), **fields), data)
+    no_new_force = {*corrections.already_checked.value, *fields, *(f"opt.{x}" for x in options)}
+    with corrections.already_checked(frozenset(no_new_force)):
+        return step(model.replace(opt=model.opt.replace(**options), **fields), data)
 
 
 def name_of(model: mujoco.MjModel, element: Element) -> str:

@@ -71,13 +71,21 @@ class GeometricConstants:
         stated = {name: rows for name, rows in self._is_stated.items() if name not in draws}
         for i in range(count):
             set_fields(model, {name: values[i] for name, values in draws.items()})
-            # These are how the compiler asks for them.
+            # This is how the compiler asks for a weld's pose.
             model.eq_data[(model.eq_type == _WELD) & ~self._is_stated["eq_data"], 6:10] = 0
-            model.tendon_lengthspring[~self._is_stated["tendon_lengthspring"]] = -1
             with without_warnings(), contextlib.suppress(mujoco.FatalError):  # NaN is a fault.
                 mujoco.mj_setConst(model, data)
+                if model.ntendon and "tendon_lengthspring" not in draws:
+                    model.tendon_lengthspring[:] = _lengths_at_rest(model, data)[:, None]
                 for name, rows in stated.items():
                     getattr(model, name)[rows] = getattr(self._model, name)[rows]
                 for name in ALL:
                     derived[name][i] = getattr(model, name)
         return derived
+
+
+def _lengths_at_rest(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+    data.qpos = model.qpos_spring
+    for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_tendon):
+        stage(model, data)
+    return data.ten_length

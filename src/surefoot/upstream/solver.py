@@ -75,7 +75,7 @@ def with_more_rows(
     new = forward(whole, data.replace(_impl=old.replace(**counts)))
     kept = np.ones(wide.nefc, bool)
     kept[wide.ne : wide.ne + has.sum()] = had[has]
-    rows = {name: getattr(new._impl, name)[kept] for name in sized}
+    rows = {name: getattr(new._impl, name)[kept] for name in sized} | {"efc_type": old.efc_type}
     contact = new._impl.contact.replace(efc_address=old.contact.efc_address)
     return new.replace(_impl=new._impl.replace(nf=old.nf, nefc=old.nefc, contact=contact, **rows))
 
