@@ -154,12 +154,12 @@ def test_models_are_drawn_for_each_episode_and_a_fault_is_on_disk_after_close(tm
 
 @pytest.mark.slow
 def test_warps_overflow_is_reported():
-    env = StatefulEnv(Pile(naconmax=1), 2, end_on_overflow=True)
+    env = StatefulEnv(Pile(naconmax=1), 2)
     with pytest.warns(surefoot.SurefootWarning, match="naconmax"):
         steps = [env.step(0 * calm(env)) for _ in range(10)]
         env.close()
     assert any(x.overflow.any() for x in steps)
-    assert all((x.terminated == (x.overflow != 0)).all() for x in steps)
+    assert all((x.truncated == (x.overflow != 0)).all() for x in steps)
 
 
 @pytest.mark.parametrize(

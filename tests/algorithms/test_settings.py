@@ -47,10 +47,10 @@ def test_init_from_takes_the_critic_if_asked(with_critic, ppo_run, tmp_path):
     assert alike == [True, with_critic]
 
 
-def test_resets_between_evaluations_start_the_curriculum_again(tmp_path):
+def test_resets_between_evaluations_leave_the_curriculum_alone(tmp_path):
     train(tmp_path, "ppo", env=LEVELS, num_resets_per_eval=2)
     levels = [line["episode/level_per_step"] for line in log_of(tmp_path, "episodes.jsonl")]
-    assert np.count_nonzero(np.diff(levels) < 0) == 3
+    assert len(levels) > 4 and (np.diff(levels) > 0).all()
 
 
 def test_apg_warns_of_a_zero_gradient(tmp_path, capsys):

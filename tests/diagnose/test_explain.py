@@ -125,7 +125,6 @@ def test_a_warp_overflow(small, tmp_path):
     sizes = {"naconmax": 64, "njmax": 64} | small
     recipe = {"env": f"{ROOT}/tests/piles.py:Pile", "overrides": sizes}
     assert faults_of(recipes.build(recipe), tmp_path)
-    assert len(list(tmp_path.glob("*.npz"))) == 1
     report = surefoot.explain(tmp_path)
     assert report.cause == "overflow" and f"physics.{next(iter(small))}" in report.fix
     assert not faults_of(cured(recipe, report.fix))

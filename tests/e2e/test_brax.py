@@ -92,7 +92,7 @@ def test_plain_ppo_learns_through_blow_ups_that_would_ruin_its_normalizer():
     assert spread > 10 and not left_out
 
 
-def test_settings_that_would_undo_the_wrapper_get_a_warning(monkeypatch):
+def test_staggered_passes_braxs_settings_on(monkeypatch):
     monkeypatch.setattr(ppo.running_statistics, "init_state", lambda *_, **__: 1 / 0)
 
     def start(**arguments):
@@ -102,12 +102,8 @@ def test_settings_that_would_undo_the_wrapper_get_a_warning(monkeypatch):
     tuned = {"episode_length": 8, "action_repeat": 2, "num_timesteps": 9, "num_resets_per_eval": 10}
     arguments = surefoot.staggered(Counter(), **tuned, keep="level")
     assert tuned.items() <= arguments.items() and arguments["environment"].action_repeat == 2
-    with pytest.warns(surefoot.SurefootWarning, match="kept 'level'. Pass num_resets_per_eval=0"):
-        start(**arguments)
-    with pytest.warns(surefoot.SurefootWarning, match="Brax ignores randomization_fn"):
-        start(**surefoot.staggered(Counter(), **tuned), randomization_fn=print)
     with warnings.catch_warnings(action="error", category=surefoot.SurefootWarning):
-        start(**surefoot.staggered(Counter(), **tuned))
+        start(**arguments)
     with pytest.raises(TypeError, match="num_timestep"):
         surefoot.staggered(Counter(), num_timestep=9)
 

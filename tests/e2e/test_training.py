@@ -54,14 +54,15 @@ def test_a_second_run_compiles_nothing_and_still_counts_its_faults(tmp_path):
     assert entries[0] == entries[1] and any(x.startswith("jit_evaluate") for x in entries[0])
 
 
-def test_a_run_on_warp_is_quiet_and_reports_an_overflow_once_for_its_largest_batch(tmp_path, capfd):
+def test_a_run_that_overflows_stops_and_is_told_the_size_for_its_largest_batch(tmp_path, capfd):
     command = ["ppo", "--config", "BoxDrop", "--trial", "--out", str(tmp_path)]
     flags = ["impl=warp", "env_overrides.min_height=0", "physics.naconmax=2", "num_eval_envs=2"]
-    assert main(command + [f"--config.{flag}" for flag in flags]) == 0
+    assert main(command + [f"--config.{flag}" for flag in flags]) == 2
     out, err = capfd.readouterr()
     assert len((out + err).splitlines()) < 10
     assert err.count("naconmax=64 is enough for 8 envs") == 1
     assert log_of(tmp_path)[-1]["training/overflows"] > 0
+    assert "Bad values were in: overflow" in err
 
 
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")

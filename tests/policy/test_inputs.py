@@ -113,7 +113,11 @@ def test_a_network_with_large_weights_exports_and_a_wrong_graph_does_not(tmp_pat
         **{f"network_factory.{k}": x for k, x in section.items()},
     )
     policy = surefoot.load_policy(surefoot.fit(env, out=tmp_path / "run", **short))
-    policy.params["policy"] = jax.tree.map(lambda x: 5 * x, policy.params["policy"])
+    random = np.random.default_rng(0)
+    policy.params["policy"] = jax.tree.map(
+        lambda x: np.float32(random.normal(0, 4 / np.sqrt(len(x)), x.shape) * (x.ndim > 1)),
+        policy.params["policy"],
+    )
     assert export.TOLERANCE < export.export(policy, tmp_path / "policy.onnx") < 1e-2
     monkeypatch.setitem(export._ACTIVATIONS, "silu", export._ACTIVATIONS["hard_silu"])
     with pytest.raises(surefoot.SurefootError, match="differs from the JAX policy"):

@@ -108,10 +108,12 @@ def test_without_a_listener_the_host_hears_nothing_once_the_records_are_full(
 
 @pytest.mark.slow
 def test_overflows_give_the_same_advice_and_one_record_for_one_call(tmp_path, host_calls):
+    pile = Pile(naconmax=64, njmax=4)
+
     def advice(collect, **options):
         host_calls.clear()
         with pytest.warns(surefoot.SurefootWarning, match="njmax=") as caught:
-            overflows = collect(surefoot.wrap(Pile(naconmax=64, njmax=4), **options))
+            overflows = collect(surefoot.wrap(pile, end_on_overflow=False, **options))
         assert overflows.any(axis=1).sum() > 20 and len(host_calls) == len(caught) == 1
         return int(re.findall(r"njmax=(\d+)", str(caught[0].message))[-1])
 

@@ -87,7 +87,8 @@ def engine() -> Engine | None:
 
 
 def _noting_model(original: PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
-    _inside_step.setting(m)
+    if d.qpos.ndim == 1:  # Under `vmap`, Warp's step later calls itself again, on the batch.
+        _inside_step.setting(m)
     return original(m, d)
 
 
