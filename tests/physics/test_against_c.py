@@ -258,6 +258,20 @@ def test_check_names_the_sensor_that_differs(monkeypatch):
     assert status == "defect" and "sensor 'lidar'" in detail
 
 
+def test_an_env_that_is_wrapped_and_randomized_inside_a_trace_leaks_nothing():
+    def randomize(model, rng):
+        shifts = jax.random.normal(rng[0], (len(rng), *model.body_ipos.shape))
+        in_axes = jax.tree.map(lambda _: None, model).tree_replace({"body_ipos": 0})
+        return model.replace(body_ipos=shifts), in_axes
+
+    def first_pose(rng):
+        return surefoot.Batch(env, randomize, recompute=False).reset(rng).data.qpos
+
+    env = Drawn(slider())
+    with jax.checking_leaks():
+        assert jax.eval_shape(first_pose, keys(2)).shape == (2, 1)
+
+
 def test_a_randomizer_may_use_numpy():
     def randomize(model, rng):
         scale = np.ones((len(rng), 1))

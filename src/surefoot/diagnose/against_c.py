@@ -27,7 +27,8 @@ _SMOOTH = {
 }
 _FIELDS = (*_SMOOTH, "qacc", "sensordata")
 _OF_COLLISIONS = [
-    int(getattr(mujoco.mjtSensor, f"mjSENS_GEOM{x}")) for x in ("DIST", "NORMAL", "FROMTO")
+    int(getattr(mujoco.mjtSensor, f"mjSENS_{x}"))
+    for x in ("GEOMDIST", "GEOMNORMAL", "GEOMFROMTO", "CONTACT")
 ]
 _DERIVED = set(geometric_constants.ALL) - set(geometric_constants.OF_POSES)
 _NAME = "against C MuJoCo"

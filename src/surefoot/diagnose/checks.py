@@ -76,12 +76,11 @@ def check(
 
 def _check_contract(env: Env, report: Report, num_envs: int, options: Settings) -> bool:
     def trace(keys: jax.Array) -> State:
-        wrapped = wrap(env, **options)
         return wrapped.step(wrapped.reset(keys), jnp.zeros((num_envs, env.action_size)))
 
     attributes = [dict(vars(layer)) for layer in envs.layers(env)]
     try:
-        keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
+        wrapped, keys = wrap(env, **options), jax.random.split(jax.random.PRNGKey(0), num_envs)
         state = jax.eval_shape(trace, keys)
         if leaked := _attributes_with_tracers(env):
             raise SurefootError(f"a tracer leaked into {leaked}. Keep per-env state in `info`.")

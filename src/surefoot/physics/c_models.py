@@ -45,7 +45,7 @@ class Models:
         # A randomizer has marked the bodies that it moves. An env's own code may move any.
         coupled = np.asarray(model.body_simple) != base.body_simple
         if traced.keys() & simple_bodies.COUPLING and np.any(model.dof_simplenum):
-            coupled = base.body_simple != 0
+            coupled = simple_bodies.moving(base)
         for name in traced.keys() - mujoco.batch.MODEL_FIELDS:
             raise SurefootError(
                 f'C MuJoCo has one {name} for all envs. Leave it as it is, or use impl="jax".'

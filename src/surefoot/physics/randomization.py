@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ class Template:
             return cls(model)
         fields = {name: draws.get(name, getattr(model, name)) for name in simple_bodies.COUPLING}
         if any(_is_traced(fields[name]) for name in fields.keys() & draws.keys()):
-            coupled = own.body_simple != 0
+            coupled = simple_bodies.moving(own)
         else:
             coupled = simple_bodies.coupled_by(
                 own, {k: x for k, x in fields.items() if not _is_traced(x)}
@@ -94,16 +95,20 @@ class Template:
             stack.enter_context(envs.using_model(env, with_parameters(self.model, parameters)))
             stack.enter_context(corrections.already_checked(frozenset(parameters)))
             if self.compiled is not None and not envs.c_physics_of(env):
-                stack.enter_context(stepping.around("make_jax_data", self._make_data))
-                stack.enter_context(stepping.around("make_warp_data", self._make_data))
+                for name in ("make_jax_data", "make_warp_data"):
+                    stack.enter_context(stepping.around(name, _DataFor(self.compiled)))
             yield
 
-    def _make_data(self, make: stepping.PhysicsFn, m: PyTree, *args: object) -> mjx.Data:
-        is_envs = isinstance(m, mujoco.MjModel) and (m.nv, m.nbody) == (
-            self.model.nv,
-            self.model.nbody,
-        )
-        return make(self.compiled if is_envs else m, *args)
+
+class _DataFor(NamedTuple):
+    """JAX's caches keep a hook, so it must hold no array that may be traced."""
+
+    compiled: mujoco.MjModel
+
+    def __call__(self, make: stepping.PhysicsFn, m: PyTree, *args: object) -> mjx.Data:
+        own = self.compiled
+        is_envs = isinstance(m, mujoco.MjModel) and (m.nv, m.nbody) == (own.nv, own.nbody)
+        return make(own if is_envs else m, *args)
 
 
 class Randomizer:

@@ -24,7 +24,9 @@ def beating() -> Iterator[None]:
 
     def on_start(event: str, value: float, **facts: str | int) -> None:
         if event in _STAGES:
-            begun[event, value] = str(facts.get("fun_name", "a program"))
+            begun[event, value] = str(facts.get("fun_name", "<lambda>")).replace(
+                "<lambda>", "a program"
+            )
 
     def on_end(event: str, start_time: float, end_time: float, **facts: str | int) -> None:
         begun.pop((event, start_time), None)

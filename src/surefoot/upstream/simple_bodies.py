@@ -33,7 +33,12 @@ def coupled_by(model: mujoco.MjModel, values: Mapping[str, ArrayLike]) -> np.nda
             drawn = np.reshape(np.asarray(values[name]), (-1, *own.shape))
             rows = np.flatnonzero(~np.isclose(drawn, own, rtol=0, atol=1e-7).all(axis=(0, 2)))
             bodies[model.jnt_bodyid[rows] if name.startswith("jnt") else rows] = True
-    return bodies & (model.body_simple != 0)
+    return bodies & moving(model)
+
+
+def moving(model: mujoco.MjModel) -> np.ndarray:
+    """Marks the simple bodies that have a part in the matrix."""
+    return (model.body_simple != 0) & (model.body_dofnum > 0)
 
 
 def with_whole_inertia(model: mujoco.MjModel, bodies: np.ndarray) -> mujoco.MjModel:
