@@ -112,7 +112,10 @@ class Runner:
             like = jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self._reset.out_types
             )
-            self.unroll = harness.Program(unroll, like, self._actions[0], donate=True, **compiling)
+            jitted = jax.jit(unroll, donate_argnums=0)
+            self.unroll = harness.Program(jitted, like, self._actions[0], **compiling)
+        # As users call it. A `Compiled` that can call the host is dispatched in Python.
+        self._run = self.unroll.run if compiling else jitted
         self._state, self._calls, self.episodes = None, 0, 0
 
     @property
@@ -135,7 +138,8 @@ class Runner:
         if self._state is None or (self._restarts and turn == 0):
             self._state = jax.block_until_ready(self._reset.run(self._keys))
         self._calls += 1
-        seconds, result = harness.seconds_of(self.unroll.run, self._state, self._actions[turn])
+        with jax.default_matmul_precision("highest"):
+            seconds, result = harness.seconds_of(self._run, self._state, self._actions[turn])
         self._state, (done, *_) = result
         self.episodes += int(np.sum(done))
         return seconds

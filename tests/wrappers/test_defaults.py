@@ -1,6 +1,7 @@
 """What `wrap` gets right with no option, in its own steps and under Brax's trainers."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,7 @@ from toys import Counter, Drifter, Slider, assert_same, keys, rollout, unrolls
 import surefoot
 from surefoot import Fault, SurefootError
 from surefoot.adapters import StatefulEnv
+from surefoot.upstream.patching import hook_in_place
 
 ENVS, STEPS = 16, 20
 SMALL = functools.partial(
@@ -89,6 +91,13 @@ def test_the_order_of_imports_does_not_matter():
     )
     assert generate_unroll is acting.generate_unroll
     assert "cummax" in str(own(keys(4), generate_unroll))
+
+
+def test_a_function_that_the_program_has_replaced_is_hooked_once():
+    module = types.SimpleNamespace(double=(lambda factor: lambda x: factor * x)(2))
+    for _ in range(2):
+        hook_in_place(module, "double", lambda original, x: original(x) + 1)
+    assert module.double(3) == 7
 
 
 def test_a_row_that_is_left_out_gives_the_policy_no_gradient():

@@ -57,8 +57,8 @@ class _InUnroll(NamedTuple):
 def install(rule: Filter) -> None:
     from brax.training import acting  # It takes seconds, which importing Surefoot must not.
 
-    hook_in_place(acting.generate_unroll, functools.partial(_unroll, rule))
-    hook_in_place(acting.actor_step, functools.partial(_one_step, rule))
+    hook_in_place(acting, "generate_unroll", functools.partial(_unroll, rule))
+    hook_in_place(acting, "actor_step", functools.partial(_one_step, rule))
 
 
 def _unroll(rule: Filter, collect: _Collect, *args: Any, **kwargs: Any) -> Collected:

@@ -36,7 +36,7 @@ def install(screen: Screen) -> None:
     """Lasts for the process, and leaves alone a trainer whose env is not Surefoot's."""
     from brax.training.acme import running_statistics
 
-    hook_in_place(running_statistics.update, functools.partial(_in_trainer, screen))
+    hook_in_place(running_statistics, "update", functools.partial(_in_trainer, screen))
 
 
 def _in_trainer(

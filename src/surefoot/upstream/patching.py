@@ -37,8 +37,8 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, previous)
 
 
-def hook_in_place(function: Callable[..., Any], hook: Callable[..., Any]) -> None:
-    """From now on, a call of `function` is one of `hook(original, ...)`.
+def hook_in_place(module: types.ModuleType, name: str, hook: Callable[..., Any]) -> None:
+    """From now on, a call of that function is one of `hook(original, ...)`.
 
     The function itself changes, so it makes no difference who has imported it by name, or when.
     """
@@ -47,13 +47,17 @@ def hook_in_place(function: Callable[..., Any], hook: Callable[..., Any]) -> Non
         return surefoot_hook(*args, **kwargs)
 
     with _HOOKING:
-        if "surefoot_hook" in (function.__kwdefaults__ or {}):
+        function = original = inspect.unwrap(getattr(module, name))
+        if "surefoot_hook" in (getattr(function, "__kwdefaults__", None) or {}):
             return
-        original = types.FunctionType(
-            function.__code__, function.__globals__, None, function.__defaults__
-        )
-        original.__kwdefaults__ = function.__kwdefaults__
-        vars(function)["__signature__"] = inspect.signature(function)
+        if inspect.isfunction(function) and not function.__closure__:
+            original = types.FunctionType(
+                function.__code__, function.__globals__, None, function.__defaults__
+            )
+            original.__kwdefaults__ = function.__kwdefaults__
+        else:  # The program has put something of its own there, which stays as it is.
+            setattr(module, name, function := hooked)
+        vars(function)["__signature__"] = inspect.signature(original)
         function.__kwdefaults__ = {"surefoot_hook": functools.partial(hook, original)}
         function.__code__ = hooked.__code__
 
