@@ -29,6 +29,7 @@ PLANTED = f"{ROOT}/tests/planted.py:Planted"
 RETURN = "eval/episode_reward"
 WARP_IN_CI = ["warp", pytest.param("jax", marks=pytest.mark.extended)]  # JAX compiles for longer.
 AND_C = [*WARP_IN_CI, "c"]
+C_IN_CI = ["c", *(pytest.param(x, marks=pytest.mark.extended) for x in ("jax", "warp"))]
 SHORT = {"episode_length": 10, "num_evals": 3, "num_eval_envs": 16}
 TINY = {
     "toy": {},

@@ -52,6 +52,7 @@ def with_gain(kp):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_hoppers_gains_are_blamed_and_not_its_foot(tmp_path):
     assert faults_of(Rig(HOPPER), tmp_path, runaways=False)
     report = locate(tmp_path, Rig(HOPPER))

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from commands import (
-    AND_C,
+    C_IN_CI,
     LEVELS,
     PLANTED,
     RETURN,
@@ -93,7 +93,7 @@ def test_processes_with_envs_of_different_sizes_are_refused(tmp_path):
         assert all("all the same config" in process.finish(status=2) for process in processes)
 
 
-@pytest.mark.parametrize("impl", AND_C)
+@pytest.mark.parametrize("impl", C_IN_CI)
 def test_too_many_faults_stop_both_processes_of_a_physics_run(impl, tmp_path):
     options = {"env": PLANTED, "impl": impl, "faults__inject__rate": 1, "faults__inject__within": 1}
     commands = [arguments(tmp_path / x, "ppo", num_timesteps=10**9, **options) for x in "01"]

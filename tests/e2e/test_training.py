@@ -66,6 +66,7 @@ def test_a_run_that_overflows_stops_and_is_told_the_size_for_its_largest_batch(t
 
 
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")
+@pytest.mark.extended
 def test_a_robot_takes_updates_on_warp(tmp_path):
     command = ["ppo", "--config", "go1_flat_ppo", "--trial", "--out", str(tmp_path)]
     assert main([*command, "--config.placeholder_meshes", "--config.impl=warp"]) == 0

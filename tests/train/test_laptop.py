@@ -96,6 +96,7 @@ def test_an_env_object_trains_in_c_and_stays_there(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_run_resumes_bit_for_bit_on_another_number_of_cores(tmp_path):
     """XLA takes NPROC for the machine's cores. Only large sums are split over them."""
     sizes = {"num_envs": 256, "batch_size": 256, "num_minibatches": 1, "unroll_length": 10}

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import (
-    AND_C,
+    C_IN_CI,
     LEVELS,
     PLANTED,
     arguments,
@@ -54,7 +54,7 @@ def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("impl", AND_C)
+@pytest.mark.parametrize("impl", C_IN_CI)
 def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"
     options = {"env": PLANTED, "impl": impl, "num_timesteps": 1280}

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +99,8 @@ class Template:
             yield
 
 
-class _DataFor(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _DataFor:
     """JAX's caches keep a hook, so it must hold no array that may be traced."""
 
     compiled: mujoco.MjModel
