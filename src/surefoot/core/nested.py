@@ -36,15 +36,19 @@ def unflatten(flat: Mapping[str, Any]) -> Settings:
 
 
 def is_on(value: object) -> bool:
+    return bool(_as_switch(value))
+
+
+def _as_switch(value: object) -> object:
     """To Python, the text "off" is true."""
-    return bool(_SWITCHES.get(value.lower(), value) if isinstance(value, str) else value)
+    return _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
 
 
 def fitted(key: str, value: Any, example: Any) -> Any:
     """Converts `value` to the type of `example` where nothing is lost, and refuses it otherwise."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if isinstance(example, bool):
-        value = _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
+        value = _as_switch(value)
         kind, fits = "true or false", value in (True, False)
     elif isinstance(example, numbers.Integral):
         kind, fits = "a whole number", is_number and float(value).is_integer()

@@ -39,6 +39,10 @@ def map_named(fn: Callable[[str, jax.Array], ArrayLike | None], tree: T) -> T:
     )
 
 
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
 def is_float(leaf: ArrayLike) -> bool:
     return jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)
 

@@ -91,8 +91,8 @@ def filtered_with_mask(
         )
     memory: Memory = state.info[MEMORY.name]
     plain = jax.lax.stop_gradient(transitions)
-    values = jnp.pad(_features(plain.observation, plain.reward)[0], ((0, 0), (0, 1)))
     rows, before, after = _rows(plain)
+    values = jnp.pad(before[0], ((0, 0), (0, 1)))
     history, verdict = excursions.judge(memory.history, rows, values)
     peaks = outliers.recent_peaks(memory.recent_peaks, after)
     limits = outliers.limits(peaks)

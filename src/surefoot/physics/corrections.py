@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from mujoco import mjx
 
 from surefoot.core.errors import SurefootError
+from surefoot.core.trees import is_traced
 from surefoot.physics import rays
 from surefoot.upstream import model_fields, solver, stepping
 from surefoot.upstream.patching import TracePatch
@@ -51,14 +52,14 @@ def _forward(original: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Dat
         for name in _OPTIONAL
         if name not in already_checked.value and not model_fields.rows_in_force(m, name).all()
     }
-    if _is_traced(m.opt.magnetic) and _is_traced(m.jnt_solimp):  # So is every field, under `jit`.
+    if is_traced(m.opt.magnetic) and is_traced(m.jnt_solimp):  # So is every field, under `jit`.
         unused = {k: x for k, x in left_out.items() if not model_fields.rows_in_force(m, k).any()}
         qvel = _refusing_derivatives(d.qvel, unused, m.opt.magnetic) if unused else d.qvel
         return original(m, d.replace(qvel=qvel))
     needed = [
         name
         for name, value in left_out.items()
-        if _is_traced(value)
+        if is_traced(value)
         or np.any((np.asarray(value) != 0) & ~model_fields.rows_in_force(m, name))
     ]
     if not (losses := [name for name in needed if name in _LOSSES]):
@@ -91,10 +92,6 @@ def _refuse(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
 
 
 _refusing_derivatives.defjvp(_refuse, symbolic_zeros=True)
-
-
-def _is_traced(value: object) -> bool:
-    return isinstance(value, jax.core.Tracer)
 
 
 # A block in which MJX's JAX backend has them.

@@ -17,7 +17,7 @@ from mujoco import mjx
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
 from surefoot.core.state import without
-from surefoot.core.trees import PyTree, named_leaves, path_name
+from surefoot.core.trees import PyTree, is_traced, named_leaves, path_name
 from surefoot.physics import corrections, geometric_constants, reach
 from surefoot.physics.geom_bounds import geom_bounds
 from surefoot.physics.inertial_constants import INERTIA, InertialConstants
@@ -71,11 +71,11 @@ class Template:
         if not isinstance(model, mjx.Model) or own is None or own.nbody != model.nbody:
             return cls(model)
         fields = {name: draws.get(name, getattr(model, name)) for name in simple_bodies.COUPLING}
-        if any(_is_traced(fields[name]) for name in fields.keys() & draws.keys()):
+        if any(is_traced(fields[name]) for name in fields.keys() & draws.keys()):
             coupled = simple_bodies.moving(own)
         else:
             coupled = simple_bodies.coupled_by(
-                own, {k: x for k, x in fields.items() if not _is_traced(x)}
+                own, {k: x for k, x in fields.items() if not is_traced(x)}
             )
         in_c = envs.c_physics_of(env) is not None
         if in_c:  # It takes the marks, and makes its own model.
@@ -190,7 +190,7 @@ class Randomizer:
                 if _MUJOCOS_TWINS.get(name) in self._bound:  # One randomizer for all backends.
                     continue
                 raise reach.refusal(name, "the mjx backend reads only MuJoCo's fields of `sys`.")
-            if not any(_is_traced(named_leaves(x, ".").get(name)) for x in models):
+            if not any(is_traced(named_leaves(x, ".").get(name)) for x in models):
                 raise reach.refusal(
                     name,
                     "the env steps a model that it stored elsewhere. Read `self.mjx_model` in "
@@ -201,12 +201,10 @@ class Randomizer:
         def fill_pool() -> None:
             self._pool = _batched_leaves(*self._fn(rng=_keys(_POOL)))
 
-        if (
-            self._pool is None
-            and (traced := _traced_or_else(lambda: _batched_leaves(*self._fn(rng=keys)), fill_pool))
-            is not None
-        ):
-            return traced
+        if self._pool is None:
+            traced = _traced_or_else(lambda: _batched_leaves(*self._fn(rng=keys)), fill_pool)
+            if traced is not None:
+                return traced
         index = jax.vmap(lambda key: jax.random.randint(key, (), 0, _POOL))(keys)
         return jax.tree.map(lambda draws: jnp.asarray(draws)[index], self._pool)
 
@@ -224,7 +222,7 @@ class Randomizer:
             constants = geometric_constants.GeometricConstants(compiled)
             few = {k: x[:8] for k, x in self._bound.items()}
             few = for_all(few, max(map(len, few.values()), default=1))
-            is_known = not any(map(_is_traced, few.values()))
+            is_known = not any(map(is_traced, few.values()))
             names = (
                 constants.changed_by(jax.device_get(few))
                 if is_known
@@ -253,7 +251,7 @@ class Randomizer:
 def _with_room_on_terrain(model: mjx.Model, draws: Parameters) -> mjx.Model:
     sizes = draws.get("geom_size", model.geom_size[None])
     largest = geom_bounds(model.replace(geom_size=sizes.max(axis=0)))["geom_rbound"]
-    if _is_traced(largest):
+    if is_traced(largest):
         return model
     return model_fields.with_reach_on_terrain(model, _ROOM * np.asarray(largest))
 
@@ -264,9 +262,7 @@ def _shared_changes(own: mjx.Model, first: mjx.Model, drawn: Parameters) -> Para
 
     def differs(name: str, new: jax.Array) -> bool:
         old: PyTree = before.get(name)
-        return new is not old and (
-            _is_traced(new) or _is_traced(old) or not np.array_equal(new, old)
-        )
+        return new is not old and (is_traced(new) or is_traced(old) or not np.array_equal(new, old))
 
     return {k: x for k, x in without(named_leaves(first, "."), drawn).items() if differs(k, x)}
 
@@ -305,15 +301,11 @@ def _note_model(model: mjx.Model) -> None:
     _stepped_models.get([]).append(model)
 
 
-def _is_traced(value: object) -> bool:
-    return isinstance(value, jax.core.Tracer)
-
-
 def _varying_rows(model: mjx.Model, drawn: Parameters) -> reach.Varying:
     """Leaves out what never differs from the model, and what is only known once a trace runs."""
     own, varying = named_leaves(model, "."), {}
     for name, values in drawn.items():
-        if name in own and not (_is_traced(values) or _is_traced(own[name])):
+        if name in own and not (is_traced(values) or is_traced(own[name])):
             differs = np.asarray(values) != np.asarray(own[name])
             varying[name] = differs.any(axis=(0, *range(2, differs.ndim)))
     return {name: rows for name, rows in varying.items() if rows.any()}
