@@ -18,7 +18,8 @@ from surefoot.core.nested import flatten
 
 RELEASED = json.loads((ROOT / "tests/fixtures/release_0_1_0.json").read_text())
 # These have new defaults, each with its line in the changelog.
-NEW_DEFAULTS = ("episode_length", "action_repeat", "on_fault", "end_on_overflow", "recompute")
+NEW_DEFAULTS = {"episode_length": "None", "action_repeat": "None"}
+NEW_DEFAULTS |= {"on_fault": "'auto'", "end_on_overflow": "True"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
@@ -72,8 +73,7 @@ def test_moved_modules_import_under_their_old_names():
 def test_every_call_still_binds_as_it_did():
     for path, before in RELEASED["signatures"].items():
         now = parameters(found(path))
-        for parameter in (*before, *now):
-            parameter[2] = parameter[2] and (parameter[0] in NEW_DEFAULTS or parameter[2])
+        before = [[name, kind, NEW_DEFAULTS.get(name, default)] for name, kind, default in before]
         positional = [p for p in before if p[1] in POSITIONAL]
         assert now[: len(positional)] == positional, path
         assert all(p in now for p in before), path

@@ -124,8 +124,10 @@ def test_tf32_rounding_is_cured_by_float32_matmuls(tmp_path):
 def test_a_warp_overflow(small, tmp_path):
     sizes = {"naconmax": 64, "njmax": 64} | small
     recipe = {"env": f"{ROOT}/tests/piles.py:Pile", "overrides": sizes}
-    assert faults_of(recipes.build(recipe), tmp_path)
-    report = surefoot.explain(tmp_path)
+    assert faults_of(recipes.build(recipe), tmp_path / "kept", end_on_overflow=False)
+    assert len(list(tmp_path.glob("kept/*.npz"))) == 1
+    assert faults_of(recipes.build(recipe), tmp_path / "ended")
+    report = surefoot.explain(tmp_path / "ended")
     assert report.cause == "overflow" and f"physics.{next(iter(small))}" in report.fix
     assert not faults_of(cured(recipe, report.fix))
 

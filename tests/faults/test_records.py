@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import ROOT, error_of
+from planted import Rig
 from toys import Counter, faults_of, rollout
 
 import surefoot
@@ -33,6 +34,18 @@ def test_a_bad_start_is_recorded_with_the_model_that_made_it(tmp_path):
     assert faults_of(Scaled(), tmp_path, randomization_fn=randomize, randomize="episode") == 1
     record = records.read_record(tmp_path / "fault-0000.npz")
     assert record.group("info/randomized") == {"mass": -1}
+
+
+def test_a_record_holds_the_controls_that_a_motor_has_yet_to_get(tmp_path):
+    rig = Rig("""<worldbody><body><joint name="j" type="slide"/><geom size=".1"/></body></worldbody>
+      <actuator><motor joint="j" delay=".01" nsample="8"/></actuator>""")
+    env = surefoot.wrap(rig, impl="c", record_faults=tmp_path)
+    _, pending = rollout(
+        env, jnp.array([0.25, 0.5, jnp.nan])[:, None, None], view=lambda x: x.data.history[0]
+    )
+    jax.effects_barrier()
+    recorded = records.read_record(tmp_path / "fault-0000.npz").arrays["physics/history"]
+    assert 0.5 in recorded and recorded.tolist() == pending[1].tolist()
 
 
 def test_two_recorders_share_their_folders_limit(tmp_path):

@@ -150,7 +150,7 @@ def varied(model, name, row):
             "jax",
             "geom_friction",
             [6],
-            r"varied on foot \(6\). The geoms that touch are floor \(0\)",
+            r"higher priority.* varied on foot \(6\). The geoms that touch are floor \(0\)",
         ),
         ("jax", "geom_friction", [0], None),
         ("warp", "opt__impratio", [], "one value of it for all envs"),

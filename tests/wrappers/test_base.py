@@ -105,7 +105,9 @@ def test_whole_episodes_are_summed_with_no_host_call():
     actions[0, 0] = 1
     for action in actions:
         state = step(state, action)
-    assert not step.trace(state, actions[0]).jaxpr.effects
+    traced = step.trace(state, actions[0])
+    assert not traced.jaxpr.effects
+    assert str(traced.jaxpr).count("callback[") == 1  # The warning that all envs fault.
     state, count, sums = drained(state)
     assert count == 3
     assert sums == {"age_per_step": 5, "fault": 0, "hits": 2, "length": 7, "sum_reward": 7}
