@@ -191,7 +191,7 @@ def cost(rounds: int) -> None:
 
     def sampler(env: Any) -> Any:
         run, (learner, envs, key) = trainers.take_epoch(
-            ppo.train, env, num_timesteps=1, **arguments
+            ppo.train, env, {}, num_timesteps=1, **arguments
         )
         state = [learner, envs]
 
