@@ -22,7 +22,7 @@ from singular_poses import Scene
 
 import surefoot
 from surefoot.train import runtime
-from surefoot.upstream import rays, xla
+from surefoot.upstream import mjx_fields, xla
 
 PAGE = harness.PAGE.with_name("derivatives.md")
 TOLERANCE = 1e-5
@@ -73,7 +73,9 @@ def sweep(scene: Scene, float32: bool = True) -> dict[str, dict[str, Verdict]]:
     found: dict[str, dict[str, Verdict]] = {name: {} for name in scene.entries}
     with jax.enable_x64(True):
         ours = jax.jit(functools.partial(_reverse, _outputs(scene, surefoot.step)))
-        stock = jax.jit(_outputs(scene, lambda model, data: mjx.step(rays.castable(model), data)))
+        stock = jax.jit(
+            _outputs(scene, lambda model, data: mjx.step(mjx_fields.castable(model), data))
+        )
         for pose, state in scene.poses.items():
             values, jacobian = jax.device_get(ours(zero, *state))
             offsets = np.multiply.outer(np.outer(_STEPS, np.arange(-2, 3)), _directions(len(zero)))

@@ -25,7 +25,7 @@ from surefoot.envs.objects import NO_OBJECTS
 from surefoot.runs import curves, log_keys
 from surefoot.train import environments
 from surefoot.train.evaluator import Evaluator
-from surefoot.upstream import replicate
+from surefoot.upstream import patches
 from surefoot.wrappers.velocity_tracking import ShapeReward
 
 PANELS = {log_keys.RETURN: "Return", log_keys.TRACKING_ERROR: "Tracking error"}
@@ -70,7 +70,7 @@ def under_playground(log: Path, seed: int) -> None:
             print(json.dumps({"step": int(step)} | line), file=file)
 
     shared = ("num_timesteps", "num_evals", "normalize_observations")
-    replicate.repair()  # Brax cannot start on this JAX without it.
+    patches.restore_device_put_replicated()  # Brax cannot start on this JAX without it.
     log.write_text("")
     ppo.train(
         AsUnwrapped(env, **environments.shaping_options(config)),

@@ -25,7 +25,7 @@ from overhead import UsualRecipe
 import surefoot
 from surefoot.config import sources
 from surefoot.core import plotting
-from surefoot.core.state import without
+from surefoot.core.env import without
 from surefoot.train import runtime
 from surefoot.upstream import warp, xla
 

@@ -24,7 +24,7 @@ from mujoco_playground import wrapper as playground
 
 import surefoot
 from surefoot.core import plotting, storage
-from surefoot.core.state import without
+from surefoot.core.env import without
 from surefoot.upstream import warp
 
 ROBOTS = dict(zip(("go1", "g1"), updates.ROBOTS, strict=True))

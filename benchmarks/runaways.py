@@ -25,8 +25,8 @@ from overhead import UsualRecipe
 
 import surefoot
 from surefoot.config import sources
+from surefoot.core.env import without
 from surefoot.core.nested import unflatten
-from surefoot.core.state import without
 from surefoot.faults import runaways
 from surefoot.train import runtime
 from surefoot.train.evaluator import Evaluator
@@ -174,7 +174,7 @@ def clean(steps: int, run: Path | None) -> None:
         for key in jax.random.split(jax.random.PRNGKey(1), steps // 20):
             state, transitions = unroll(state, key)
             flagged += np.count_nonzero(transitions.extras["state_extras"]["fault"])
-        return [num_envs * steps, flagged, runaways.drained(state)[1]["left_out"]]
+        return [num_envs * steps, flagged, runaways.pop_counts(state)[1]["left_out"]]
 
     rows = [[name, "Random", *counts(name)] for name in CLEAN]
     if run:

@@ -24,9 +24,9 @@ main(["ppo", "--config", "cartpole_ppo", "--config.num_timesteps=1", "--out", sy
 """
 _BRAX = f"""
 import ast, functools, os, sys
-import mujoco_playground, surefoot.upstream.replicate
+import mujoco_playground, surefoot.upstream.patches
 from brax.training.agents.ppo import networks, train as ppo
-surefoot.upstream.replicate.repair()  # Brax cannot start on this JAX without it.
+surefoot.upstream.patches.restore_device_put_replicated()  # Brax needs it on this JAX.
 settings, layers = ast.literal_eval(sys.argv[2])
 ppo.train(
     mujoco_playground.registry.load(settings.pop("env"), config_overrides=dict(impl="jax")),

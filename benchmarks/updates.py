@@ -17,12 +17,12 @@ from mujoco_playground import wrapper as playground
 
 import surefoot
 from surefoot.config import sources
+from surefoot.core.env import without
 from surefoot.core.errors import one_line
 from surefoot.core.nested import unflatten
-from surefoot.core.state import without
 from surefoot.train import devices
 from surefoot.train.evaluator import Evaluator
-from surefoot.upstream import envs, replicate, trainers, warp
+from surefoot.upstream import envs, patches, trainers, warp
 from surefoot.upstream import playground as registry
 from surefoot.upstream.patching import replaced
 
@@ -47,7 +47,7 @@ class Task:
     """`cartpole_ppo`, or one of Playground's robots with its tuned settings and its randomizer."""
 
     def __init__(self, name: str, trial: bool = False) -> None:
-        replicate.repair()
+        patches.restore_device_put_replicated()
         is_robot = name != CARTPOLE
         flat = registry.tuned("ppo", name) if is_robot else sources.read_source(name)
         given = {"num_eval_envs": 128, "normalize_observations": True, "max_devices_per_host": 1}

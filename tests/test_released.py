@@ -12,7 +12,7 @@ from commands import ROOT
 from toys import Counter, keys
 
 import surefoot
-from surefoot import algorithms, moved
+from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.core.nested import flatten
 
@@ -56,18 +56,6 @@ def fullest_state():
 def test_names_are_still_exported():
     for module, names in RELEASED["exports"].items():
         assert set(names) <= set(importlib.import_module(module).__all__)
-
-
-def test_names_are_still_found_where_they_were_defined():
-    for path, home in RELEASED["homes"].items():
-        assert found(home) is found(path), home
-
-
-def test_moved_modules_import_under_their_old_names():
-    for old, new in moved.MOVED.items():
-        assert importlib.import_module(old) is importlib.import_module(new)
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("surefoot.train.nothing")
 
 
 def test_every_call_still_binds_as_it_did():

@@ -6,16 +6,12 @@ Names load on first use, so importing the package patches nothing and costs noth
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
-
-from surefoot import moved
 
 if TYPE_CHECKING:
     from surefoot import adapters, envs, wrappers
-    from surefoot.core.env import Env, State
+    from surefoot.core.env import Env, InfoKey, Lifetime, State
     from surefoot.core.errors import SurefootError, SurefootWarning
-    from surefoot.core.info import InfoKey, Lifetime
     from surefoot.core.trust import trust
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
@@ -100,8 +96,8 @@ __all__ = [
 # Every other name is in `surefoot.wrappers`.
 _HOMES = {
     "Env": "surefoot.core.env",
-    "InfoKey": "surefoot.core.info",
-    "Lifetime": "surefoot.core.info",
+    "InfoKey": "surefoot.core.env",
+    "Lifetime": "surefoot.core.env",
     "State": "surefoot.core.env",
     "SurefootError": "surefoot.core.errors",
     "SurefootWarning": "surefoot.core.errors",
@@ -117,11 +113,9 @@ _HOMES = {
     "trust": "surefoot.core.trust",
 }
 
-sys.meta_path.append(moved.Finder())
-
 
 def __getattr__(name: str) -> object:
-    if name in ("adapters", "envs", "wrappers") or f"surefoot.{name}" in moved.MOVED:
+    if name in ("adapters", "envs", "wrappers"):
         return importlib.import_module(f"surefoot.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'surefoot' has no attribute {name!r}")

@@ -20,7 +20,7 @@ from surefoot.diagnose.inquiry import Inquiry
 from surefoot.diagnose.provenance import origin_of_value
 from surefoot.envs import recipes
 from surefoot.faults import records
-from surefoot.upstream.matmuls import emulated_tf32
+from surefoot.physics.precision import emulated_tf32
 
 pytestmark = pytest.mark.filterwarnings("ignore::surefoot.SurefootWarning")
 

@@ -95,7 +95,7 @@ def faults_in(script):
 
 
 def counts_of(state):
-    return runaways.drained(state)[1]
+    return runaways.pop_counts(state)[1]
 
 
 @given(st.floats(1.5, 100), st.integers(0, 22), st.sampled_from([1, -1]))
@@ -140,7 +140,7 @@ def test_a_runaway_that_reaches_the_time_limit_is_counted_and_left_out():
     assert np.flatnonzero(reported["truncation"]).tolist() == [20, 21, 22, 23, 24]
     assert not rows.reward[20:25, VICTIM].any()
     assert reported["episode_metrics"]["left_out"][24:26].tolist() == [5, 0]
-    assert counts_of(runaways.drained(state)[0]) == {"left_out": 0, "runaways": 0}
+    assert counts_of(runaways.pop_counts(state)[0]) == {"left_out": 0, "runaways": 0}
 
 
 @pytest.mark.parametrize("how", ["unroll", "step"])

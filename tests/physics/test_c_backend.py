@@ -25,7 +25,7 @@ from toys import Slider, assert_same, faults_of, keys, rollout
 import surefoot
 from surefoot.cli import main
 from surefoot.diagnose.explanation import locate
-from surefoot.upstream import envs, host_function, replicate
+from surefoot.upstream import envs, host_calls, patches
 
 STORED = ROOT / "tests/fixtures/run_v1"
 STATE = ("qpos", "qvel", "act", "mocap_pos", "qfrc_applied", "qacc_warmstart")
@@ -264,7 +264,7 @@ def test_a_model_that_mjx_refuses_runs_and_its_faults_replay(tmp_path):
 
 
 def test_a_loaded_env_stays_in_c_under_playgrounds_wrapper_and_by_itself(calls):
-    replicate.repair()
+    patches.restore_device_put_replicated()
     env = surefoot.envs.load("BoxDrop", "c")
     masses = setting(body_mass=np.array([[0.0, 1], [0, 2]]))
     wrapped = playground.wrapper.wrap_for_brax_training(env, randomization_fn=masses)
@@ -281,15 +281,15 @@ def test_an_accelerator_gets_the_same_results_through_copies(monkeypatch):
     lowering = jax.interpreters.mlir.lower_fun
     register = functools.partial(
         jax.interpreters.mlir.register_lowering,
-        host_function._primitive,
+        host_calls._primitive,
         platform="cpu",
         cacheable=False,
     )
-    register(lowering(host_function._with_copies))
+    register(lowering(host_calls._with_copies))
     try:
         assert_same(in_c(Tethered("jax"), actions)[1].obs, expected)
     finally:
-        register(lowering(host_function._in_place))
+        register(lowering(host_calls._in_place))
 
 
 def test_private_fields_come_from_c_where_it_has_them():

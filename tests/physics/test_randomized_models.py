@@ -15,8 +15,7 @@ from toys import Counter, keys, rollout
 
 import surefoot
 from surefoot import SurefootError
-from surefoot.physics.geom_bounds import geom_bounds
-from surefoot.physics.inertial_constants import InertialConstants
+from surefoot.physics.constants import InertialConstants, geom_bounds
 
 BALL = """<mujoco><option timestep="0.005"/><worldbody>
   <geom type="plane" size="1 1 1" condim="1"/>

@@ -16,7 +16,7 @@ from surefoot.core.trees import is_float, map_named, named_leaves
 from surefoot.physics import reads
 from surefoot.physics.worlds import filled_from, per_world
 from surefoot.upstream import liveness, warp_inputs
-from surefoot.wrappers.autoreset import stored
+from surefoot.wrappers import autoreset
 
 
 def fields_read(env):
@@ -137,7 +137,7 @@ def test_trajectories_and_public_fields_equal_those_of_the_full_select(impl, mon
 
     first, states, data = collect()
     _, by_step = rollout(surefoot.wrap(env, 4, starts=starts), actions.reshape(12, 4, 1))
-    monkeypatch.setattr(stored, "needed_by", lambda *_: None)
+    monkeypatch.setattr(autoreset, "needed_by", lambda *_: None)
     whole_first, whole, expected = collect()
 
     assert np.count_nonzero(expected.extras["state_extras"]["fault"]) == 3

@@ -13,7 +13,7 @@ from mujoco import mjx
 from toys import assert_same
 
 import surefoot
-from surefoot.physics import rotations
+from surefoot.physics import singularities
 
 # A sliding ball that is not yet turning, a ball joint at rest, and an arm with a massless tip.
 XML = """<mujoco>
@@ -199,5 +199,5 @@ def test_the_smooth_rotations_are_mujocos(seed, scale):
     turned = quat.copy()
     mujoco.mju_quatIntegrate(turned, velocity, 1.0)
     with jax.enable_x64(True):
-        np.testing.assert_allclose(rotations.integrate(quat, velocity, 1.0), turned, atol=1e-13)
-        np.testing.assert_allclose(rotations.subtract(turned, quat), velocity, atol=1e-13)
+        np.testing.assert_allclose(singularities.integrate(quat, velocity, 1.0), turned, atol=1e-13)
+        np.testing.assert_allclose(singularities.subtract(turned, quat), velocity, atol=1e-13)

@@ -15,7 +15,7 @@ from toys import keys
 
 import surefoot
 from surefoot.cli import main
-from surefoot.core.extras import optional
+from surefoot.core.errors import optional
 from surefoot.policy import export, video
 from surefoot.runs import checkpoints
 

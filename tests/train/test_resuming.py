@@ -170,7 +170,7 @@ def test_another_env_or_algorithm_is_refused(run, capsys):
 @physics_skipped()
 def test_a_checkpoint_whose_starts_hold_all_of_data_resumes_with_its_envs(tmp_path, capsys):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("surefoot.wrappers.autoreset.stored.needed_by", lambda *_: None)
+        patch.setattr("surefoot.wrappers.autoreset.needed_by", lambda *_: None)
         stop_after(2, arguments(tmp_path, env=PLANTED, impl="jax"))
     before = set(whole_state(tmp_path)[2])
     assert main(resume(tmp_path)) == 0

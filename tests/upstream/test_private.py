@@ -9,22 +9,22 @@ from planted import Planted
 from toys import Counter, keys
 
 import surefoot
-from surefoot.upstream import placement, repairs, stepping
+from surefoot.upstream import patches, stepping
 
 
 def test_a_repair_that_is_not_needed_reads_nothing(monkeypatch):
     monkeypatch.delattr("mujoco.mjx._src.io._resolve_impl_and_device")
     monkeypatch.setitem(sys.modules, "warp._src.jax.ffi", None)
     monkeypatch.setitem(sys.modules, "mujoco.mjx._src.solver", None)
-    placement.repair()
+    patches.place_models_locally()
     assert jax.eval_shape(surefoot.wrap(Counter()).reset, keys(2)).done.shape == (2,)
-    assert repairs.needed()["large sensor masks on Warp"] is None
+    assert patches.needed()["large sensor masks on Warp"] is None
 
     monkeypatch.setattr(jax, "process_count", lambda: 2)
     with pytest.raises(
         surefoot.SurefootError, match=r"for runs of several processes.* mujoco-mjx 4"
     ):
-        placement.repair()
+        patches.place_models_locally()
 
 
 def test_gradients_name_what_they_miss_and_leave_no_patch_behind(monkeypatch):

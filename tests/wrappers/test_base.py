@@ -8,8 +8,8 @@ from toys import Counter, keys, rollout
 
 import surefoot
 from surefoot import InfoKey, Lifetime
-from surefoot.core.state import with_info
-from surefoot.wrappers.episode_statistics import EpisodeStatistics, drained
+from surefoot.core.env import with_info
+from surefoot.wrappers.episode_statistics import EpisodeStatistics, pop_episode_sums
 
 
 class Tally(surefoot.Wrapper):
@@ -108,7 +108,7 @@ def test_whole_episodes_are_summed_with_no_host_call():
     traced = step.trace(state, actions[0])
     assert not traced.jaxpr.effects
     assert str(traced.jaxpr).count("callback[") == 1  # The warning that all envs fault.
-    state, count, sums = drained(state)
+    state, count, sums = pop_episode_sums(state)
     assert count == 3
     assert sums == {"age_per_step": 5, "fault": 0, "hits": 2, "length": 7, "sum_reward": 7}
-    assert drained(state)[1] == 0
+    assert pop_episode_sums(state)[1] == 0

@@ -19,7 +19,7 @@ from surefoot import (
     Pushes,
     SurefootError,
 )
-from surefoot.core.state import physics_of
+from surefoot.core.env import physics_of
 
 
 class Echo:

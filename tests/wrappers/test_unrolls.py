@@ -18,7 +18,7 @@ from toys import Counter, Slider, SliderLevels, assert_same, equations, keys, ro
 
 import surefoot
 from surefoot import SurefootError, SurefootWarning
-from surefoot.wrappers.autoreset import unrolls as refilling
+from surefoot.wrappers import autoreset as refilling
 
 STEPS = 7
 BOOKS = ("truncation", "steps", "episode_metrics", "final_obs")
@@ -338,5 +338,5 @@ def test_braxs_evaluator_makes_no_starts_and_scores_the_same(monkeypatch):
 
 def test_draining_empties_the_count():
     _, states, _ = collector("unroll", None, length=1)(np.zeros((2, 3, 16), bool))
-    state, count = refilling.drained(states)
-    assert (count, refilling.drained(state)[1]) == (96, 0)
+    state, count = refilling.pop_reused_starts(states)
+    assert (count, refilling.pop_reused_starts(state)[1]) == (96, 0)

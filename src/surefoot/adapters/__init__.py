@@ -6,7 +6,7 @@ Each loads on first use, so that one works without the other's library.
 import importlib
 from typing import TYPE_CHECKING
 
-from surefoot.core.extras import optional
+from surefoot.core.errors import optional
 
 if TYPE_CHECKING:
     from surefoot.adapters.gymnasium_env import GymnasiumEnv

@@ -8,8 +8,8 @@ import numpy as np
 from mujoco import mjx
 
 from surefoot.adapters.stateful import StatefulEnv
+from surefoot.core.env import physics_of
 from surefoot.core.errors import SurefootError
-from surefoot.core.state import physics_of
 from surefoot.envs import stand_ins
 from surefoot.physics.offscreen import POSE_FIELDS, Renderer
 from surefoot.upstream import envs

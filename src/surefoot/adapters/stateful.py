@@ -12,14 +12,13 @@ from jax.typing import ArrayLike
 
 from surefoot.adapters import wrapping
 from surefoot.adapters.flat import Flat
-from surefoot.core.env import Env, Observation, State
+from surefoot.core.env import Env, Observation, State, without_info
 from surefoot.core.errors import SurefootError, require_count, require_positive
-from surefoot.core.state import without_info
 from surefoot.core.trees import PyTree
 from surefoot.faults import runaways
 from surefoot.upstream import envs
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
-from surefoot.wrappers.autoreset.unrolls import UNROLL
+from surefoot.wrappers.autoreset import UNROLL
 from surefoot.wrappers.monitor import HELD
 
 MAX_ENVS = 2**24

@@ -10,7 +10,7 @@ from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
 from surefoot.envs import load
 from surefoot.upstream import envs, warp
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
 
 _OF_GRADIENTS = ("differentiable", "max_cotangent_norm", "remat", "on_dropped")

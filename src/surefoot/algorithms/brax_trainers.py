@@ -6,12 +6,10 @@ import jax
 
 from surefoot.algorithms import networks
 from surefoot.algorithms.base import Job
-from surefoot.core.env import State
-from surefoot.core.info import InfoKey, Lifetime
+from surefoot.core.env import InfoKey, Lifetime, State, with_info, without_info
 from surefoot.core.nested import Settings
-from surefoot.core.state import with_info, without_info
 from surefoot.faults import runaways
-from surefoot.upstream.sharding import varying_like
+from surefoot.upstream.xla import varying_like
 from surefoot.wrappers import Wrapper
 
 _WRAPPED = "the envs are always wrapped by surefoot.wrap, whose options are keys"

@@ -17,10 +17,9 @@ from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, T
 from surefoot.algorithms.networks import UNSQUASHED, Params
 from surefoot.config import keys, sizes
 from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Schema
-from surefoot.core.env import Env, Shapes, State
+from surefoot.core.env import Env, Shapes, State, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.core.state import without
 from surefoot.core.trees import PyTree
 from surefoot.upstream import callers, trainers
 

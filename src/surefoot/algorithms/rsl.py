@@ -20,8 +20,7 @@ from surefoot.algorithms.networks import Params
 from surefoot.config import keys
 from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Needs, Range, Schema
 from surefoot.core.env import Env, Shapes
-from surefoot.core.errors import SurefootError
-from surefoot.core.extras import optional
+from surefoot.core.errors import SurefootError, optional
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.upstream import rsl

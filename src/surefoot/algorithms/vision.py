@@ -9,9 +9,8 @@ from ml_collections import ConfigDict
 from surefoot.algorithms import networks
 from surefoot.config import sizes
 from surefoot.config.schema import COUNT, Key
-from surefoot.core.env import Env, Shapes
+from surefoot.core.env import Env, Shapes, without
 from surefoot.core.errors import SurefootError, one_line
-from surefoot.core.state import without
 from surefoot.upstream import envs
 
 _ON = ("vision", True)

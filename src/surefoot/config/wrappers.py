@@ -10,7 +10,7 @@ from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import AddedWrapper
 from surefoot.envs import objects, user_files
-from surefoot.wrappers.sim_to_real import base, noise, pushes
+from surefoot.wrappers import sim_to_real
 
 _ORDER = ("delay", "noise", "history")
 _DRAWN = "Two numbers, as in 0,3, are the least and the most,"
@@ -22,10 +22,12 @@ _KEYS = {
         {},
         "A standard deviation for the policy's observation. KEY chooses an entry or a slice, as "
         "in state[3:6].",
-        without_key=noise.WHOLE,
+        without_key=sim_to_real.WHOLE,
     ),
     "observation_bias": Key(
-        {}, "The same for an offset of up to this much, for an episode.", without_key=noise.WHOLE
+        {},
+        "The same for an offset of up to this much, for an episode.",
+        without_key=sim_to_real.WHOLE,
     ),
     "observation_history": Key(
         1, "The policy reads this many observations, oldest first.", COUNT, shapes_policy=True
@@ -35,7 +37,7 @@ _KEYS = {
     ),
     "observation_order": Key(_ORDER, "Of those three, innermost first.", _ORDER),
     "push_strength": Key((0.0,), f"In m/s. {_DRAWN} drawn for each push.", NON_NEGATIVE),
-    "push_interval": Key(pushes.INTERVAL, "The env steps between pushes.", COUNT),
+    "push_interval": Key(sim_to_real.INTERVAL, "The env steps between pushes.", COUNT),
     "push_body": Key(None, "The first that has a joint by default.", kind=str),
     "own": Key((), "Your wrappers, innermost first, each as path/to/file.py:Class."),
     "own_arguments": Key({}, "Their arguments, as in wrappers.own_arguments.Class.gain=2."),
@@ -61,11 +63,13 @@ def settle(config: ConfigDict) -> None:
     """Checks what needs no env, and makes the files' names hold from any working folder."""
     section = config.wrappers
     for name in ("action_delay", "observation_delay", "observation_history"):
-        base.steps_range(f"wrappers.{name}", section[name])
-    base.steps_range("wrappers.push_interval", section.push_interval, 1, pushes.LONGEST_INTERVAL)
-    base.sizes_range("wrappers.push_strength", section.push_strength)
+        sim_to_real.steps_range(f"wrappers.{name}", section[name])
+    sim_to_real.steps_range(
+        "wrappers.push_interval", section.push_interval, 1, sim_to_real.LONGEST_INTERVAL
+    )
+    sim_to_real.sizes_range("wrappers.push_strength", section.push_strength)
     for name in ("observation_noise", "observation_bias"):
-        noise.checked_levels(f"wrappers.{name}", section[name].to_dict())
+        sim_to_real.checked_levels(f"wrappers.{name}", section[name].to_dict())
     if sorted(section.observation_order) != sorted(_ORDER):
         raise SurefootError(f"wrappers.observation_order must have each of {','.join(_ORDER)}.")
     for name in section.own:
@@ -112,7 +116,7 @@ def listed(config: ConfigDict) -> list[AddedWrapper]:
         if any(_is_set(config, key) for key in _ARGUMENTS[name] if key not in _ONLY_WITH):
             arguments = {argument: section[key] for key, argument in _ARGUMENTS[name].items()}
             if name in of_observations and not arguments.get("keys"):
-                arguments["keys"] = None if policys in ("", base.POLICY_KEY) else [policys]
+                arguments["keys"] = None if policys in ("", sim_to_real.POLICY_KEY) else [policys]
             found.append(AddedWrapper(name=name, arguments=arguments))
     return found
 

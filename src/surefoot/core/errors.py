@@ -1,9 +1,11 @@
 """Errors for users' mistakes, and the checks that raise them."""
 
 import difflib
+import importlib
 import numbers
 import warnings
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class SurefootError(ValueError):
@@ -57,3 +59,13 @@ def require_positive(name: str, value: object) -> None:
 def one_line(error: BaseException) -> str:
     """Sums up another library's exception, to quote inside one of our messages."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def optional(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SurefootError(
+            f"This needs {module.partition('.')[0]}. Install Surefoot with its `{extra}` extra: "
+            f'in a checkout, pip install ".[{extra}]".'
+        ) from error

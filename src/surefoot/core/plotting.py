@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 from surefoot.core import storage
-from surefoot.core.errors import SurefootError
-from surefoot.core.extras import optional
+from surefoot.core.errors import SurefootError, optional
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist

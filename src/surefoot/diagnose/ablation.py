@@ -7,7 +7,7 @@ from typing import NamedTuple
 import mujoco
 import numpy as np
 
-from surefoot.core.state import physics_of
+from surefoot.core.env import physics_of
 from surefoot.core.trees import T
 from surefoot.diagnose import forces, onset, stability
 from surefoot.diagnose.forces import Element

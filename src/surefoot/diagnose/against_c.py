@@ -8,15 +8,14 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
-from surefoot.core.state import physics_of, without
+from surefoot.core.env import Env, State, physics_of, without
 from surefoot.core.trees import PyTree
 from surefoot.diagnose.findings import Report
-from surefoot.physics import c_models, corrections, geometric_constants
+from surefoot.physics import c_models, constants, corrections
 from surefoot.physics.c_worlds import Worlds
 from surefoot.physics.precision import matmul_precision
 from surefoot.upstream import envs
-from surefoot.upstream.mjx_shells import STATE_FIELDS
+from surefoot.upstream.mjx_fields import STATE_FIELDS
 from surefoot.wrappers.batch import MODEL, Batch
 
 # In the order in which they are worked out, each with the element that a row belongs to.
@@ -30,7 +29,7 @@ _OF_COLLISIONS = [
     int(getattr(mujoco.mjtSensor, f"mjSENS_{x}"))
     for x in ("GEOMDIST", "GEOMNORMAL", "GEOMFROMTO", "CONTACT")
 ]
-_DERIVED = set(geometric_constants.ALL) - set(geometric_constants.OF_POSES)
+_DERIVED = set(constants.ALL) - set(constants.OF_POSES)
 _NAME = "against C MuJoCo"
 
 

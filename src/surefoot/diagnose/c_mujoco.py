@@ -26,7 +26,7 @@ from surefoot.faults.records import MAX_BYTES, FaultRecord, read_record
 from surefoot.physics.c_models import with_values, without_warnings
 from surefoot.physics.c_worlds import Worlds
 from surefoot.upstream import specs
-from surefoot.upstream.mjx_shells import STATE_FIELDS
+from surefoot.upstream.mjx_fields import STATE_FIELDS
 
 OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
 _MEDIUM = ("gravity", "density", "viscosity")

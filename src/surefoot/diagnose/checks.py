@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env, Observation, State
+from surefoot.core.env import Env, Observation, State, physics_of
 from surefoot.core.errors import SurefootError, one_line, require_count
 from surefoot.core.nested import Settings
-from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.diagnose import against_c, explanation, gradients, teaching, variants
 from surefoot.diagnose.findings import Finding, Report

@@ -110,14 +110,14 @@ def _probe() -> dict[str, Any]:
     """Runs in the child: imports everything that a run needs, and computes something."""
     import jax
 
-    from surefoot.upstream import jax_config, repairs, xla
+    from surefoot.upstream import patches, xla
 
     jax.block_until_ready(jax.numpy.ones((2, 2)) @ jax.numpy.ones((2, 2)))
     return {
         "devices": [{"kind": x.device_kind, "tf32": xla.has_tf32(x)} for x in jax.local_devices()],
-        "matmul_precision": jax_config.current("default_matmul_precision"),
-        "x64": bool(jax_config.current("enable_x64")),
-        "repairs": repairs.needed(),
+        "matmul_precision": xla.jax_option("default_matmul_precision"),
+        "x64": bool(xla.jax_option("enable_x64")),
+        "repairs": patches.needed(),
     }
 
 

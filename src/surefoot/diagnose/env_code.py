@@ -4,15 +4,14 @@ import jax
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
-from surefoot.core.state import physics_of
+from surefoot.core.env import Env, State, physics_of
 from surefoot.core.trees import PyTree, is_float
 from surefoot.diagnose import onset, provenance
 from surefoot.diagnose.provenance import Origin
 from surefoot.diagnose.replay import Outcome, Replay
 from surefoot.faults.detection import Fault, flag, watched
 from surefoot.upstream import stepping
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
 
 Inputs = tuple[PyTree, ...]  # A key for `reset`, or a state and an action for `step`.
 

@@ -9,8 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from mujoco import mjx
 
-from surefoot.core.env import Env, Observation, State
-from surefoot.core.state import physics_of, with_physics
+from surefoot.core.env import Env, Observation, State, physics_of, with_physics
 from surefoot.core.trees import PyTree, float_leaves
 from surefoot.diagnose.provenance import Origin, explain_gradient
 from surefoot.physics.implicit import implicit_gradients, require_differentiable

@@ -18,7 +18,7 @@ from surefoot.faults.records import FaultRecord
 from surefoot.physics import buffers
 from surefoot.physics.c_models import with_values
 from surefoot.upstream import envs, stepping
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
 
 _GROWING = 1.1  # The least factor, in one step, that is taken for a growth.
 _C_REPEATS = 30

@@ -7,9 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import State
-from surefoot.core.state import physics_of
-from surefoot.faults.growth import normalized_parts
+from surefoot.core.env import State, physics_of
+from surefoot.faults.detection import normalized_parts
 from surefoot.faults.records import FaultRecord
 
 CALM = 20.0  # A speed that ordinary motion reaches.

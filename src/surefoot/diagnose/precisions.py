@@ -11,13 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, State, physics_of
 from surefoot.core.errors import SurefootError, one_line
-from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.diagnose import variants
 from surefoot.physics.precision import POLICIES
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
 from surefoot.wrappers import Batch, Bounds, Precision, TerminateOnFault
 
 DRIFT_STEPS = 10  # Over longer, chaos hides what the arithmetic did.

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import mujoco_playground as playground
 from mujoco import mjx
 
-from surefoot.core.env import State
-from surefoot.core.state import physics_of
+from surefoot.core.env import State, physics_of
 from surefoot.diagnose.c_mujoco import saved_model
 from surefoot.faults.records import FaultRecord
 from surefoot.physics import c_backend

@@ -12,19 +12,18 @@ import numpy as np
 from jax.typing import ArrayLike
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, State, physics_of, with_info, with_physics
 from surefoot.core.errors import SurefootError
-from surefoot.core.state import physics_of, with_info, with_physics
 from surefoot.core.trees import PyTree, T, from_storable, map_named, named_leaves, storable
 from surefoot.diagnose import c_mujoco, forces, onset, stages, variants
-from surefoot.faults.growth import GROWTH, USUAL_SPEED
+from surefoot.faults.detection import GROWTH, USUAL_SPEED
 from surefoot.faults.recorder import replay_inputs
 from surefoot.faults.records import FaultRecord
 from surefoot.physics.randomization import Template
 from surefoot.physics.worlds import filled_from, per_world
 from surefoot.upstream import envs, stepping
-from surefoot.upstream.mjx_shells import STATE_FIELDS
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
+from surefoot.upstream.mjx_fields import STATE_FIELDS
 from surefoot.wrappers import (
     Bounds,
     Fault,

@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterator
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, State, physics_of, with_info, with_physics, without
 from surefoot.core.errors import SurefootError
-from surefoot.core.state import physics_of, with_info, with_physics, without
 from surefoot.core.trees import cast_floats
 from surefoot.envs import recipes
 from surefoot.faults.recipes import recipe_of
-from surefoot.physics.precision import float64_data
+from surefoot.physics.precision import emulated_tf32, float64_data
 from surefoot.physics.support import require_whole_model
 from surefoot.upstream import envs, xla
-from surefoot.upstream.matmuls import emulated_tf32
-from surefoot.upstream.traits import Traits
+from surefoot.upstream.envs import Traits
 
 
 def device_has_tf32() -> bool:

@@ -9,10 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, State, physics_of, with_physics
 from surefoot.core.errors import warn_of
 from surefoot.core.nested import Settings
-from surefoot.core.state import physics_of, with_physics
 from surefoot.core.trees import PyTree
 from surefoot.upstream import envs, stepping
 from surefoot.wrappers import Wrapper

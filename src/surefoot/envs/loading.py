@@ -39,7 +39,7 @@ from surefoot.envs import (
 )
 from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
 from surefoot.physics import buffers, c_backend
-from surefoot.upstream import aero, brax_envs, envs, placement, playground, warp
+from surefoot.upstream import aero, brax_envs, envs, patches, playground, warp
 
 
 def default_impl() -> str:
@@ -77,7 +77,7 @@ def load(
         require_count("num_envs", num_envs)
     if impl == "c" and nested.is_on(overrides.get("vision")):
         raise SurefootError(c_backend.NO_VISION)
-    placement.repair()
+    patches.place_models_locally()
 
     # For C, the env is built as for JAX, whose `Model` and `Data` then only hold the numbers.
     with c_backend.building() if impl == "c" else contextlib.nullcontext():

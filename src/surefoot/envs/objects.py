@@ -12,7 +12,7 @@ from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
 from surefoot.core.recipe import Recipe
 from surefoot.upstream import envs
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
 
 
 class Objects(NamedTuple):

@@ -7,10 +7,9 @@ from pathlib import Path
 from mujoco import mjx
 
 from surefoot.core import trust
-from surefoot.core.env import Env
+from surefoot.core.env import Env, without
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import Recipe
-from surefoot.core.state import without
 from surefoot.upstream import envs
 
 

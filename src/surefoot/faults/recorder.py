@@ -15,19 +15,17 @@ import numpy as np
 from mujoco import mjx
 
 from surefoot.core import storage
-from surefoot.core.env import Env, Info, State
+from surefoot.core.env import Env, Info, InfoKey, Lifetime, State, physics_of, without
 from surefoot.core.errors import SurefootWarning, one_line, require_count
-from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.nested import Settings
-from surefoot.core.state import physics_of, without
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.faults import records
 from surefoot.faults.recipes import recipe_of
 from surefoot.physics.buffers import Demand
 from surefoot.physics.worlds import per_world
 from surefoot.upstream import envs, xla
-from surefoot.upstream.mjx_shells import STATE_FIELDS
-from surefoot.upstream.traits import Traits
+from surefoot.upstream.envs import Traits
+from surefoot.upstream.mjx_fields import STATE_FIELDS
 
 START_KEY = InfoKey("start_key", Lifetime.EPISODE, identifies_start=True)
 HISTORY = InfoKey("fault_history", Lifetime.EPISODE)

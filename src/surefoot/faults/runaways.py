@@ -9,13 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.core.env import Observation, State
+from surefoot.core.env import TIME_OUT, InfoKey, Lifetime, Observation, State, with_info
 from surefoot.core.errors import SurefootError, SurefootWarning
-from surefoot.core.info import TIME_OUT, InfoKey, Lifetime
-from surefoot.core.state import with_info
 from surefoot.faults import excursions, outliers
+from surefoot.faults.detection import normalized_parts
 from surefoot.faults.excursions import Rows, Verdict
-from surefoot.faults.growth import normalized_parts
 from surefoot.upstream import acting
 
 if TYPE_CHECKING:
@@ -149,7 +147,7 @@ def shown(state: State) -> State:
     return state.replace(obs=obs, reward=memory.last_reward.astype(state.reward.dtype))
 
 
-def drained(state: State) -> tuple[State, dict[str, int]]:
+def pop_counts(state: State) -> tuple[State, dict[str, int]]:
     """Returns the state with its counts at zero, and their sums by the names in `Counts`."""
     if (memory := state.info.get(MEMORY.name)) is None:
         return state, {}

@@ -17,16 +17,15 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, State, physics_of, with_physics, without
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
-from surefoot.core.state import physics_of, with_physics, without
 from surefoot.core.trees import PyTree
 from surefoot.physics import c_models
 from surefoot.physics.c_worlds import Worlds
-from surefoot.upstream import envs, host_function, mjx_shells, stepping
+from surefoot.upstream import envs, host_calls, mjx_fields, stepping
 from surefoot.upstream.contract import fresh_containers, regularized
-from surefoot.upstream.host_function import Rows
-from surefoot.upstream.mjx_shells import PUBLIC_FIELDS, STATE_FIELDS
+from surefoot.upstream.host_calls import Rows
+from surefoot.upstream.mjx_fields import PUBLIC_FIELDS, STATE_FIELDS
 
 NO_GRADIENTS = 'C MuJoCo has no gradients. Use impl="jax".'
 NO_VISION = 'C MuJoCo has no vision: Warp renders from its own physics. Use impl="warp".'
@@ -68,7 +67,7 @@ class CPhysics:
         if physics.with_mjx or not isinstance(data := physics_of(state), mjx.Data):
             return state
         # The env may have made its `Data` beforehand, or have had MJX fill more of it.
-        return with_physics(state, mjx_shells.stripped(data, physics.private_fields))
+        return with_physics(state, mjx_fields.stripped(data, physics.private_fields))
 
     def recomputed(self, m: mjx.Model, d: mjx.Data, but_for: Container[str]) -> mjx.Data:
         """Derives public fields from the state again, so that their old values are never needed."""
@@ -82,7 +81,7 @@ class CPhysics:
     ) -> mjx.Data:
         if not self.models.fits(m):
             return make(m, impl="jax")
-        data = mjx_shells.data(self.models.compiled, self.private_fields)
+        data = mjx_fields.initial_data(self.models.compiled, self.private_fields)
         data = data.replace(qpos=jnp.array(m.qpos0, float))
         return data.replace(_impl=make(m, impl="jax")._impl) if self.with_mjx else data
 
@@ -109,11 +108,11 @@ class CPhysics:
             for name, x in old.items()
             if jnp.size(x)
         }
-        new = old | host_function.call(_Simulation(model, steps), state | parameters, shapes)
+        new = old | host_calls.call(_Simulation(model, steps), state | parameters, shapes)
         if physics and self.with_mjx:
             impl = physics(m, d)._impl
         else:
-            impl = mjx_shells.stripped(d, self.private_fields)._impl
+            impl = mjx_fields.stripped(d, self.private_fields)._impl
         impl = impl.replace(**{name: new.pop(name) for name in self.private_fields})
         return d.replace(**new, _impl=impl)
 
@@ -217,7 +216,9 @@ def _put_model(
     try:
         return put(m, impl="jax")
     except NotImplementedError:
-        return mjx_shells.model(m, put(mujoco.MjModel.from_xml_string("<mujoco/>"), impl="jax"))
+        return mjx_fields.model_container(
+            m, put(mujoco.MjModel.from_xml_string("<mujoco/>"), impl="jax")
+        )
 
 
 def move_to_c(env: Env) -> None:

@@ -10,8 +10,8 @@ import mujoco.batch
 import numpy as np
 
 from surefoot.physics.c_models import without_warnings
-from surefoot.upstream.host_function import Rows
-from surefoot.upstream.private import private
+from surefoot.upstream.host_calls import Rows
+from surefoot.upstream.patching import private
 
 _FULL_ARENA = [int(mujoco.mjtWarning.mjWARN_CONTACTFULL), int(mujoco.mjtWarning.mjWARN_CNSTRFULL)]
 _ARENA_ADVICE = 'its arena is full. Raise the model\'s <size memory="..."/>'

@@ -14,9 +14,9 @@ from mujoco import mjx
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.physics import corrections, rotations, singularities
-from surefoot.physics.derivatives import with_derivative_of
-from surefoot.upstream import jax_config, rays, solver
+from surefoot.physics import corrections, singularities
+from surefoot.physics.singularities import with_derivative_of
+from surefoot.upstream import mjx_fields, solver, xla
 
 
 def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
@@ -27,7 +27,7 @@ def step(model: mjx.Model, data: mjx.Data) -> mjx.Data:
     """
     require_differentiable(model)
     with implicit_gradients(), corrections.applied():
-        return mjx.step(rays.castable(model), data)
+        return mjx.step(mjx_fields.castable(model), data)
 
 
 def require_differentiable(model: PyTree) -> None:
@@ -48,7 +48,7 @@ def _solve(stock_solve: Callable[..., mjx.Data], model: mjx.Model, data: mjx.Dat
     require_differentiable(model)
     solved = stock_solve(*jax.lax.stop_gradient((model, data)))
     # JAX traces the rule later, when the caller's precision block may have closed.
-    precision = jax_config.current("default_matmul_precision")
+    precision = xla.jax_option("default_matmul_precision")
     solution = _as_solution(precision, solver.solution_of(solved), (model, data))
     return solver.with_solution(data, solution)
 
@@ -83,7 +83,7 @@ def _solution_jvp(precision: str | None, primals: PyTree, tangents: PyTree) -> P
 
 
 _as_solution.defjvp(_solution_jvp, symbolic_zeros=True)
-_angles_in_products = solver.derivative_hooks(quat_to_axis_angle=rotations.axis_and_angle)
+_angles_in_products = solver.derivative_hooks(quat_to_axis_angle=singularities.axis_and_angle)
 
 
 def _transmission(stock: Callable[..., mjx.Data], model: mjx.Model, data: mjx.Data) -> mjx.Data:
@@ -94,8 +94,8 @@ def _transmission(stock: Callable[..., mjx.Data], model: mjx.Model, data: mjx.Da
 # A block in which every use of MJX is differentiated this way.
 implicit_gradients = solver.derivative_hooks(
     solve=_solve,
-    quat_integrate=with_derivative_of(rotations.integrate),
-    quat_sub=with_derivative_of(rotations.subtract),
+    quat_integrate=with_derivative_of(singularities.integrate),
+    quat_sub=with_derivative_of(singularities.subtract),
     transmission=_transmission,
     safe_div=singularities.safe_division,
     _ray_quad=singularities.ray_roots,

@@ -1,8 +1,8 @@
 """Precision policies for physics."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Literal, get_args
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from mujoco import mjx
 
 from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.trees import PyTree, cast_floats
-from surefoot.upstream import jax_config, stepping
-from surefoot.upstream.matmuls import unpinned_dots
+from surefoot.upstream import stepping, xla
+from surefoot.upstream.patching import TracePatch
 
 PrecisionPolicy = Literal["default", "float32", "float64"]
 POLICIES: tuple[PrecisionPolicy, ...] = get_args(PrecisionPolicy)
@@ -32,7 +32,7 @@ def require_ready(policy: str, model: PyTree) -> None:
     require_possible(policy, model.impl.value if is_mjx else None)
     if policy != "float64":
         return
-    if not jax_config.current("enable_x64") or (is_mjx and model.body_mass.dtype != jnp.float64):
+    if not xla.jax_option("enable_x64") or (is_mjx and model.body_mass.dtype != jnp.float64):
         raise SurefootError(
             "float64 physics needs JAX's x64 mode before the env is built. Call "
             '`jax.config.update("jax_enable_x64", True)` first, then build the env.'
@@ -58,3 +58,26 @@ def float64_data() -> Iterator[None]:
 
 def _on_float64_data(physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
     return physics(m, cast_floats(d, jnp.float64))
+
+
+def _unpinned_dot(dot: Callable[..., jax.Array], *args: Any, **kwargs: Any) -> jax.Array:
+    if kwargs.get("precision") == jax.lax.Precision.HIGH:
+        del kwargs["precision"]
+    return dot(*args, **kwargs)
+
+
+# MJX's convex collisions pin `HIGH`, which is TF32 on a GPU.
+unpinned_dots = TracePatch((jnp, "dot", _unpinned_dot))
+
+
+def _tf32_dot(bind: Callable[..., jax.Array], *operands: jax.Array, **params: Any) -> jax.Array:
+    if params["precision"] != (jax.lax.Precision.HIGHEST,) * 2:
+        operands = tuple(
+            jax.lax.reduce_precision(x, 8, 10) if jax.typeof(x).dtype == jnp.float32 else x
+            for x in operands
+        )
+    return bind(*operands, **params)
+
+
+# Rounds the inputs of every float32 matmul that a GPU would be free to run in TF32.
+emulated_tf32 = TracePatch((jax.lax.dot_general_p, "bind", _tf32_dot))

@@ -14,14 +14,12 @@ import numpy as np
 from jax.typing import ArrayLike
 from mujoco import mjx
 
-from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError
-from surefoot.core.state import without
 from surefoot.core.trees import PyTree, is_traced, named_leaves, path_name
-from surefoot.physics import corrections, geometric_constants, reach
-from surefoot.physics.geom_bounds import geom_bounds
-from surefoot.physics.inertial_constants import INERTIA, InertialConstants
-from surefoot.upstream import envs, model_fields, simple_bodies, stepping
+from surefoot.physics import constants, corrections, reach
+from surefoot.physics.constants import INERTIA, InertialConstants, geom_bounds
+from surefoot.upstream import envs, mjx_fields, simple_bodies, stepping
 
 Parameters = dict[str, jax.Array]  # The model's leaves that differ between envs, by name.
 Derivation = Callable[[mjx.Model], Parameters]
@@ -218,22 +216,18 @@ class Randomizer:
 
         changed, names = {*self._bound, *shared}, set[str]()
         has_geometry = compiled.neq or compiled.ntendon or compiled.na
-        if has_geometry and changed & geometric_constants.GEOMETRY:
-            constants = geometric_constants.GeometricConstants(compiled)
+        if has_geometry and changed & constants.GEOMETRY:
+            in_c_mujoco = constants.GeometricConstants(compiled)
             few = {k: x[:8] for k, x in self._bound.items()}
             few = for_all(few, max(map(len, few.values()), default=1))
             is_known = not any(map(is_traced, few.values()))
-            names = (
-                constants.changed_by(jax.device_get(few))
-                if is_known
-                else {*geometric_constants.ALL}
-            )
+            names = in_c_mujoco.changed_by(jax.device_get(few)) if is_known else {*constants.ALL}
         if in_c:
-            names &= {*geometric_constants.OF_POSES}
+            names &= {*constants.OF_POSES}
         if names:
-            known = geometric_constants.OF_POSES if in_c else geometric_constants.ALL
+            known = constants.OF_POSES if in_c else constants.ALL
             wanted = tuple(x for x in known if x not in shared)
-            self._from_c = lambda draws, count: constants(wanted, for_all(draws, count), count)
+            self._from_c = lambda draws, count: in_c_mujoco(wanted, for_all(draws, count), count)
         elif changed & INERTIA and not in_c:
             derive = InertialConstants(compiled)
             self._derivations.append(lambda model: without(derive(model), shared))
@@ -253,7 +247,7 @@ def _with_room_on_terrain(model: mjx.Model, draws: Parameters) -> mjx.Model:
     largest = geom_bounds(model.replace(geom_size=sizes.max(axis=0)))["geom_rbound"]
     if is_traced(largest):
         return model
-    return model_fields.with_reach_on_terrain(model, _ROOM * np.asarray(largest))
+    return mjx_fields.with_reach_on_terrain(model, _ROOM * np.asarray(largest))
 
 
 def _shared_changes(own: mjx.Model, first: mjx.Model, drawn: Parameters) -> Parameters:

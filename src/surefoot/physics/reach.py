@@ -10,7 +10,7 @@ from mujoco import mjx
 
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import model_fields
+from surefoot.upstream import mjx_fields
 
 Varying = Mapping[str, np.ndarray]  # By field: whether each row differs from the env's own model.
 
@@ -42,7 +42,7 @@ def require_declared_axes(model: PyTree, drawn: PyTree, in_axes: PyTree, prefix:
             require_declared_axes(own, new, axis, f"{name}.")
         elif new is own or not hasattr(new, "shape") or len(new.shape) <= np.ndim(own):
             continue
-        elif model_fields.is_static(model, field.name):
+        elif mjx_fields.is_static(model, field.name):
             raise refusal(name, "MJX compiles it in, for all envs. Leave it out.")
         elif axis is None:
             raise refusal(name, "the in_axes that it returns has None there. Make that 0.")
@@ -70,9 +70,9 @@ def _obstacles(
 ) -> Iterator[tuple[str, str]]:
     on_warp = model.impl == mjx.Impl.WARP
     for field, rows in varying.items():
-        if on_warp and model_fields.is_shared_on_warp(field):
+        if on_warp and mjx_fields.is_shared_on_warp(field):
             yield field, 'Warp has one value of it for all envs. Leave it out, or use impl="jax".'
-        if (left_out := rows & ~model_fields.rows_in_force(model, field)).any():
+        if (left_out := rows & ~mjx_fields.rows_in_force(model, field)).any():
             where = f"{field}[{np.argmax(left_out)}]" if left_out.ndim else field
             yield where, "at 0 in the XML, MJX leaves that force out. Give it a value there."
         if field in _RANGE_SWITCHES and not getattr(model, _RANGE_SWITCHES[field])[rows].any():

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from mujoco import mjx
 
-from surefoot.core.env import State
-from surefoot.core.state import physics_of, with_physics
+from surefoot.core.env import State, physics_of, with_physics
 from surefoot.core.trees import PyTree, map_named, named_leaves
 from surefoot.upstream import liveness, stepping, warp, warp_inputs
 

@@ -13,9 +13,8 @@ from ml_collections import ConfigDict
 from surefoot import algorithms
 from surefoot.config import layering
 from surefoot.config.resolution import settle_from_env
-from surefoot.core.env import Env, Observation, RandomizationFn, State
+from surefoot.core.env import Env, Observation, RandomizationFn, State, physics_of
 from surefoot.core.nested import Settings
-from surefoot.core.state import physics_of
 from surefoot.core.trees import PyTree
 from surefoot.envs import stand_ins
 from surefoot.envs.objects import NO_OBJECTS, Objects, loaded_recipe

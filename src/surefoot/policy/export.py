@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 
 from surefoot.algorithms import networks
 from surefoot.core import storage
-from surefoot.core.errors import SurefootError
-from surefoot.core.extras import optional
+from surefoot.core.errors import SurefootError, optional
 from surefoot.core.nested import Settings
 from surefoot.policy import metadata
 from surefoot.policy.loading import Policy, load_policy

@@ -8,8 +8,7 @@ from pathlib import Path
 import mujoco
 import numpy as np
 
-from surefoot.core.errors import SurefootError
-from surefoot.core.extras import optional
+from surefoot.core.errors import SurefootError, optional
 from surefoot.physics.offscreen import POSE_FIELDS, Renderer
 
 _WIDTH, _HEIGHT, _MAX_FPS = 640, 480, 50

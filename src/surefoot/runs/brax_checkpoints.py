@@ -9,10 +9,9 @@ import numpy as np
 
 from surefoot import algorithms
 from surefoot.config import limits
-from surefoot.core.env import Shapes
+from surefoot.core.env import Shapes, without
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.nested import Settings
-from surefoot.core.state import without
 from surefoot.core.trees import PyTree, named_leaves
 from surefoot.upstream import orbax
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from surefoot.config import sources
+from surefoot.core.env import without
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
-from surefoot.core.state import without
 from surefoot.runs import curves, log_keys, logs, run_folder
 from surefoot.runs.curves import Log
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from surefoot.core.errors import SurefootError
-from surefoot.core.extras import optional
+from surefoot.core.errors import SurefootError, optional
 from surefoot.core.nested import Settings
 from surefoot.upstream import rsl
 from surefoot.upstream.rsl import MODELS, arrays_of

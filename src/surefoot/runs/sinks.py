@@ -7,8 +7,7 @@ from typing import Protocol
 from ml_collections import ConfigDict
 
 from surefoot.core import storage
-from surefoot.core.errors import SurefootError, one_line
-from surefoot.core.extras import optional
+from surefoot.core.errors import SurefootError, one_line, optional
 from surefoot.runs.log_keys import Line
 from surefoot.runs.run_folder import TENSORBOARD, WANDB_ID
 

@@ -11,7 +11,7 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, storable
 from surefoot.runs import rollout_state
 from surefoot.runs.rollout_state import RolloutState
-from surefoot.upstream.replicate import pmap_sharding
+from surefoot.upstream.patches import pmap_sharding
 
 _CHUNK_BYTES = 2**26  # Every process holds one such chunk from each of the others on its device.
 

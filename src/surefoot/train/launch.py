@@ -14,12 +14,11 @@ from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
 from surefoot.config import layering, sources, stored_code
 from surefoot.core import nested
-from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
-from surefoot.core.state import without
 from surefoot.envs import snapshots
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.runs import brax_checkpoints, checkpoints, run_folder

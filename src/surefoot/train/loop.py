@@ -19,8 +19,7 @@ from surefoot.train.progress import CompileClock
 from surefoot.train.reporter import Reporter, Snapshot
 from surefoot.train.schedule import Schedule
 from surefoot.train.signals import StopRequest
-from surefoot.wrappers import episode_statistics
-from surefoot.wrappers.autoreset import unrolls
+from surefoot.wrappers import autoreset, episode_statistics
 
 
 class Status(NamedTuple):
@@ -68,10 +67,10 @@ class Loop:
             seconds = max(time.monotonic() - self.clock.seconds - began, 1e-6)
             before, step = step, schedule.after_epoch(step)
 
-            envs, episodes, sums = episode_statistics.drained(state.envs)
-            envs, filtered = runaways.drained(envs)
+            envs, episodes, sums = episode_statistics.pop_episode_sums(state.envs)
+            envs, filtered = runaways.pop_counts(envs)
             self.counter.on_filtered(**filtered)
-            envs, reused = unrolls.drained(envs)
+            envs, reused = autoreset.pop_reused_starts(envs)
             self.counter.on_reused(reused)
             state, status = state._replace(envs=envs), self._status(episodes, sums)
             if reporter:

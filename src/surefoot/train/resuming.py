@@ -15,28 +15,26 @@ from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
 from surefoot.config.sources import parsed
 from surefoot.core import nested
+from surefoot.core.env import with_info, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
-from surefoot.core.state import with_info, without
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.envs import objects
-from surefoot.faults import growth, runaways
+from surefoot.faults import detection, runaways
 from surefoot.runs import checkpoints
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import devices
 from surefoot.upstream import normalizers
-from surefoot.wrappers.autoreset.kept import FAULTS_IN_A_ROW, FIRST_VALUES
-from surefoot.wrappers.autoreset.unrolls import AWAITS, REUSED
-from surefoot.wrappers.autoreset.wrapper import FIRST_KEY
+from surefoot.wrappers.autoreset import AWAITS, FAULTS_IN_A_ROW, FIRST_KEY, FIRST_VALUES, REUSED
 from surefoot.wrappers.terminate import HAS_COSTS
 from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "wrappers.", "faults.inject.")
 _ADDED = (
-    growth.GROWTH,
-    growth.USUAL_SPEED,
+    detection.GROWTH,
+    detection.USUAL_SPEED,
     runaways.MEMORY,
     FIRST_VALUES,
     FAULTS_IN_A_ROW,

@@ -16,7 +16,7 @@ from surefoot.config.keys import PROCESS
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
 from surefoot.train import heartbeat, launchers
-from surefoot.upstream import callback_cache, jax_config, placement, warp, xla
+from surefoot.upstream import patches, warp, xla
 
 _TRITON_ANY = "--xla_gpu_triton_gemm_any"
 _FIX_FLAGS = {
@@ -59,23 +59,23 @@ def configured(settings: Settings, refuse_late_flags: bool = False) -> Iterator[
     # Warp allocates outside XLA's pool, which would otherwise take three quarters of the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     warp.hide_kernel_log()
-    before = jax_config.update(options)
+    before = xla.set_jax_options(options)
     try:
         with heartbeat.beating():
             yield
     finally:
-        jax_config.update(before)
+        xla.set_jax_options(before)
 
 
 def use_compilation_cache() -> None:
     """For the rest of the process."""
-    jax_config.update(_cache_options())
+    xla.set_jax_options(_cache_options())
 
 
 def _cache_options() -> dict[str, object]:
-    callback_cache.repair()
+    patches.cache_programs_with_callbacks()
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = jax_config.current("compilation_cache_dir") or str(home / "surefoot" / "xla")
+    folder = xla.jax_option("compilation_cache_dir") or str(home / "surefoot" / "xla")
     # Start-up runs hundreds of tiny programs, and together they are not tiny.
     return {"compilation_cache_dir": folder, "persistent_cache_min_compile_time_secs": 0}
 
@@ -124,9 +124,9 @@ def join(cluster: Cluster) -> None:
             "config file is imported. Before `fit`, call jax.distributed.initialize() first of all."
         )
     # That service swallows a SIGTERM that comes before our own handler is in place.
-    jax_config.update({"enable_preemption_service": False})
+    xla.set_jax_options({"enable_preemption_service": False})
     _initialize(cluster)
-    placement.repair()  # A user's env file may build its model as it is imported.
+    patches.place_models_locally()  # A user's env file may build its model as it is imported.
     _compile_alike()
     if jax.process_count() > 1:
         # Collectives connect at their first use, and give up after as little as 30 s. By the first
@@ -169,7 +169,7 @@ def _compile_alike() -> None:
     and another loaded it. Only process 0 writes to the cache, so a second run would hang.
     """
     if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        jax_config.update({"enable_compilation_cache": False})
+        xla.set_jax_options({"enable_compilation_cache": False})
 
 
 def _warn(message: str) -> None:

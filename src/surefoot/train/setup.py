@@ -15,10 +15,9 @@ from surefoot.algorithms.base import Algorithm, Job, Metrics, Trainer, TrainStat
 from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
 from surefoot.config.resolution import settle_from_env
-from surefoot.core.env import Env, Observation, Shapes
+from surefoot.core.env import Env, Observation, Shapes, without
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.core.state import without
 from surefoot.envs.objects import Objects
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.runs import run_folder

@@ -24,7 +24,7 @@ from surefoot.train.schedule import Schedule
 from surefoot.train.setup import Setup
 from surefoot.train.signals import StopRequest
 from surefoot.train.statistics import TrainingStatistics
-from surefoot.upstream import envs, jax_config, xla
+from surefoot.upstream import envs, xla
 
 
 class Finished(NamedTuple):
@@ -131,7 +131,7 @@ def _header(
         config=config.to_dict(),
         obs_shapes=setup.obs_shapes,
         action_size=int(setup.env.action_size),
-        matmul_precision=jax_config.current("default_matmul_precision"),
+        matmul_precision=xla.jax_option("default_matmul_precision"),
         snapshots=setup.recorded,
         deployment=setup.deployment,
         xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,

@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, State
-from surefoot.core.state import without
+from surefoot.core.env import Env, State, without
 from surefoot.upstream import callers, envs
 from surefoot.upstream.patching import hook_in_place
 

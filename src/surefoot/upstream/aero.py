@@ -9,8 +9,7 @@ import mujoco
 from ml_collections import ConfigDict
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
-from surefoot.core.state import physics_of, with_physics
+from surefoot.core.env import Env, State, physics_of, with_physics
 from surefoot.upstream import envs, playground, stepping
 
 _BUFFERS = {"naconmax": 30 * 8192, "njmax": 220}

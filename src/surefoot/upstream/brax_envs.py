@@ -1,7 +1,7 @@
 """Brax's env registry."""
 
 from surefoot.core.env import Env
-from surefoot.upstream.private import find, private
+from surefoot.upstream.patching import find, private
 
 _REGISTRY = "brax.envs:_envs"
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from surefoot.core.env import Env, Observation, Shapes, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree, is_float
-from surefoot.upstream.sharding import varying_like
+from surefoot.upstream.xla import varying_like
 
 
 def fresh_containers(state: State) -> State:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, mlir
 
 from surefoot.core.trees import PyTree, batched_in_front
-from surefoot.upstream.private import private
+from surefoot.upstream.patching import private
 
 T = TypeVar("T")
 # Gets the cotangents, and how many of their leading axes index envs.

@@ -1,19 +1,20 @@
 """What Playground's and Brax's envs keep private: their layers, their model and their config."""
 
 import contextlib
+import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, Self, cast
 
 import jax
 import mujoco
 from ml_collections import ConfigDict
 from mujoco import mjx
 
-from surefoot.core.env import Env
+from surefoot.core.env import BRAX_KEYS, Curriculum, Env, InfoKey, Lifetime
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import clip, rays, rendering, stepping, warp, xla
+from surefoot.upstream import mjx_fields, patches, rendering, stepping, warp, xla
 from surefoot.upstream.patching import replaced
 
 IMPLS = ("jax", "warp", "c")
@@ -97,9 +98,9 @@ def refuse_fixed_batch(env: Env) -> None:
 
 def repair(env: Env) -> None:
     """Applies the lasting repairs that this env needs in order to trace."""
-    clip.repair(type(innermost(env)))
+    patches.restore_clip_names(type(innermost(env)))
     xla.keep_cpu_backend()
-    if (castable := rays.castable(model := model_of(env))) is not model:
+    if (castable := mjx_fields.castable(model := model_of(env))) is not model:
         set_model(env, castable)
     if uses_warp(env):
         warp.repair_large_scalars()
@@ -222,3 +223,61 @@ def kept_by(env: Env) -> Iterable[str]:
 def renders(env: Env) -> bool:
     """Whether the env holds one of Warp's render contexts."""
     return any(rendering.contexts_among(attributes_of(x).values()) for x in layers(env))
+
+
+_BATCHING_WRAPPERS = {"VmapWrapper", *RANDOMIZING_WRAPPERS}
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """Of one layer and all beneath it.
+
+    Attributes:
+        is_batched: whether its keys, states and actions have an env axis.
+        uses_warp: whether its physics runs on Warp.
+        curriculum: the outermost layer that defines the `reset_from` hook.
+        info_keys: the `info` entries that Brax and the layers declare.
+    """
+
+    is_batched: bool = False
+    uses_warp: bool = False
+    curriculum: Curriculum | None = None
+    info_keys: tuple[InfoKey, ...] = BRAX_KEYS
+
+    def around(self, layer: Env, declared: Iterable[InfoKey] = ()) -> Self:
+        """The traits with one more layer outside."""
+        cls = type(layer)
+        batches = cls.__name__ in _BATCHING_WRAPPERS or getattr(cls, "batches", False)
+        return dataclasses.replace(
+            self,
+            is_batched=self.is_batched or batches,
+            curriculum=cast(Curriculum, layer) if hasattr(cls, "reset_from") else self.curriculum,
+            info_keys=(*self.info_keys, *declared),
+        )
+
+    @property
+    def outliving_reset(self) -> frozenset[str]:
+        """The entries of a step or of an env: all that are not part of the episode's state."""
+        return frozenset(x.name for x in self.info_keys if x.lifetime != Lifetime.EPISODE)
+
+    @property
+    def restarting_at_zero(self) -> frozenset[str]:
+        return frozenset(x.name for x in self.info_keys if x.restarts_at_zero)
+
+    @property
+    def identifying_start(self) -> frozenset[str]:
+        return frozenset(x.name for x in self.info_keys if x.identifies_start)
+
+
+def traits_of(env: Env) -> Traits:
+    """Looks only at the layers outside the first that knows its own."""
+    unknown = []
+    for layer in layers(env):
+        if isinstance(traits := attributes_of(layer).get("_traits"), Traits):
+            break
+        unknown.append(layer)
+    else:
+        traits = Traits(uses_warp=uses_warp(env))
+    for layer in reversed(unknown):
+        traits = traits.around(layer)
+    return traits

@@ -17,8 +17,8 @@ import numpy as np
 from surefoot.core.env import Env
 from surefoot.core.trees import PyTree, is_float
 from surefoot.upstream import callers
+from surefoot.upstream.envs import traits_of
 from surefoot.upstream.patching import hook_in_place
-from surefoot.upstream.traits import traits_of
 
 if TYPE_CHECKING:
     from brax.training.acme.running_statistics import RunningStatisticsState

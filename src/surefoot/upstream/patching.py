@@ -1,7 +1,9 @@
-"""Changes to other libraries: temporary ones, and hooks that last."""
+"""Tools to read and replace other libraries' private parts. `patches.py` lists their uses."""
 
 import contextlib
 import functools
+import importlib
+import importlib.metadata
 import inspect
 import threading
 import types
@@ -10,7 +12,35 @@ from typing import Any
 
 import jax
 
-from surefoot.upstream.private import private
+from surefoot.core import storage
+from surefoot.core.errors import SurefootError
+
+
+def private(path: str, needed_for: str) -> Any:
+    """Returns the object at "module:name", or the module itself."""
+    found = find(path)
+    if found is None:
+        library = path.partition(":")[0].partition(".")[0]
+        packages = importlib.metadata.packages_distributions().get(library, [library])
+        installed = ", ".join(f"{x} {storage.version_of(x)}" for x in sorted(set(packages)))
+        raise SurefootError(
+            f"Surefoot needs {path.replace(':', '.')} for {needed_for}, and it is not in "
+            f"{installed}. Install a version that Surefoot supports; `surefoot doctor` names them."
+        )
+    return found
+
+
+def find(path: str) -> Any:
+    """Like `private`, but returns None if the name is gone."""
+    module, _, name = path.partition(":")
+    try:
+        owner: object = importlib.import_module(module)
+    except ImportError:
+        return None
+    for part in filter(None, name.split(".")):
+        owner = getattr(owner, part, None)
+    return owner
+
 
 _ABSENT = object()
 _Target = tuple[object, str, Callable[..., Any]]

@@ -21,9 +21,8 @@ from mujoco_playground.config import (
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.nested import Settings
 from surefoot.upstream import rsl
-from surefoot.upstream.patching import replaced
+from surefoot.upstream.patching import private, replaced
 from surefoot.upstream.paths import plainly_named
-from surefoot.upstream.private import private
 
 _SOURCE = "mujoco_playground._src"
 _ASSETS = f"{_SOURCE}.mjx_env"

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from mujoco import mjx
 
 from surefoot.core.trees import PyTree
-from surefoot.upstream.private import private
+from surefoot.upstream.patching import private
 
 _PURPOSE = "envs with vision"
 _CONTEXTS = "mujoco.mjx.warp.render_context"

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from surefoot.core import nested
-from surefoot.core.extras import optional
+from surefoot.core.errors import optional
 from surefoot.core.nested import Settings
 
 if TYPE_CHECKING:

@@ -7,8 +7,7 @@ import numpy as np
 from mujoco import mjx
 
 from surefoot.core.trees import PyTree
-from surefoot.upstream.patching import TracePatch
-from surefoot.upstream.private import private
+from surefoot.upstream.patching import TracePatch, private
 
 _SOLVER, _MATH = "mujoco.mjx._src.solver", "mujoco.mjx._src.math"
 _SDF = "mujoco.mjx._src.collision_sdf"

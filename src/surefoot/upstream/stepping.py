@@ -9,8 +9,7 @@ import jax
 import mujoco
 from mujoco import mjx
 
-from surefoot.upstream.patching import TracePatch
-from surefoot.upstream.private import private
+from surefoot.upstream.patching import TracePatch, private
 
 PhysicsFn = Callable[..., mjx.Data]
 

@@ -9,7 +9,7 @@ import numpy as np
 from mujoco import mjx
 
 from surefoot.core.trees import PyTree
-from surefoot.upstream.private import private
+from surefoot.upstream.patching import private
 
 # Warp reports these in its overflow mask too, though nothing was dropped.
 _NOT_OVERFLOWS = ("ITERATIONS", "LS_ITERATIONS", "BADQACC")

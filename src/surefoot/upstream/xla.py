@@ -6,15 +6,16 @@ Flags count only before the backend starts, and an unknown one kills the process
 import os
 import subprocess
 import sys
-from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jaxlib
+from jax.experimental.compilation_cache import compilation_cache
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.typing import ArrayLike
 
-from surefoot.upstream import jax_config
-from surefoot.upstream.private import private
+from surefoot.upstream.patching import private
 
 # For "results do not match the reference", mildest first. Each includes those before it.
 AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
@@ -29,7 +30,7 @@ def backend_has_started() -> bool:
 
 def keep_cpu_backend() -> None:
     """Calls to the host need it, and `JAX_PLATFORMS=cuda` leaves it out."""
-    platforms = jax_config.current("platforms")
+    platforms = jax_option("platforms")
     if platforms and "cpu" not in platforms.split(","):
         bridge = private("jax._src.xla_bridge", "calls to the host")
         if "cpu" not in (started := bridge.backends()):
@@ -95,3 +96,37 @@ def rare_loop(cond: Callable[[T], jax.Array], body: Callable[[T], T], carry: T) 
     return set_xla_metadata(
         jax.lax.while_loop(cond, body, carry), _xla_disable_loop_instr_hoisting=True
     )
+
+
+def jax_option(name: str) -> Any:
+    """As this thread sees it."""
+    return getattr(jax.config, f"jax_{name}")
+
+
+def set_jax_options(options: Mapping[str, object]) -> dict[str, object]:
+    """Sets them for all threads, and returns the old values of those that changed."""
+    before = {
+        name: jax_option(name) for name, value in options.items() if jax_option(name) != value
+    }
+    for name in before:
+        jax.config.update(f"jax_{name}", options[name])
+    if any("compilation_cache" in name for name in before):
+        compilation_cache.reset_cache()  # JAX reads these once, at its first compilation.
+    return before
+
+
+def varying_like(tree: T, reference: ArrayLike) -> T:
+    """Marks constants as varying, as `reference` does, so that a loop can carry them."""
+    axes = _varying_axes(reference)
+    if not axes:
+        return tree
+
+    def mark(leaf: jax.Array) -> jax.Array:
+        missing = tuple(axes - _varying_axes(leaf))
+        return jax.lax.pcast(leaf, missing, to="varying") if missing else leaf
+
+    return jax.tree.map(mark, tree)
+
+
+def _varying_axes(value: ArrayLike) -> frozenset[str]:
+    return jax.typeof(value).manual_axis_type.varying

@@ -6,14 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, InfoKey, State
 from surefoot.core.errors import SurefootError
-from surefoot.core.info import InfoKey
 from surefoot.physics import corrections
 from surefoot.upstream import envs
 from surefoot.upstream.contract import conformed, fresh_containers, regularized
-from surefoot.upstream.sharding import varying_like
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
+from surefoot.upstream.xla import varying_like
 
 
 class HostCall(NamedTuple):

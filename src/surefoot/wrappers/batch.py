@@ -9,18 +9,28 @@ from typing import Literal, Self, get_args
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, Info, RandomizationFn, State
+from surefoot.core.env import (
+    Env,
+    Info,
+    InfoKey,
+    Lifetime,
+    RandomizationFn,
+    State,
+    physics_of,
+    with_info,
+    with_physics,
+    without,
+    without_info,
+)
 from surefoot.core.errors import SurefootError, require_choice
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info, with_physics, without, without_info
 from surefoot.core.trees import PyTree
 from surefoot.physics import buffers
 from surefoot.physics.randomization import Parameters, Randomizer
 from surefoot.upstream import callers, envs
+from surefoot.upstream.envs import traits_of
 from surefoot.upstream.patching import replaced
-from surefoot.upstream.traits import traits_of
 from surefoot.wrappers.base import SingleEnvWrapper
-from surefoot.wrappers.sim_to_real.base import drawing_from
+from surefoot.wrappers.sim_to_real import drawing_from
 
 Randomize = Literal["once", "episode"]
 MODEL = "randomized"  # The `info` entry that holds each env's own model parameters.

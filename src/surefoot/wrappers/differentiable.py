@@ -12,12 +12,12 @@ import numpy as np
 
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError, SurefootWarning, require_positive
-from surefoot.core.host import call_when
 from surefoot.faults.detection import representable
 from surefoot.physics.c_backend import NO_GRADIENTS
 from surefoot.physics.implicit import implicit_gradients, require_differentiable
 from surefoot.upstream import envs
 from surefoot.upstream.cotangents import filter_cotangents
+from surefoot.upstream.host_calls import call_when
 from surefoot.wrappers.base import SingleEnvWrapper
 
 # Summed over a million env steps, this can still be squared in float32, as Adam does.

@@ -5,10 +5,8 @@ import math
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, InfoKey, Lifetime, State, with_info, without
 from surefoot.core.errors import SurefootError, require_count
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import with_info, without
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import select
 from surefoot.upstream import callers, envs

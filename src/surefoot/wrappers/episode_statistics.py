@@ -4,16 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.core.env import Env, State
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import with_info, without_info
+from surefoot.core.env import Env, InfoKey, Lifetime, State, with_info, without_info
 from surefoot.wrappers.base import Wrapper
 
 _SUMS = "episode_sums"
 
 
 class EpisodeStatistics(Wrapper, builtin=True):
-    """Adds each whole episode's `info["episode_metrics"]` to sums that `drained` empties.
+    """Adds each whole episode's `info["episode_metrics"]` to sums that `pop_episode_sums` empties.
 
     As in Brax, a metric named `*_per_step` is first divided by the episode's length. An episode
     that staggering cut, or whose clock did not start at 0, is left out.
@@ -50,7 +48,7 @@ def names(state: State) -> list[str]:
     return sorted(state.info["episode_metrics"])
 
 
-def drained(state: State) -> tuple[State, int, dict[str, float]]:
+def pop_episode_sums(state: State) -> tuple[State, int, dict[str, float]]:
     """Returns the state with its sums at zero, the number of episodes, and their sums by name."""
     rows = np.asarray(state.info[_SUMS])
     count, *sums = rows.reshape(-1, rows.shape[-1]).sum(axis=0, dtype=np.float64).tolist()

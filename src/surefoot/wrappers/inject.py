@@ -6,10 +6,8 @@ import numbers
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, InfoKey, Lifetime, State, physics_of, with_info, with_physics
 from surefoot.core.errors import SurefootError, require_choice, require_count
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info, with_physics
 from surefoot.core.trees import PyTree, is_float
 from surefoot.upstream import envs
 from surefoot.wrappers.base import SingleEnvWrapper

@@ -11,18 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, InfoKey, Lifetime, State, physics_of, with_info, without_info
 from surefoot.core.errors import SurefootWarning
-from surefoot.core.host import call_when
-from surefoot.core.info import InfoKey, Lifetime
 from surefoot.core.nested import Settings
-from surefoot.core.state import physics_of, with_info, without_info
 from surefoot.faults.incidents import Incident, merged
 from surefoot.faults.recorder import HISTORY, START_KEY, FaultRecorder
 from surefoot.physics import buffers
 from surefoot.upstream import envs, warp
-from surefoot.upstream.sharding import varying_like
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream.envs import traits_of
+from surefoot.upstream.host_calls import call_when
+from surefoot.upstream.xla import varying_like
 from surefoot.wrappers import held_reports
 from surefoot.wrappers.base import HostCall, Wrapper
 from surefoot.wrappers.batch import Batch

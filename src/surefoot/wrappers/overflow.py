@@ -5,9 +5,7 @@ import contextlib
 import jax
 import jax.numpy as jnp
 
-from surefoot.core.env import Env, State
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info, with_physics
+from surefoot.core.env import Env, InfoKey, Lifetime, State, physics_of, with_info, with_physics
 from surefoot.upstream import envs, warp
 from surefoot.wrappers.base import Wrapper
 

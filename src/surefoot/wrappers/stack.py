@@ -8,15 +8,14 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError
-from surefoot.core.state import without
 from surefoot.faults.detection import Bounds, checked_bounds
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics.precision import PrecisionPolicy
 from surefoot.physics.support import require_whole_model
-from surefoot.upstream import envs, replicate
-from surefoot.upstream.traits import traits_of
+from surefoot.upstream import envs, patches
+from surefoot.upstream.envs import traits_of
 from surefoot.wrappers.autoreset import AutoReset, Refill, Starts
 from surefoot.wrappers.batch import Batch, Randomize
 from surefoot.wrappers.differentiable import Differentiable
@@ -99,7 +98,7 @@ def wrap(
         record_faults = FaultRecorder(record_faults)
     elif record_faults is True:
         raise SurefootError('record_faults takes a folder, such as "faults", or a FaultRecorder.')
-    replicate.repair()
+    patches.restore_device_put_replicated()
 
     env = on_backend(env, impl)
     require_whole_model(env)

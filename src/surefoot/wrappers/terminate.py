@@ -7,12 +7,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from mujoco import mjx
 
-from surefoot.core.env import Env, Info, State
+from surefoot.core.env import Env, Info, InfoKey, Lifetime, State, physics_of, with_info, without
 from surefoot.core.errors import require_choice
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info, without
 from surefoot.core.trees import is_float
-from surefoot.faults import growth
+from surefoot.faults import detection
 from surefoot.faults.detection import Bounds, Fault, checked_bounds, find_faults, flag
 from surefoot.physics.worlds import filled_from, per_world, select
 from surefoot.upstream.contract import require_same_obs
@@ -65,7 +63,7 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         self._is_nested = FAULT in self._traits.info_keys
         self.declare_info(FAULT, START_FAULT, *[HAS_COSTS] * (on_fault == "auto"))
         if runaways:
-            self.declare_info(growth.GROWTH, growth.USUAL_SPEED)
+            self.declare_info(detection.GROWTH, detection.USUAL_SPEED)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
@@ -77,7 +75,7 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
             self._refuse_envs_metrics(state, metrics)
         state = state.replace(metrics=state.metrics | metrics)
         if self._ends_runaways:
-            state = with_info(state, **growth.at_rest(self._bounds.runaway))
+            state = with_info(state, **detection.at_rest(self._bounds.runaway))
         if self._on_fault == "auto":
             state = with_info(state, **{HAS_COSTS.name: jnp.zeros_like(state.done, bool)})
         state = with_info(state, truncation=jnp.zeros_like(state.done))
@@ -99,7 +97,7 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
             fault |= jnp.where(new.info["overflow"] != 0, jnp.int32(Fault.OVERFLOW), 0)
         watched: Info = {}
         if self._ends_runaways:
-            is_runaway, watched = growth.watch(state, new, self._bounds.runaway)
+            is_runaway, watched = detection.watch(state, new, self._bounds.runaway)
             fault |= jnp.where(is_runaway, jnp.int32(Fault.RUNAWAY), 0)
 
         faulted = fault != 0

@@ -7,10 +7,9 @@ import jax
 import mujoco
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, State, without
 from surefoot.core.errors import SurefootError, require_choice, require_count
 from surefoot.core.nested import Settings
-from surefoot.core.state import without
 from surefoot.upstream import envs, stepping
 from surefoot.upstream.patching import replaced
 from surefoot.wrappers.base import SingleEnvWrapper

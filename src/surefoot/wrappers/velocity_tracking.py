@@ -9,10 +9,8 @@ import numpy as np
 from jax.scipy.spatial.transform import Rotation
 from mujoco import mjx
 
-from surefoot.core.env import Env, State
+from surefoot.core.env import Env, InfoKey, Lifetime, State, physics_of, with_info
 from surefoot.core.errors import SurefootError
-from surefoot.core.info import InfoKey, Lifetime
-from surefoot.core.state import physics_of, with_info
 from surefoot.upstream import envs
 from surefoot.wrappers.base import SingleEnvWrapper
 

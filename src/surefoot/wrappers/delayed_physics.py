@@ -13,8 +13,7 @@ import jax
 from jax.extend.core import JaxprEqn
 from mujoco import mjx
 
-from surefoot.core.env import State
-from surefoot.core.state import physics_of, with_physics
+from surefoot.core.env import State, physics_of, with_physics
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import per_world
 from surefoot.upstream import jaxprs, stepping

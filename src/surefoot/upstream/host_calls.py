@@ -1,8 +1,4 @@
-"""A batched function on the host, of which a program asks only the results that it uses.
-
-`jax.pure_callback` always makes every result, and copies each array on the way in and out. This
-primitive tells JAX's dead-code pass how to drop results, and on a CPU works in XLA's own buffers.
-"""
+"""Calls from compiled code to Python."""
 
 import functools
 import math
@@ -17,8 +13,28 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from surefoot.core.errors import SurefootError
-from surefoot.core.trees import batched_in_front
-from surefoot.upstream.sharding import varying_like
+from surefoot.core.trees import PyTree, batched_in_front
+from surefoot.upstream.xla import varying_like
+
+
+def call_when(
+    due: jax.Array,
+    callback: Callable[[PyTree], None],
+    operands: PyTree,
+    prepare: Callable[[PyTree], PyTree] = lambda operands: operands,
+) -> None:
+    """Hands `prepare(operands)` to `callback` as NumPy arrays, only if the scalar `due` holds."""
+
+    def on_host(payload: PyTree) -> None:
+        callback(jax.tree.map(np.asarray, payload))
+
+    # A plain `vmap` would turn the condition into "always".
+    @jax.custom_batching.sequential_vmap
+    def call(due: jax.Array, operands: PyTree) -> None:
+        jax.lax.cond(due, lambda: jax.debug.callback(on_host, prepare(operands)), lambda: None)
+
+    call(due, jax.lax.stop_gradient(operands))
+
 
 Rows = Mapping[str, np.ndarray]  # By name, with one flat row for each member of the batch.
 

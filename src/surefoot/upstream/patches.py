@@ -1,0 +1,163 @@
+"""Every patch of another library, with its reason. Those that work around a bug are made here."""
+
+import functools
+import inspect
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from surefoot.core.trees import PyTree
+from surefoot.upstream.patching import find, private
+from surefoot.upstream.xla import Device
+
+# Where each cause is, and the text that shows it.
+_CAUSES = {
+    "MJX models on each process's own device": (
+        "mujoco.mjx._src.io:_resolve_device",
+        "jax.devices()[0]",
+    ),
+    "large sensor masks on Warp": ("warp._src.jax.ffi:FfiCallable", "call(*args, call_id"),
+    "float32 in MJX's convex collisions": ("mujoco.mjx._src.collision_convex", "Precision.HIGH)"),
+    "derivatives of rotations at zero": (
+        "mujoco.mjx._src.math:quat_integrate",
+        "normalize_with_norm",
+    ),
+}
+
+
+def needed() -> dict[str, bool | None]:
+    """None where the code to repair has moved, so that there is no telling."""
+    import mujoco_playground  # noqa: F401  A run needs it, so it must import.
+    from brax.training.agents.ppo import train  # noqa: F401
+
+    def has(path: str, text: str) -> bool | None:
+        owner = find(path)
+        return None if owner is None else text in inspect.getsource(owner)
+
+    return {
+        "jax.device_put_replicated, for Brax's trainers": lacks_device_put_replicated(),
+        "caching of programs with host callbacks": skips_programs_with_callbacks(),
+        "jnp.clip's old argument names, for two manipulation envs": lacks_clip_names(),
+    } | {name: has(*cause) for name, cause in _CAUSES.items()}
+
+
+def lacks_device_put_replicated() -> bool:
+    return getattr(jax, "device_put_replicated", _replicate) is _replicate
+
+
+def restore_device_put_replicated() -> None:
+    """Lasts for the process: Brax calls the function after `wrap` has returned."""
+    if lacks_device_put_replicated():
+        vars(jax)["device_put_replicated"] = _replicate
+
+
+def pmap_sharding(devices: Sequence[Device]) -> jax.NamedSharding:
+    """That of the results of Brax's `pmap`. An input with any other makes it compile twice."""
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("i",)), jax.P("i"))
+
+
+def _replicate(tree: PyTree, devices: Sequence[Device]) -> PyTree:
+    sharding = pmap_sharding(devices)
+
+    def stack(leaf: ArrayLike) -> jax.Array:
+        array = np.asarray(leaf)
+        return jax.device_put(np.broadcast_to(array, (len(devices), *array.shape)), sharding)
+
+    return jax.tree.map(stack, tree)
+
+
+class _NumpyWithOldNames:
+    def __getattr__(self, name: str) -> object:
+        return getattr(jnp, name)
+
+    @staticmethod
+    def clip(x: ArrayLike, *args: ArrayLike, **limits: ArrayLike) -> jax.Array:
+        return jnp.clip(x, *args, **{name.removeprefix("a_"): v for name, v in limits.items()})
+
+
+def lacks_clip_names() -> bool:
+    return "a_max" not in inspect.signature(jnp.clip).parameters
+
+
+def restore_clip_names(env_class: type) -> None:
+    """Lasts for the process, and touches only the modules of Playground's own classes."""
+    for cls in env_class.__mro__:
+        if cls.__module__.startswith("mujoco_playground._src.manipulation.") and lacks_clip_names():
+            module = sys.modules[cls.__module__]
+            if "a_max=" in inspect.getsource(module):
+                vars(module)["jp"] = _NumpyWithOldNames()
+
+
+_READ = "jax._src.compilation_cache:get_executable_and_time"
+_PURPOSE = "its compilation cache, which xla.cache=false turns off"
+
+
+def skips_programs_with_callbacks() -> bool:
+    read = find(_READ)
+    return read is not None and "host_callbacks" not in inspect.signature(read).parameters
+
+
+@functools.cache
+def cache_programs_with_callbacks() -> None:
+    """Lasts for the process."""
+    if not skips_programs_with_callbacks():
+        return
+    read = private(_READ, _PURPOSE)
+    write = private("jax._src.compiler:_cache_write", _PURPOSE)
+    compile_or_load = private("jax._src.compiler:compile_or_get_cached", _PURPOSE)
+    compiling = threading.local()
+
+    def noting_callbacks(*args: Any, **kwargs: Any) -> object:
+        arguments = inspect.signature(compile_or_load).bind(*args, **kwargs).arguments
+        compiling.callbacks = list(arguments["host_callbacks"])
+        try:
+            return compile_or_load(*args, **kwargs)
+        finally:
+            compiling.callbacks = []
+
+    def write_anyway(*args: object) -> None:
+        *others, _callbacks = args
+        write(*others, ())
+
+    def read_with_callbacks(key: str, options: object, backend: object, devices: object) -> object:
+        callbacks = getattr(compiling, "callbacks", [])
+        return read(key, options, _Attaching(backend, callbacks) if callbacks else backend, devices)
+
+    vars(inspect.getmodule(read)).update(get_executable_and_time=read_with_callbacks)
+    vars(inspect.getmodule(write)).update(
+        compile_or_get_cached=noting_callbacks, _cache_write=write_anyway
+    )
+
+
+class _Attaching:
+    def __init__(self, backend: Any, callbacks: list[object]) -> None:
+        self._backend, self._callbacks = backend, callbacks
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._backend, name)
+
+    def deserialize_executable(self, *args: object) -> object:
+        return self._backend.deserialize_executable(*args, self._callbacks)
+
+
+def place_models_locally() -> None:
+    if jax.process_count() == 1:
+        return
+    resolve = private("mujoco.mjx._src.io:_resolve_impl_and_device", "runs of several processes")
+    if hasattr(resolve, "__wrapped__"):
+        return
+
+    @functools.wraps(resolve)
+    def resolve_locally(*args: Any, **kwargs: Any) -> tuple[object, object]:
+        impl, device = resolve(*args, **kwargs)
+        if device.process_index != jax.process_index():
+            device = jax.local_devices(backend=device.platform)[0]
+        return impl, device
+
+    vars(inspect.getmodule(resolve)).update(_resolve_impl_and_device=resolve_locally)
