@@ -1,166 +1,315 @@
-"""Brax's PPO under each wrapper, on five seeds, with and without injected faults.
+"""What policies learn: with faults, with a delay, from gradients, and on Go1."""
 
-python benchmarks/learning.py train cartpole benchmarks/learning_curves
-python benchmarks/learning.py report benchmarks/learning_curves docs/learning.png
-
-Every policy is evaluated in the same way: deterministically, on the clean env, under `wrap`, and on
-the 64 starts that belong to its seed.
-"""
-
-import argparse
 import functools
 import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import curves
-import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-from brax.training.agents.ppo import networks as ppo_networks
+from brax.envs.wrappers.training import EvalWrapper
+from brax.training import acting
+from brax.training.acme import running_statistics
+from brax.training.agents.ppo import networks
+from brax.training.agents.ppo import train as ppo
 from mujoco_playground import wrapper as playground
-from overhead import UsualRecipe
 
 import surefoot
-from surefoot.config import sources
-from surefoot.core import plotting
-from surefoot.core.env import without
-from surefoot.train import runtime
-from surefoot.upstream import warp, xla
+from benchmarks import harness
+from benchmarks.harness import listed
 
-SEEDS, FAULT_RATE = 5, 0.01
-_CARTPOLE = sources.read_source("cartpole_ppo")
-SETTINGS = {k: v for k, v in _CARTPOLE.items() if "." not in k and "episode_length" not in k}
-TASKS = {
-    "cartpole": ({}, _CARTPOLE["train_episode_length"], _CARTPOLE["episode_length"]),
-    "puck": ({"env": "PushPuck", "num_timesteps": 500_000, "discounting": 0.95}, 50, 50),
-}
+SEEDS, RATE, OUT = (0, 1, 2), 0.01, Path("runs/benchmarks")
+RETURN = "eval/episode_reward"
 
 
-class Sporadic(playground.Wrapper):
-    """A NaN velocity in 1% of episodes. `InjectFaults` plans its faults at reset, so under cached
-    starts it would plant them only once; this draws at every step, whatever the wrapper.
+class _Planted(playground.Wrapper):
+    """Goes wrong in 1% of episodes.
+
+    The onset is drawn at every step, so that it recurs under a wrapper that never resets `info`.
     """
 
     def __init__(self, env: Any, episode_length: int) -> None:
         super().__init__(env)
-        self._chance = 1 - (1 - FAULT_RATE) ** (1 / episode_length)
+        self._chance = 1 - (1 - RATE) ** (1 / episode_length)
 
     def reset(self, rng: jax.Array) -> Any:
         state = self.env.reset(rng)
-        return state.replace(info=state.info | {"luck": jax.random.fold_in(rng, 99)})
+        own = {"luck": jax.random.fold_in(rng, 99), "has_begun": jnp.zeros((), bool)}
+        return state.replace(info=state.info | own)
 
     def step(self, state: Any, action: jax.Array) -> Any:
         luck, key = jax.random.split(state.info["luck"])
-        qvel = jnp.where(jax.random.bernoulli(key, self._chance), jnp.nan, state.data.qvel)
-        state = state.replace(data=state.data.replace(qvel=qvel), info=state.info | {"luck": luck})
-        return self.env.step(state, action)
+        begins = jax.random.bernoulli(key, self._chance)
+        has_begun = begins | (state.info["has_begun"] & (state.data.time > 0))
+        data = state.data.replace(qvel=self.spoiled(state.data.qvel, begins, has_begun))
+        info = state.info | {"luck": luck, "has_begun": has_begun}
+        return self.env.step(state.replace(data=data, info=info), action)
 
 
-def _recipe(env: Any, length: int) -> Any:
-    return playground.wrap_for_brax_training(UsualRecipe(env), length)
+class NanVelocity(_Planted):
+    def spoiled(self, qvel: jax.Array, begins: jax.Array, _has_begun: jax.Array) -> jax.Array:
+        return jnp.where(begins, jnp.nan, qvel)
 
 
-_surefoot = functools.partial(surefoot.wrap, stagger=True)
-# The wrapper, and whether it is also run with faults.
-WRAPPERS: dict[str, tuple[Any, bool]] = {
-    "Playground": (playground.wrap_for_brax_training, True),
-    "Playground with the NaN recipe": (_recipe, True),
-    "Surefoot": (_surefoot, True),
-    "Surefoot, fresh starts only": (surefoot.wrap, False),
-    "Surefoot, staggering only": (functools.partial(_surefoot, starts="cached"), False),
+class TriplingPole(_Planted):
+    def spoiled(self, qvel: jax.Array, _begins: jax.Array, has_begun: jax.Array) -> jax.Array:
+        return qvel.at[1].multiply(jnp.where(has_begun, 3, 1))
+
+
+def _scorer(env: Any, settings: dict[str, Any]) -> Callable[[Any, int], float]:
+    """The mean return with no noise, whatever the policy trained under. A seed fixes the starts."""
+    length, count = settings["episode_length"], settings["num_eval_envs"]
+    randomize = surefoot.envs.randomizer(settings["env"])
+    totalling = EvalWrapper(surefoot.wrap(env, length, 1, randomize, starts="cached"))
+    factory = harness.brax_arguments(settings)["network_factory"]
+    nets = factory(env.observation_size, env.action_size, running_statistics.normalize)
+
+    @jax.jit
+    def score(params: Any, key: jax.Array) -> jax.Array:
+        policy = networks.make_inference_fn(nets)(params, deterministic=True)
+        first = totalling.reset(jax.random.split(key, count))
+        last, _ = acting.generate_unroll(totalling, first, policy, key, length)
+        return last.info["eval_metrics"].episode_metrics["reward"].mean()
+
+    return lambda params, seed: float(score(params, jax.random.PRNGKey(seed)))
+
+
+def _brax_params(env: Any, seed: int, **arguments: Any) -> list[Any]:
+    """The parameters of `ppo.train` at each evaluation."""
+    harness.let_brax_start()
+    seen: list[Any] = []
+    try:
+        ppo.train(
+            env,
+            seed=seed,
+            run_evals=False,
+            policy_params_fn=lambda *given: seen.append(jax.device_get(given[2])),
+            **arguments,
+        )
+    except AssertionError:  # Brax's last check fails on NaN parameters.
+        if not seen or np.isfinite(jax.flatten_util.ravel_pytree(seen[-1][1])[0]).all():
+            raise
+    return seen
+
+
+def _log(run: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def nans(tasks: Sequence[str] = ("cartpole", "puck"), trial: bool = False) -> None:
+    puck = {"env": "PushPuck", "num_timesteps": 500_000, "discounting": 0.95}
+    puck |= {"episode_length": 50, "train_episode_length": 50}
+    ours = functools.partial(surefoot.wrap, stagger=True)
+    conditions = [
+        ("None", "Playground's", playground.wrap_for_brax_training),
+        ("None", "Surefoot, not staggered", surefoot.wrap),
+        ("None", "Surefoot", ours),
+        ("1%", "Playground's", playground.wrap_for_brax_training),
+        ("1%", "With the recipe", harness.wrap_with_recipe),
+        ("1%", "Surefoot", ours),
+    ]
+
+    def rows(task: str) -> Iterator[list[str]]:
+        settings = harness.config("cartpole_ppo") | (puck if task == "puck" else {})
+        settings |= harness.TRIAL_PPO if trial else {}
+        env, length = surefoot.envs.load(settings["env"], "jax"), settings["train_episode_length"]
+        score = _scorer(env, settings)
+        arguments = harness.brax_arguments(settings) | {"wrap_env": False}
+        # Brax builds its evaluator even when it does not run it.
+        arguments["eval_env"] = surefoot.wrap(env, settings["episode_length"], starts="cached")
+        for faults, name, wrap in conditions[-1:] if trial else conditions:
+            wrapped = wrap(env if faults == "None" else NanVelocity(env, length), length)
+            returns = np.array(
+                [
+                    [score(params, seed) for params in _brax_params(wrapped, seed, **arguments)]
+                    for seed in range(1 if trial else 5)
+                ]
+            )
+            yield [faults, name, listed(returns[:, -1]), f"{returns[:, 1:].mean():.1f}"]
+
+    for task in tasks:
+        header = ["NaNs", "Wrapper", "Final returns", "Mean over training"]
+        harness.print_table(f"Brax's PPO on the {task}:", header, rows(task))
+
+
+_BY_FIT = {"clean": {}, "fit": {}, "unguarded": {"faults": {"runaways": False}}}
+_BY_BRAX = {
+    "wrap": surefoot.wrap,
+    "playground": playground.wrap_for_brax_training,
+    "recipe": harness.wrap_with_recipe,
 }
 
 
-def train(task: str, folder: Path, only: list[int] | None, impl: str) -> None:
-    changes, train_length, eval_length = TASKS[task]
-    settings = SETTINGS | changes
-    env = surefoot.envs.load(settings["env"], impl, num_envs=settings["num_envs"])
-    factory = functools.partial(
-        ppo_networks.make_ppo_networks,
-        policy_hidden_layer_sizes=(32, 32),
-        value_hidden_layer_sizes=(64, 64),
-    )
-    conditions = [(name, False) for name in WRAPPERS]
-    conditions += [(name, True) for name, (_, with_faults) in WRAPPERS.items() if with_faults]
-    judge = curves.Judge(env, factory, 64, eval_length)
-    arguments = without(settings, {"env"}) | {"normalize_observations": True}
+def _runaway_rows(
+    task: str, rows: Sequence[str], seeds: Sequence[int], trial: bool
+) -> Iterator[list[str]]:
+    """Every policy is scored on the clean env, as a blow-up cuts a perfect one's episode short."""
+    settings = harness.config(f"{task}_ppo") | (harness.TRIAL_PPO if trial else {})
+    env = surefoot.envs.load(name := settings.pop("env"), "jax")
+    randomize = surefoot.envs.randomizer(name)
+    length = settings.get("train_episode_length", 50)
+    if task == "cartpole":
+        clean, faulty = env, TriplingPole(env, length)
+    else:
+        clean, faulty = surefoot.TunePhysics(env, integrator="implicitfast"), env
+    score = _scorer(clean, {"env": name, "episode_length": length} | settings)
 
-    folder.mkdir(parents=True, exist_ok=True)
-    for number in only or range(len(conditions)):
-        name, faulty = conditions[number]
-        wrapped = WRAPPERS[name][0](Sporadic(env, train_length) if faulty else env, train_length)
-        by_seed = [judge.curve(wrapped, seed, **arguments) for seed in range(SEEDS)]
-        jax.clear_caches()  # Each program holds memory maps, of which a process has only so many.
-        returns = [[point.score for point in curve] for curve in by_seed]
-        result = {"task": task, "wrapper": name, "faulty": faulty, "returns": returns}
-        result["steps_per_eval"] = by_seed[0][1].step
-        (folder / f"{task}-{number}.json").write_text(json.dumps(result))
-        print(task, name, faulty, np.round([curve[-1] for curve in returns], 1), flush=True)
+    def by_fit(row: str, seed: int) -> dict[str, float]:
+        own = _BY_FIT[row] | {"seed": seed, "randomization_fn": randomize, "eval_env": clean}
+        with tempfile.TemporaryDirectory() as folder:
+            trained_on = clean if row == "clean" else faulty
+            return _log(surefoot.fit(trained_on, out=Path(folder, "run"), **settings | own))[-1]
+
+    def by_brax(row: str, seed: int) -> float:
+        own = {"wrap_env_fn": _BY_BRAX[row], "randomization_fn": randomize}
+        arguments = harness.brax_arguments(settings) | own | {"episode_length": length}
+        return score(_brax_params(faulty, seed, **arguments)[-1], seed)
+
+    for row in rows:
+        if row in _BY_BRAX:
+            yield [row, listed(by_brax(row, seed) for seed in seeds), "", ""]
+            continue
+        last = [by_fit(row, seed) for seed in seeds]
+        counts = ([x.get(f"training/{key}", 0) for x in last] for key in ("runaways", "left_out"))
+        yield [row, listed(x[RETURN] for x in last), *(listed(x, ".0f") for x in counts)]
 
 
-def report(folder: Path, picture: Path) -> None:
-    results = [json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))]
-    figure = plotting.new_figure(10, 6.5)
-    panels = figure.subplots(len(TASKS), 2, sharey="row")
-    rows, entries = [], {}
-    for result in results:
-        returns = np.array(result["returns"])
-        axes = panels[list(TASKS).index(result["task"]), int(result["faulty"])]
-        steps = result["steps_per_eval"] * np.arange(returns.shape[1])
-        color = f"C{list(WRAPPERS).index(result['wrapper'])}"
-        entries[result["wrapper"]] = axes.plot(steps, returns.mean(0), color=color)[0]
-        axes.fill_between(steps, returns.min(0), returns.max(0), color=color, alpha=0.15, lw=0)
-        condition = "1% of episodes" if result["faulty"] else "none"
-        axes.set(
-            title=f"{result['task']}; faults: {condition}", xlabel="Env steps", ylabel="Return"
-        )
-        finals = ", ".join(f"{value:.{int(abs(value) < 100)}f}" for value in returns[:, -1])
-        rows.append(
-            [
-                result["task"],
-                condition,
-                result["wrapper"],
-                finals,
-                f"{returns[:, -1].mean():.1f}",
-                f"{returns[:, 1:].mean():.1f}",
-            ]
-        )
-    plotting.legend(panels[1, 0], [(line, name) for name, line in entries.items()])
-    plotting.save_figure(figure, picture)
-    header = [
-        "Task",
-        "Faults",
-        "Wrapper",
-        "Final return of each seed",
-        "Mean",
-        "Mean over training",
+def runaways(
+    tasks: Sequence[str] = ("cartpole", "gantry"),
+    rows: Sequence[str] = (*_BY_FIT, *_BY_BRAX),
+    seeds: Sequence[int] = SEEDS,
+    trial: bool = False,
+) -> None:
+    for task in tasks:
+        found = list(_runaway_rows(task, rows, seeds, trial))  # `fit` prints as it goes.
+        header = ["Training", "Final returns", "Runaways", "Masked transitions"]
+        harness.print_table(f"{task}_ppo with blow-ups:", header, found)
+
+
+def rsl(seeds: Sequence[int] = SEEDS, trial: bool = False) -> None:
+    settings = harness.config("cartpole_rsl") | {"seed": list(seeds)}
+    settings |= {"max_iterations": 1, "num_envs": 8, "num_evals": 2} if trial else {}
+    clean = surefoot.envs.load(settings.pop("env"), "jax")
+    tripling = TriplingPole(clean, settings["train_episode_length"])
+
+    def row(label: str, env: Any, **faults: Any) -> list[str]:
+        with tempfile.TemporaryDirectory() as folder:
+            out = surefoot.fit(env, out=Path(folder, "runs"), faults=faults, **settings)
+            runs = sorted(out.glob("seed*")) or [out]
+            found = [surefoot.evaluate(x, clean, faults={"inject": {"rate": 0}}) for x in runs]
+        return [label, listed(x["return_mean"] for x in found)]
+
+    rows = [
+        row("Nothing", clean, runaways=True),
+        row("A NaN", clean, inject={"rate": RATE}),
+        row("A runaway", tripling, runaways=True),
+        row("A runaway, with `faults.runaways=false`", tripling, runaways=False),
     ]
-    harness.print_table("PPO's evaluation returns", header, rows)
+    harness.print_table("RSL-RL on the cartpole:", ["In 1% of episodes", "Returns"], rows)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="PPO under each wrapper.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    sub = commands.add_parser("train")
-    sub.add_argument("task", choices=TASKS)
-    sub.add_argument("folder", type=Path)
-    sub.add_argument("--only", type=int, nargs="+", help="which of the 8 conditions, from 0")
-    sub.add_argument("--impl", default="jax")
-    sub = commands.add_parser("report")
-    sub.add_argument("folder", type=Path)
-    sub.add_argument("picture", type=Path)
-    options = parser.parse_args()
-    if options.command == "report":
-        report(options.folder, options.picture)
-        return
-    xla.prefer_older_cpu_emitters()
-    runtime.use_compilation_cache()
-    warp.hide_kernel_log()
-    harness.print_machine()
-    train(options.task, options.folder, options.only, options.impl)
+def _trained(
+    algorithm: str, config: str, out: Path, seeds: Sequence[int], trial: bool, **keys: Any
+) -> list[Path]:
+    """A run for each seed, through the command. Finished runs are kept, and others resumed."""
+    out = out.with_name(f"{out.name}-trial") if trial else out
+    keys = {key: x for key, x in keys.items() if not (trial and key == "num_timesteps")}
+    command = [sys.executable, "-m", "surefoot", algorithm, "--config", config, "--resume"]
+    command += [f"--config.{key}={value}" for key, value in keys.items()] + ["--trial"] * trial
+    runs = [out / f"seed{seed}" for seed in seeds[: 1 if trial else None]]
+    for seed, run in zip(seeds, runs, strict=False):
+        subprocess.run([*command, f"--config.seed={seed}", "--out", str(run)], check=True)
+    return runs
 
 
-if __name__ == "__main__":
-    main()
+def delay(out: Path = OUT, trial: bool = False) -> None:
+    delays = (0, 10)
+
+    def row(trained_with: int) -> list[object]:
+        # With the delay, the config's own 1.5 million steps leave most seeds half trained.
+        keys = {"wrappers.action_delay": trained_with, "num_timesteps": 6_000_000, "num_evals": 24}
+        runs = _trained("ppo", "cartpole_ppo", out / f"delay{trained_with}", SEEDS, trial, **keys)
+        found = ([surefoot.evaluate(x, wrappers={"action_delay": d}) for x in runs] for d in delays)
+        return [trained_with, *(listed((x["return_mean"] for x in y), ".0f") for y in found)]
+
+    header = ["Delay in training", *(f"Return with a delay of {x}" for x in delays)]
+    harness.print_table("The final policy of each seed:", header, list(map(row, delays)))
+
+
+# Playground's own settings take a million steps for each update, and learn nothing this soon.
+_CHEETAH_PPO = {
+    "num_timesteps": 3_072_000,
+    "num_envs": 64,
+    "unroll_length": 32,
+    "batch_size": 8,
+    "num_minibatches": 8,
+    "num_updates_per_batch": 8,
+    "learning_rate": 1e-3,
+    "discounting": 0.99,
+    "entropy_cost": 3e-3,
+    "reward_scaling": 1,
+    "clipping_epsilon": 0.2,
+    "max_grad_norm": 1,
+    "network_factory.policy_hidden_layer_sizes": "64,64",
+    "network_factory.value_hidden_layer_sizes": "64,64",
+    "num_evals": 11,
+    "num_eval_envs": 32,
+}
+_SHAC_RUNS = {  # By task and algorithm: the config, and its overrides.
+    "cheetah-shac": ("cheetah_shac", {}),
+    "cheetah-ppo": ("CheetahRun", _CHEETAH_PPO),
+    "cheetah-apg": ("CheetahRun", {"policy_updates": 600, "num_evals": 6, "num_eval_envs": 32}),
+    "swingup-shac": ("swingup_shac", {}),
+    "swingup-ppo": ("cartpole_ppo", {"env": "CartpoleSwingup", "num_timesteps": 2_457_600}),
+}
+
+
+def shac(runs: Sequence[str] = tuple(_SHAC_RUNS), out: Path = OUT, trial: bool = False) -> None:
+    if unknown := set(runs) - set(_SHAC_RUNS):
+        raise SystemExit(f"There is no run {unknown.pop()}. Choose from {', '.join(_SHAC_RUNS)}.")
+
+    def row(name: str) -> list[str]:
+        config, keys = _SHAC_RUNS[name]
+        folders = _trained(name.split("-")[1], config, out / name, SEEDS, trial, impl="jax", **keys)
+        last = [_log(run)[-1] for run in folders]
+        seconds = np.mean([x["training/walltime"] for x in last])
+        returns = listed((x[RETURN] for x in last), ".0f")
+        return [name, f"{last[0]['step'] / 1e6:.2f}M", f"{seconds:.0f}", returns]
+
+    header = ["Run", "Steps", "Seconds", "Final returns"]
+    harness.print_table("Evaluation returns:", header, list(map(row, runs)))
+
+
+def go1(
+    config: str = "go1_cpu_ppo",
+    seeds: Sequence[int] = SEEDS,
+    impls: Sequence[str] = ("c", "jax", "warp"),
+    out: Path = OUT,
+    trial: bool = False,
+) -> None:
+    algorithm = config.rpartition("_")[2]
+    runs = _trained(algorithm, config, out / config, seeds, trial)
+    columns = (RETURN, "eval/tracking_error", "eval/avg_episode_length", "training/faults")
+    harness.print_table(
+        f"The last evaluation of {config}:",
+        ["Run", "Return", "Tracking error", "Length", "Faults"],
+        ([run.name, *(f"{_log(run)[-1].get(x, np.nan):.4g}" for x in columns)] for run in runs),
+    )
+    plot = [sys.executable, "-m", "surefoot", "plot", *map(str, runs)]
+    plot += ["--metric", RETURN, "--metric", "eval/tracking_error"]
+    subprocess.run([*plot, "--out", str(runs[0].with_name("curves.png"))], check=True)
+
+    def row(run: Path, impl: str) -> list[str]:
+        episodes = 2 if trial else {"ppo": 64, "shac": 100}[algorithm]
+        found = surefoot.evaluate(run, impl=impl, episodes=episodes, seed=1000)
+        tracking = found["metrics"]["reward/tracking_lin_vel"]
+        scores = (found["return_mean"], tracking, found["length_mean"])
+        return [run.name, impl, *(f"{x:.1f}" for x in scores)]
+
+    header = ["Run", "Backend", "Return", "`tracking_lin_vel`", "Length"]
+    harness.print_table("On new starts:", header, [row(x, impl) for impl in impls for x in runs])

@@ -1,51 +1,52 @@
-"""The benchmarks' plumbing. Their figures are not tested."""
+"""The benchmarks run, and the manual names each. Their figures are not tested."""
 
-import importlib
-import shutil
+import importlib.util
+import os
+import re
+import subprocess
+import sys
 
 import pytest
 from commands import ROOT
 
-# A stand-in for gpu.py's jobs, which notes how many were ready when it had its turn.
-JOB = """
-import json, pathlib, sys, time
-job, folder = sys.argv[1], pathlib.Path(sys.argv[3])
-time.sleep({"slow": 0.7, "late": 60}.get(job, 0))
-assert job != "broken"
-(folder / f"{job}.ready").touch()
-sys.stdin.readline()
-row = [job, len(list(folder.glob("*.ready"))), len(list(folder.glob("*.json")))]
-(folder / f"{job}.json").write_text(json.dumps([["Title", ["a", "b", "c"], [row]]]))
-"""
+TRIALS = [
+    "step --envs cartpole --variants unroll scan records bare full_reset recipe",
+    "update",
+    "startup",
+    "backends --envs CartpoleBalance",
+    "gpu --parts cartpole",
+    "nans --tasks cartpole",
+    "runaways --tasks gantry --rows unguarded recipe --seeds 0",
+    "rsl --seeds 0",
+    "delay",
+    "shac --runs swingup-shac",
+    "go1 --impls c",
+    "gradients",
+    "healthy --envs CartpoleBalance",
+    "catalogue --envs CartpoleBalance --impl c",
+]
 
 
-@pytest.fixture
-def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return importlib.import_module
+def output_of(arguments, folder):
+    command = [sys.executable, "-m", "benchmarks", *arguments.split()]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-def test_every_published_section_has_its_place_and_replaces_only_that(
-    benchmark, tmp_path, monkeypatch
-):
-    harness = benchmark("harness")
-    monkeypatch.setattr(harness, "PAGE", page := shutil.copy(harness.PAGE, tmp_path / "page.md"))
-    names = ["gpu", *(f"cpu {section}" for section in benchmark("run").PUBLISHED)]
-    for text in ("An old table", "A new table"):
-        for name in names:
-            harness.publish(name, text)
-    assert page.read_text().count("A new table") == len(names)
-    assert "An old table" not in page.read_text() and "## Learning" in page.read_text()
-    with pytest.raises(SystemExit, match="has no <!-- other -->"):
-        harness.publish("other", "")
+def test_every_benchmark_has_a_trial_and_a_place_in_the_manual(tmp_path):
+    names = set(re.findall(r"^    (\w+)", output_of("--help", tmp_path), re.MULTILINE))
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    assert names == {trial.split()[0] for trial in TRIALS}
+    assert names == set(re.findall(r"`python -m benchmarks ([a-z]\w*)", page))
 
 
-def test_gpu_jobs_take_turns_once_all_are_ready_and_fail_alone(benchmark, tmp_path, monkeypatch):
-    gpu = benchmark("gpu")
-    (tmp_path / "job.py").write_text(JOB)
-    monkeypatch.setattr(gpu, "__file__", str(tmp_path / "job.py"))
-    monkeypatch.setattr(gpu, "READY_BY", 6)
-    (table,), missing = gpu.supervise(["quick", "broken", "late", "slow"], tmp_path, trial=False)
-    assert table.rows == [["quick", 2, 0], ["slow", 2, 1]]
-    assert missing == ["`broken` failed.", "`late` ran out of time."]
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize("trial", TRIALS, ids=lambda trial: trial.split()[0])
+def test_a_trial_prints_its_table(trial, tmp_path):
+    if trial.startswith("rsl") and not importlib.util.find_spec("rsl_rl"):
+        pytest.skip("needs the rsl extra")
+    assert re.search(r"--- \|\n\|.*\d", output_of(f"{trial} --trial", tmp_path))
