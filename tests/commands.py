@@ -1,5 +1,6 @@
 """Runs the `surefoot` command, in this process or in another."""
 
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -21,7 +23,6 @@ import warp
 from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.runs import checkpoints
-from surefoot.train.reporter import Reporter
 
 ROOT = Path(__file__).parents[1]
 SLIDER, LEVELS = (f"{ROOT}/tests/toys.py:{name}" for name in ("Slider", "SliderLevels"))
@@ -131,16 +132,38 @@ def whole_state(run):
     return latest.step, latest.learner(), latest.rollout_state().arrays_of(0)
 
 
-def stop_after(epochs, command):
-    def note_epoch(self, *args):
-        plain(self, *args)
-        if next(count) == epochs:
-            signal.raise_signal(signal.SIGTERM)
+@contextlib.contextmanager
+def signalled_in(which, number=signal.SIGTERM, algorithm="toy"):
+    """Sends this process the signal, in that epoch of the block, counting from 1."""
+    kind, count = type(algorithms.named(algorithm)), itertools.count(1)
 
-    plain, count = Reporter.note_epoch, itertools.count(1)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Reporter, "note_epoch", note_epoch)
+    def start(self, job, plain=kind.start):
+        trainer = plain(self, job)
+
+        def epoch(*args):
+            result = trainer.epoch(*args)
+            if next(count) == which:
+                signal.raise_signal(number)
+            return result
+
+        return trainer._replace(epoch=epoch)
+
+    with mock.patch.object(kind, "start", start):
+        yield
+
+
+def stop_after(epochs, command):
+    """The signal comes in the epoch after these, which the run finishes too."""
+    with signalled_in(epochs + 1, algorithm=command[0]):
         assert main(command) == 0
+
+
+def first_lines(command, capsys):
+    """What a training command says before it compiles anything."""
+    kind = type(algorithms.named(command[0]))
+    with mock.patch.object(kind, "start", side_effect=KeyboardInterrupt):
+        assert main([str(part) for part in command]) == 130
+    return capsys.readouterr().out
 
 
 def error_of(command, capsys):

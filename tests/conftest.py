@@ -1,15 +1,21 @@
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 # These programs are tiny, so compiling them dominates. Child processes inherit the settings.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# The older emitters compile three times faster, and the loop simplifier takes a fifth of the rest.
+_OLDER_EMITTERS = "--xla_cpu_use_fusion_emitters=false " * version("jaxlib").startswith("0.10.")
+os.environ.setdefault(
+    "XLA_FLAGS", f"{_OLDER_EMITTERS}--xla_disable_hlo_passes=simplify-while-loops"
+)
 os.environ.setdefault("WANDB_MODE", "offline")
 
 os.environ["XDG_STATE_HOME"] = (_STATE := tempfile.TemporaryDirectory()).name  # Trusted files.
 
-from surefoot.core.garbage import rare_full_collections
+from surefoot.core.garbage import rare_full_collections  # noqa: E402
 
 with rare_full_collections():
     import hypothesis
@@ -18,13 +24,7 @@ with rare_full_collections():
     from commands import quicken
 
     from surefoot.train.runtime import use_compilation_cache
-    from surefoot.upstream import xla
 
-# The older emitters compile three times faster, and the loop simplifier takes a fifth of the rest.
-QUICKER = ["--xla_cpu_use_fusion_emitters=false", "--xla_disable_hlo_passes=simplify-while-loops"]
-if QUICKER[-1] not in xla.flags_in_force():
-    known = QUICKER if xla.accepts(QUICKER) else QUICKER[1:]
-    os.environ["XLA_FLAGS"] = " ".join([*xla.flags_in_force(), *known])
 quicken()
 use_compilation_cache()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25)

@@ -30,7 +30,7 @@ def test_wrap_on_two_devices():
 @pytest.mark.parametrize(
     ("algorithm", "overrides"),
     [
-        ("apg", {"env_overrides__dict_obs": True, "num_envs": 14}),
+        ("apg", {"env_overrides__dict_obs": True, "num_envs": 16}),
         ("shac", {"env_overrides__dict_obs": True, "num_timesteps": 1280}),
         pytest.param("sac", {"num_timesteps": 1280}, marks=pytest.mark.extended),
         ("ppo", {"env": PLANTED, "impl": "warp", "num_timesteps": 1280}),

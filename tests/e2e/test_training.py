@@ -77,8 +77,11 @@ def test_a_robot_takes_updates_on_warp(tmp_path):
     assert '"randomization": "episode"' in (tmp_path / "config.json").read_text()
 
 
-@pytest.mark.extended
 def test_the_cartpole_config_learns(tmp_path):
+    """As a user runs it: the other tests turn XLA's optimizations off."""
     command = ["--config", ROOT / "configs/cartpole_ppo.py", "--out", tmp_path]
-    Fresh(command, [ROOT / "train/ppo.py"], JAX_DISABLE_MOST_OPTIMIZATIONS="0").finish()
-    assert log_of(tmp_path)[-1][RETURN] >= 950
+    optimized = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+    Fresh(command, [ROOT / "train/ppo.py"], **optimized).finish()
+    first, *_, last = log_of(tmp_path)
+    assert last[RETURN] >= 950 > 800 > first[RETURN]
+    assert last["training/faults"] == 0

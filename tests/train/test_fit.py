@@ -6,14 +6,22 @@ import signal
 import jax
 import jax.numpy as jnp
 import pytest
-from commands import RETURN, SHORT, SLIDER, TINY, error_of, log_of, resume, settings
+from commands import (
+    RETURN,
+    SHORT,
+    SLIDER,
+    TINY,
+    error_of,
+    log_of,
+    resume,
+    settings,
+    signalled_in,
+)
 from toys import Counter, Drifter, RichCounter, Slider, assert_same
 
 import surefoot
 from surefoot.cli import main
-from surefoot.core.nested import unflatten
 from surefoot.runs import checkpoints
-from surefoot.train.reporter import Reporter
 
 
 class Bonus(surefoot.Wrapper):
@@ -97,15 +105,11 @@ def test_explain_takes_the_object_that_fit_was_given(tmp_path, capsys):
     assert "surefoot.explain(record, env=your_env)" in error_of(["explain", tmp_path], capsys)
 
 
-def test_ctrl_c_saves_the_run_and_then_interrupts_the_program(tmp_path, monkeypatch):
+def test_ctrl_c_saves_the_run_and_then_interrupts_the_program(tmp_path):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    pending = [signal.SIGINT]
-    monkeypatch.setattr(
-        Reporter, "note_epoch", lambda *_: pending and signal.raise_signal(pending.pop())
-    )
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), signalled_in(2, signal.SIGINT):
         fit(Slider(), tmp_path)
-    assert checkpoints.find(tmp_path).step == 256
+    assert surefoot.load_policy(tmp_path).step == 256
 
 
 @pytest.mark.parametrize(
@@ -142,9 +146,7 @@ def test_runaways_are_counted_in_the_log_and_kept_from_the_normalizer(name, tmp_
             return state.replace(obs={"state": state.obs, "x": state.data})
 
     settings = SHORT | TINY[name] | {"episode_length": 10, "faults.records": 0}
-    run = surefoot.fit(
-        Privileged(growth=1.5, share=0.05), name, out=tmp_path, **unflatten(settings)
-    )
+    run = surefoot.fit(Privileged(growth=1.5, share=0.05), name, out=tmp_path, **settings)
     last, arrays = log_of(run)[-1], checkpoints.find(run).arrays()
     assert last["training/faults"] == 0  # They all reach the time limit first.
     assert 0.01 < last["training/runaways"] / (last["step"] / 10) < 0.06

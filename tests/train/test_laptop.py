@@ -7,20 +7,25 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from commands import RETURN, ROOT, Fresh, arguments, error_of, log_of, resume, settings, whole_state
-from ml_collections import ConfigDict
+from commands import (
+    RETURN,
+    ROOT,
+    Fresh,
+    arguments,
+    error_of,
+    first_lines,
+    log_of,
+    resume,
+    settings,
+    whole_state,
+)
 from pucks import Puck
 from toys import assert_same, rollout
 
 import surefoot
 from surefoot import algorithms
-from surefoot.algorithms.base import Budget
 from surefoot.cli import main
-from surefoot.envs.objects import NO_OBJECTS
 from surefoot.runs import checkpoints
-from surefoot.train import progress
-from surefoot.train.schedule import Schedule
-from surefoot.train.setup import Setup
 from surefoot.wrappers.velocity_tracking import ShapeReward
 
 PUCK, GO1 = f"{ROOT}/tests/pucks.py:Puck", "Go1JoystickFlatTerrain"
@@ -38,12 +43,10 @@ ERROR = "eval/tracking_error"
         ("ppo", {"env": "CartpoleBalance"}, "jax", "this small"),
     ],
 )
-def test_the_default_backend(algorithm, given, expected, reason, tmp_path):
-    chosen = algorithms.named(algorithm)
-    config = chosen.resolve(given)
-    setup = Setup(chosen, config, NO_OBJECTS, tmp_path, {})
-    assert config.impl == expected
-    assert reason in setup.why_not_c if reason else setup.why_not_c is None
+def test_the_default_backend(algorithm, given, expected, reason, tmp_path, capsys):
+    shown = first_lines(arguments(tmp_path, algorithm, **given), capsys)
+    assert f"({expected}, " in shown.splitlines()[0]
+    assert re.search(f"not in C .*{reason}", shown) if reason else "not in C" not in shown
 
 
 def test_playgrounds_sizes_give_way_to_a_cpus_unless_one_is_set():
@@ -121,19 +124,3 @@ def test_a_run_resumes_bit_for_bit_on_another_number_of_cores(tmp_path):
 )
 def test_refusals(algorithm, given, message, tmp_path, capsys):
     assert message in error_of(arguments(tmp_path, algorithm, **given), capsys)
-
-
-def test_the_time_left_leaves_compiling_out_of_its_pace(monkeypatch, capsys):
-    clock = ConfigDict({"now": 0})
-    monkeypatch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: clock.now}))
-    shown = progress.Progress(Schedule(Budget(1000, 100, 1), 1))
-    line = {RETURN: 1.0, "training/faults": 0, "training/compile_time": 60}
-    for clock.now, step in ((20, 0), (70, 100), (90, 200)):
-        shown.show(line | {"step": step} | ({"training/sps": 10} if step else {}))
-    shown.close()
-    ends = [re.search(": (.*), return", x)[1] for x in capsys.readouterr().out.splitlines()]
-    assert ends == [
-        "compiling, 00:20 so far",
-        "01:10 so far, 01:30 left",
-        "01:30 so far, 02:40 left",
-    ]

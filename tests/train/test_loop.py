@@ -5,18 +5,19 @@ import re
 import signal
 import sys
 import threading
+import time
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
-from commands import LEVELS, RETURN, Forked, arguments, error_of, log_of, train
+from commands import LEVELS, RETURN, Forked, arguments, error_of, log_of, settings, train
+from toys import Slider
 
 import surefoot
-from surefoot.algorithms.base import Budget
-from surefoot.train.fault_counter import FaultCounter
-from surefoot.train.progress import CompileClock, Progress
-from surefoot.train.schedule import Schedule
-from surefoot.wrappers import Incident
+from surefoot import Incident
+from surefoot.train import reporter, runtime
+from surefoot.train.reporter import FaultCounter
 
 
 def test_a_run_logs_its_evaluations_and_its_training_episodes(tmp_path, capsys):
@@ -28,6 +29,8 @@ def test_a_run_logs_its_evaluations_and_its_training_episodes(tmp_path, capsys):
     assert (config["seed"], config["versions"]["jax"]) == (3, jax.__version__)
     out = capsys.readouterr().out
     assert len(re.findall(r"return \S+, faults 0, \S+ steps/s, compile \d+ s\n", out)) == 2
+    assert re.search(r"step 0/1,280: compiling, [\d:]+ so far, return", out)
+    assert re.search(r"step 640/1,280: [\d:]+ so far, [\d:]+ left, return", out)
     assert "\r" not in out
 
     episodes = log_of(tmp_path, "episodes.jsonl")
@@ -49,7 +52,7 @@ def test_an_env_that_always_faults_stops_early_and_names_the_field(tmp_path, cap
     assert len(list((tmp_path / "faults").glob("*.npz"))) == 10
 
 
-def test_the_share_of_faults_is_of_recent_episodes():
+def test_the_fraction_of_faults_is_of_recent_episodes():
     def excess(*incidents):
         counter = FaultCounter(num_envs=100, max_share=0.25)
         for episodes, faults in incidents:
@@ -72,22 +75,50 @@ def test_a_signal_stops_cleanly_with_the_latest_policy(number, tmp_path):
     assert f"Stopped at step {surefoot.load_policy(tmp_path).step:,}" in output
 
 
-def test_a_terminal_gets_a_bar(monkeypatch, capsys):
+def test_one_full_buffer_does_not_stop_a_run_and_several_do():
+    counter, full = FaultCounter(256, 0.25), np.full(256, int(surefoot.Fault.OVERFLOW))
+    counter.on_incident(Incident(full, full, 256, None))
+    assert not counter.excess
+    for _ in range(2):
+        counter.on_incident(Incident(full, full, 256, None))
+    assert counter.excess
+
+
+def test_a_terminal_gets_a_bar(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    progress = Progress(Schedule(Budget(1000, 10), num_evals=2))
-    line = {"step": 500, "training/faults": 2, "training/sps": 1234, "training/compile_time": 9}
-    progress.show(line | {RETURN: 7})
-    progress.show(line | {"episode/sum_reward": 5})
-    progress.close()
-    shown = "return 7.0, training return 5.0, faults 2, 1,234 steps/s, compile 9 s"
-    assert re.search(rf"\r 50%.*{shown}", capsys.readouterr().out)
+    train(tmp_path, train_episode_length=4)
+    shown = r"left, return \S+, training return \S+, faults 0, \S+ steps/s, compile \d+ s"
+    assert re.search(rf"\r 60%[^\r]*{shown}", capsys.readouterr().out)
 
 
-def test_compiles_that_overlap_are_timed_once():
-    clock = CompileClock()
-    for start, end in [(1, 2), (0, 3), (5, 6), (4, 8), (7, 9)]:
-        clock._on_span("/jax/core/compile/backend_compile_duration", start, end)
-    assert clock.seconds == 8
+def test_the_time_left_leaves_compiling_out_of_its_pace(monkeypatch, capsys):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(reporter, "time", clock)
+    progress = reporter.Progress(0, 1000)
+    line = {RETURN: 1.0, "training/faults": 0, "training/compile_time": 60}
+    for clock.now, step in ((20, 0), (70, 100), (90, 200)):
+        progress.show(line | {"step": step})
+    ends = [re.search(": (.*), return", x)[1] for x in capsys.readouterr().out.splitlines()]
+    assert ends == ["compiling, 00:20 so far", "01:10 so far", "01:30 so far, 02:40 left"]
+
+
+def test_the_speed_leaves_out_the_epoch_that_compiles(tmp_path):
+    line = train(tmp_path, num_evals=1)[-1]
+    assert line["training/sps"] * line["training/walltime"] == pytest.approx(1280 - 128)
+
+
+def test_a_long_compile_says_so_in_training_and_in_evaluation(tmp_path, monkeypatch, capsys):
+    class Slow(Slider):
+        def step(self, state, action):
+            deadline = time.monotonic() + 30
+            while not re.search(r"surefoot: compiling.*, [\d:]+ so far", capsys.readouterr().err):
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
+            return super().step(state, action)
+
+    monkeypatch.setattr(runtime, "TICK_SECONDS", 0.01)
+    run = surefoot.fit(Slow(), "toy", out=tmp_path, **settings())
+    assert surefoot.evaluate(run, Slow(), episodes=2)["episodes"] == 2
 
 
 def test_the_epoch_compiles_once_and_beside_the_first_evaluation(tmp_path):

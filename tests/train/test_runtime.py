@@ -1,136 +1,128 @@
-"""XLA's flags, JAX's settings and launchers."""
+"""XLA's flags, JAX's settings, memory and joining other processes."""
 
 import os
 import signal
-from pathlib import Path
 from unittest import mock
 
 import jax
 import pytest
-from commands import Forked, Fresh
+from commands import Forked, Fresh, arguments, error_of, free_port, settings, train
 from jax._src import distributed
+from toys import Slider
 
 import surefoot
 from surefoot.cli import main
-from surefoot.train import memory, runtime
 
-
-@pytest.mark.slow
-def test_flags_keep_the_users_own_and_never_kill_the_process():
-    code = (
-        "import os, jax; from surefoot.train import runtime\n"
-        "with runtime.configured({'xla.autotuner_fix': 'no_autotune', 'xla.deterministic': 1}):\n"
-        " runtime.add_xla_flags(['--xla_no_such_flag=1'])\n"
-        " print(jax.lax.abs(1.0), jax.config.jax_default_matmul_precision, os.getenv('XLA_FLAGS'))"
-    )
-    own = "--xla_gpu_autotune_level=2 --xla_gpu_triton_gemm_any=true"
-    output = Fresh([code], ["-c"], XLA_FLAGS=own).finish()
-    last = output.splitlines()[-1].split()
-    assert last[:3] == ["1.0", "highest", "--xla_gpu_autotune_level=2"]
-    assert {"--xla_gpu_enable_triton_gemm=false", "--xla_gpu_deterministic_ops=true"} <= set(last)
-    assert "--xla_gpu_triton_gemm_any=true" not in last and "Leaving out --xla_no_such" in output
-
-
-def test_flags_that_come_too_late_are_reported():
-    jax.devices()
-    before = os.environ.get("XLA_FLAGS")
-    with pytest.warns(surefoot.SurefootWarning, match="Too late"):
-        runtime.add_xla_flags(["--xla_gpu_autotune_level=0"])
-    assert os.environ.get("XLA_FLAGS") == before
-
-
-def test_a_runs_settings_do_not_outlast_it():
-    before = dict(jax.config.values)
-    own = {"precision": "float64", "xla.autotuner_fix": "float32", "xla.cache": False}
-    with runtime.configured(own):
-        assert jax.numpy.zeros(()).dtype == "float64"
-        assert jax.config.jax_default_matmul_precision == "highest"
-        assert not jax.config.jax_enable_compilation_cache
-    assert jax.config.values == before
-
-
-@pytest.mark.parametrize(
-    ("variable", "size", "joins"),
-    [
-        ("SLURM_STEP_NUM_TASKS", 4, 1),
-        ("OMPI_COMM_WORLD_SIZE", 2, 1),
-        ("SLURM_STEP_NUM_TASKS", 1, 0),
-    ],
-)
-def test_launchers_are_detected(variable, size, joins, monkeypatch):
-    calls = []
-    monkeypatch.setenv(variable, str(size))
-    monkeypatch.setattr("jax.distributed.initialize", lambda *args, **_: calls.append(args))
-    monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
-    runtime.join(runtime.Cluster())
-    assert calls == [(None, None, None)] * joins
-
-
+OLDER = "--xla_cpu_use_fusion_emitters=false"
 OPEN_MPI_5 = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
 SLURM = {"SLURM_JOB_ID": 1, "SLURM_STEP_NODELIST": "localhost", "SLURM_PROCID": 1}
 SLURM |= {"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_LOCALID": 0}
+UNKNOWN_KEY = "--config.no_such_key=1"  # It is refused once the process is set up.
 
 
 @pytest.fixture
-def join_under(monkeypatch):
+def before_jax_starts(monkeypatch):
+    jax.devices()
+    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
+
+
+@pytest.mark.slow
+def test_xla_takes_every_flag_of_a_key_after_the_users_own(tmp_path):
+    code = "import os, sys, surefoot.cli as c; c.main(sys.argv[1:]); print(os.getenv('XLA_FLAGS'))"
+    own = f"{os.environ['XLA_FLAGS']} --xla_gpu_triton_gemm_any=true"
+    options = {"xla__autotuner_fix": "no_autotune", "xla__deterministic": True}
+    command = arguments(tmp_path, "ppo", target_return=-1e9, **options)
+    output = Fresh(command, ["-c", code], XLA_FLAGS=own).finish()
+    assert "Reached the target" in output
+    added = output.splitlines()[-1].removeprefix(own).split()
+    assert added == [
+        "--xla_gpu_triton_gemm_any=false",
+        "--xla_gpu_enable_triton_gemm=false",
+        "--xla_gpu_autotune_level=0",
+        "--xla_gpu_deterministic_ops=true",
+        "--xla_gpu_exclude_nondeterministic_ops=true",
+    ]
+
+
+def test_evaluation_reports_flags_that_come_too_late(tmp_path):
+    before, run = os.environ["XLA_FLAGS"], tmp_path
+    train(run, target_return=-1e9)
+    with pytest.warns(surefoot.SurefootWarning, match="Too late"):
+        surefoot.evaluate(run, xla={"deterministic": True})
+    assert os.environ["XLA_FLAGS"] == before
+
+
+def test_a_runs_settings_do_not_outlast_it(tmp_path):
+    class Looks(Slider):
+        def reset(self, rng):
+            assert jax.numpy.zeros(()).dtype == "float64"
+            assert not jax.config.jax_enable_compilation_cache
+            raise KeyboardInterrupt(jax.config.values["jax_default_matmul_precision"])
+
+    before, xla = dict(jax.config.values), {"autotuner_fix": "float32", "cache": False}
+    with pytest.raises(KeyboardInterrupt, match="highest"):
+        surefoot.fit(Looks(), "toy", out=tmp_path, precision="float64", xla=xla)
+    assert jax.config.values == before
+
+
+def test_running_out_of_memory_names_what_to_lower(tmp_path):
+    class Hungry(Slider):
+        def step(self, state, action):
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    with pytest.raises(surefoot.SurefootError, match="Lower num_envs"):
+        surefoot.fit(Hungry(), "toy", out=tmp_path, **settings())
+
+
+@pytest.fixture
+def join_under(before_jax_starts, monkeypatch, tmp_path, capsys):
     """JAX's own `initialize` runs, for a process that is not the first, and connects to nothing."""
 
-    def join(variables, coordinator=None):
+    def join(variables, *flags):
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
-        runtime.join(runtime.Cluster(coordinator))
+        line = error_of([*arguments(tmp_path), *flags, UNKNOWN_KEY], capsys)
+        if "no_such_key" not in line:
+            return line
         return state.num_processes, state.process_id, jax.config.values["jax_cuda_visible_devices"]
 
-    jax.devices()
     state, before = distributed.State(), dict(jax.config.values)
     monkeypatch.setattr(distributed, "global_state", state)
     monkeypatch.setattr(distributed._jax, "get_distributed_runtime_client", mock.Mock())
-    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
-    monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
     yield join
     for name, value in before.items():
         if jax.config.values[name] != value:
             jax.config.update(name, value)
 
 
-def test_open_mpi_5_needs_only_a_coordinator_and_is_told_so(join_under):
-    with pytest.raises(surefoot.SurefootError, match="Give them all --coordinator"):
-        join_under(OPEN_MPI_5)
-    with pytest.raises(surefoot.SurefootError, match="takes HOST:PORT"):
-        join_under(OPEN_MPI_5, "localhost")
-    assert join_under(OPEN_MPI_5 | {"OMPI_COMM_WORLD_LOCAL_SIZE": 2}, "localhost:1") == (2, 1, "1")
-
-
 @pytest.mark.parametrize(
-    ("variables", "visible"),
+    ("variables", "place"),
     [
-        (SLURM | {"SLURM_STEP_NUM_NODES": 2}, "all"),
-        (SLURM | {"SLURM_STEP_NUM_NODES": 2, "JAX_LOCAL_DEVICE_IDS": "2,3"}, "2,3"),
-        (OPEN_MPI_5 | {"OMPI_COMM_WORLD_LOCAL_SIZE": 1, "OMPI_MCA_orte_hnp_uri": "1"}, "all"),
+        (SLURM, (2, 1, "0")),
+        (SLURM | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, (2, 1, "2,3")),
+        (SLURM | {"SLURM_STEP_NUM_TASKS": 1}, (1, 0, "all")),
+        (OPEN_MPI_5 | {"OMPI_MCA_orte_hnp_uri": "4096.0;tcp://127.0.0.1:1"}, (2, 1, "1")),
     ],
 )
-def test_a_task_that_is_alone_on_its_node_gets_all_its_gpus(variables, visible, join_under):
-    assert join_under(variables, "localhost:1") == (2, 1, visible)
+def test_tasks_of_slurm_and_open_mpi_4_join_without_a_flag(variables, place, join_under):
+    assert join_under(variables) == place
 
 
-def test_tasks_that_share_a_node_get_one_gpu_each_and_hear_of_the_rest(join_under):
-    variables = SLURM | {"SLURM_STEP_NUM_NODES": 1, "CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"}
-    with pytest.warns(surefoot.SurefootWarning, match="6 of this node's GPUs stay idle"):
-        assert join_under(variables) == (2, 1, "0")
+def test_open_mpi_5_is_told_which_flags_it_needs(join_under):
+    assert "Give them all --coordinator" in join_under(OPEN_MPI_5)
+    assert "takes HOST:PORT" in join_under(OPEN_MPI_5, "--coordinator=localhost")
+    flags = ["--coordinator=localhost:1", "--num-processes=2"]
+    assert "counts from 0" in join_under(OPEN_MPI_5, *flags, "--process-id=2")
+    assert join_under(OPEN_MPI_5, *flags, "--process-id=1") == (2, 1, "all")
 
 
-def test_running_out_of_memory_names_what_to_lower():
-    explained = memory.exhaustion_explained("num_envs")
-    with pytest.raises(surefoot.SurefootError, match="Lower num_envs"), explained:
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
-
-
-def test_a_joined_process_does_not_swallow_sigterm():
-    child = Forked(script=Path(__file__).with_name("joins_and_is_terminated.py"))
-    child.finish(status=-signal.SIGTERM)
-
-
-OLDER = "--xla_cpu_use_fusion_emitters=false"
+@pytest.mark.slow
+def test_a_joined_process_does_not_swallow_sigterm(tmp_path):
+    (env := tmp_path / "env.py").write_text(
+        "import signal\nclass Env:\n    def __init__(self): signal.raise_signal(signal.SIGTERM)\n"
+    )
+    cluster = [f"--coordinator=127.0.0.1:{free_port()}", "--num-processes=1", "--process-id=0"]
+    Forked([*arguments(tmp_path / "run", env=f"{env}:Env"), *cluster]).finish(-signal.SIGTERM)
 
 
 @pytest.mark.parametrize(
@@ -146,14 +138,9 @@ OLDER = "--xla_cpu_use_fusion_emitters=false"
     ],
 )
 def test_short_commands_take_the_older_emitters_where_they_exist_unless_told_otherwise(
-    command, version, own, expected, monkeypatch
+    command, version, own, expected, before_jax_starts, monkeypatch
 ):
-    def configured(_settings):
-        raise surefoot.SurefootError("The flags are settled.")
-
     monkeypatch.setattr("jaxlib.__version__", version)
-    monkeypatch.setattr("surefoot.upstream.xla.backend_has_started", lambda: False)
-    monkeypatch.setattr(runtime, "configured", configured)
     monkeypatch.setenv("XLA_FLAGS", own)
-    assert main(command.split()) == 2
+    assert main([*command.split(), UNKNOWN_KEY]) == 2
     assert os.environ["XLA_FLAGS"] == expected

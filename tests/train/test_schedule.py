@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot.algorithms.base import Budget
-from surefoot.train.schedule import Schedule
+from surefoot.train.loop import Schedule
 
 BUDGETS = st.builds(
     Budget, st.integers(101, 3000), st.integers(1, 50), st.just(8), st.integers(0, 100)
@@ -13,7 +13,7 @@ BUDGETS = st.builds(
 
 def steps_of(schedule):
     steps = [schedule.first_step]
-    while not schedule.is_over(steps[-1]):
+    while steps[-1] < schedule.last_step:
         steps.append(schedule.after_epoch(steps[-1]))
     return steps
 

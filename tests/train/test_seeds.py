@@ -2,18 +2,26 @@
 
 import json
 import shutil
-import signal
 
 import jax
 import numpy as np
 import pytest
-from commands import LEVELS, RETURN, arguments, error_of, log_of, resume, train, without_times
+from commands import (
+    LEVELS,
+    RETURN,
+    arguments,
+    error_of,
+    log_of,
+    resume,
+    stop_after,
+    train,
+    without_times,
+)
+from matplotlib.figure import Figure
 from toys import assert_same
 
 from surefoot.cli import main
-from surefoot.core import plotting
 from surefoot.runs import checkpoints
-from surefoot.train.reporter import Reporter
 
 FAULTY = {"faults__inject__rate": 0.1, "faults__inject__source": "obs", "faults__records": 2}
 FAULTY |= {"faults__inject__within": 5, "faults__max_share": 1}
@@ -21,8 +29,12 @@ FAULTY |= {"faults__inject__within": 5, "faults__max_share": 1}
 
 @pytest.fixture
 def figures(monkeypatch):
-    drawn, save = [], plotting.save_figure
-    monkeypatch.setattr(plotting, "save_figure", lambda x, path: (drawn.append(x), save(x, path)))
+    def savefig(figure, *args, save=Figure.savefig, **kwargs):
+        drawn.append(figure)
+        save(figure, *args, **kwargs)
+
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", savefig)
     return drawn
 
 
@@ -57,10 +69,8 @@ def test_a_later_seed_compiles_nothing_large_and_equals_a_run_of_its_own(algorit
     assert [len(list(tmp_path.glob(f"seed{x}/faults/*.npz"))) for x in (0, 1)] == [2, 2]
 
 
-def test_a_signal_stops_the_rest_and_a_resume_finds_them(seeds, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Reporter, "log_episodes", lambda *_: signal.raise_signal(signal.SIGTERM))
-        assert main(arguments(tmp_path, env=LEVELS, seed="0,1,5")) == 0
+def test_a_signal_stops_the_rest_and_a_resume_finds_them(seeds, tmp_path):
+    stop_after(1, arguments(tmp_path, env=LEVELS, seed="0,1,5"))
     assert not list((tmp_path / "seed1").iterdir())
     assert main(resume(tmp_path)) == 0
     for name in ("seed0", "seed1", "seed5"):

@@ -1,19 +1,26 @@
-"""Moves a training state between the devices, the host and the run's other processes."""
+"""Moves a state between the devices, the host and other processes, and checks that it fits."""
 
-from collections.abc import Mapping
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from surefoot.algorithms.base import TrainState
-from surefoot.core.errors import SurefootError
+from surefoot.core.env import Env
+from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, storable
 from surefoot.runs import rollout_state
 from surefoot.runs.rollout_state import RolloutState
 from surefoot.upstream.patches import pmap_sharding
 
 _CHUNK_BYTES = 2**26  # Every process holds one such chunk from each of the others on its device.
+_HOST_BYTES = (
+    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if os.name == "posix" else math.inf
+)
 
 
 def placed(tree: T) -> T:
@@ -76,3 +83,36 @@ def from_all_processes(values: np.ndarray) -> np.ndarray:
         return values[None]
     rows = multihost_utils.process_allgather(values.view(np.uint8))
     return np.ascontiguousarray(rows).view(values.dtype)
+
+
+def require_room(needed: float, what: str, keys: str) -> None:
+    """On a CPU the system would end the process without a word, after minutes of compiling."""
+    available = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", _HOST_BYTES)
+    if needed > available:
+        raise SurefootError(
+            f"{what} would take {needed / 2**30:,.0f} GiB or more, and the limit is the device's "
+            f"memory, {available / 2**30:,.0f} GiB. Lower {keys}."
+        )
+
+
+def require_room_for_envs(env: Env, count: int, keys: str, history: int = 0) -> None:
+    """`env` is batched, and `keys` names the settings that decide its size."""
+    if count * (1 + history) >= 2**16:  # Fewer states are not worth a trace.
+        state = jax.eval_shape(env.reset, jax.ShapeDtypeStruct((count, 2), np.uint32))
+        require_room(bytes_of(state), f"The state of {count:,} envs", keys)
+
+
+def bytes_of(tree: PyTree) -> int:
+    leaves = map(jax.typeof, jax.tree.leaves(tree))
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves)
+
+
+@contextlib.contextmanager
+def exhaustion_explained(keys: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        message = f"The device ran out of memory ({one_line(error)}). Lower {keys}."
+        raise SurefootError(message) from error

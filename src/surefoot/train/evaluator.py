@@ -39,11 +39,12 @@ class Evaluator:
                 return actor(params, obs, key), {}
 
             first = totalling.reset(jax.random.split(key, num_envs))
-            last, rows = acting.generate_unroll(totalling, first, policy, key, actions)
+            last, transitions = acting.generate_unroll(totalling, first, policy, key, actions)
             results = last.info["eval_metrics"]
             if runaways.MEMORY.name in last.info:
                 totals = results.episode_metrics
-                reward = _without_glitches(totals["reward"], rows.reward, rows.discount == 0)
+                done = transitions.discount == 0
+                reward = _without_glitches(totals["reward"], transitions.reward, done)
                 results = results.replace(episode_metrics=totals | {"reward": reward})
             return results
 
@@ -65,7 +66,7 @@ class Evaluator:
         return totals, lengths
 
     def summary(self, params: PyTree, key: jax.Array) -> Line:
-        """Means and spreads, under the names that Brax gives them."""
+        """Means and stds, under the names that Brax gives them."""
         began = time.monotonic()
         totals, lengths = self.episodes(params, key)
         seconds = time.monotonic() - began

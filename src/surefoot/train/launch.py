@@ -1,30 +1,41 @@
-"""The two ways into a training run: the commands, and `fit`."""
+"""The ways into training: `fit` and the commands. They settle the config of each seed's run."""
 
+import collections
+import contextlib
+import math
 import os
 import re
 import signal
 import time
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from secrets import token_hex
 from typing import Any, NamedTuple, Self
 
+import jax
+import numpy as np
 from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import layering, sources, stored_code
+from surefoot.config import keys, layering, limits, sources, stored_code
+from surefoot.config.resolution import settle_from_env
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn, without
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
+from surefoot.diagnose import checks
+from surefoot.diagnose.findings import Report
 from surefoot.envs import snapshots
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.runs import brax_checkpoints, checkpoints, run_folder
-from surefoot.train import resuming, runtime, training
-from surefoot.train import seeds as several
+from surefoot.train import backend, environments, loop, resuming, runtime
 from surefoot.upstream import xla
+
+MAX_SEEDS = 1000
 
 
 def fit(
@@ -61,7 +72,7 @@ def fit(
     )
     given, own = layering.from_python(env_object, eval_env, randomization_fn, settings)
     plan = _Plan.of(source, given, folder, resume, own)
-    with rare_full_collections(), runtime.configured(plan.first, refuse_late_flags=True):
+    with rare_full_collections(), runtime.configured(plan.first, trains=True):
         plan.keep_rounding()
         runtime.join(runtime.Cluster())
         _, stopped_by = plan.train(chosen)
@@ -93,10 +104,31 @@ def launch(
     if chosen.is_short(plan.first):  # Not in `fit`, whose caller has other programs to compile.
         xla.prefer_older_cpu_emitters()
 
-    with runtime.configured(plan.first):
+    with runtime.configured(plan.first, trains=True):
         plan.keep_rounding()
         runtime.join(cluster or runtime.Cluster())
         return plan.train(chosen)[0]
+
+
+def check_config(settings: Settings, num_envs: int, **options: Any) -> Report:
+    """Runs `check` on the env of a config, as training would wrap it."""
+    limits.require_within("num_envs", num_envs, "--num-envs")
+    limits.require_within("episode_length", options.get("steps", 0), "--steps")
+    if seeds := _listed_seeds(settings.get("seed")):
+        settings = settings | {"seed": seeds[0]}
+    config = algorithms.named(settings.get("algorithm", "ppo")).resolve(settings, trains=False)
+    (env,), _ = backend.on_fastest(lambda: [_built(config, num_envs)], config, NO_OBJECTS)
+    settle_from_env(config, env)
+    return checks.check(env, num_envs=num_envs, **options, **environments.task_options(config))
+
+
+def _built(config: ConfigDict, num_envs: int) -> Env:
+    recipe = environments.recipe(config, num_envs)
+    for section in (recipe["physics"], recipe["overrides"]):
+        if isinstance(section.get("naconmax"), int):  # The smaller batch gets only its share.
+            share = section["naconmax"] * num_envs / (recipe["largest_batch"] or num_envs)
+            section["naconmax"] = math.ceil(share)
+    return environments.single(recipe, None)
 
 
 class _Plan(NamedTuple):
@@ -119,7 +151,7 @@ class _Plan(NamedTuple):
         own: Objects = NO_OBJECTS,
     ) -> Self:
         read = {} if source is None else sources.read_source(source)
-        seeds = several.chosen((read | given).get("seed"), out, resume)
+        seeds = _chosen_seeds((read | given).get("seed"), out, resume)
         stored: dict[int | None, Settings] = {seed: {} for seed in seeds} if seeds else {None: {}}
         if resume and out:
             stored = {seed: _stored(_folder_of(out, seed)) for seed in stored}
@@ -159,10 +191,10 @@ class _Plan(NamedTuple):
         out = self.out or _new_folder(next(iter(configs.values())).env, algorithm.schema.algorithm)
         seeds = [seed for seed in configs if seed is not None]
         stopped_by, setup = 0, None
-        with several.reserved(out, seeds, self.resume):
+        with _reserved(out, seeds, self.resume):
             for seed, config in configs.items():
                 folder = _folder_of(out, seed)
-                stopped_by, setup = training.train(
+                stopped_by, setup = loop.train(
                     algorithm, config, folder, self.resume, self.own, setup, self.from_source[seed]
                 )
                 if stopped_by:
@@ -242,3 +274,60 @@ def _new_folder(env: str, algorithm: str) -> Path:
     name = re.sub(r"\W", "_", env.rpartition(":")[2])
     # The random part keeps runs that are launched together apart.
     return Path("runs", f"{name}-{algorithm}-{time.strftime('%Y%m%d-%H%M%S')}-{token_hex(2)}")
+
+
+def _listed_seeds(given: object) -> list[int] | None:
+    """The seeds in a value of the key `seed`, or None if that is no list."""
+    value = sources.parsed(given)
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    if not isinstance(value, list | tuple | range):
+        return None
+    if not 1 <= len(value) <= MAX_SEEDS:
+        raise SurefootError(f"seed takes from 1 to {MAX_SEEDS:,} seeds; got {len(value):,}.")
+    seeds = [keys.SHARED["seed"].checked("seed", seed) for seed in value]
+    if repeated := [seed for seed, count in collections.Counter(seeds).items() if count > 1]:
+        raise SurefootError(f"seed lists {repeated[0]} twice. Remove one.")
+    return seeds
+
+
+def _chosen_seeds(given: object, parent: Path | None, resume: bool) -> list[int] | None:
+    """The seeds to train, or None for a single run. `given` is None if no seed was set."""
+    seeds = _listed_seeds(given)
+    found = run_folder.seeds_in(parent) if parent else []
+    if seeds is None and resume and found:
+        seeds = found if given is None else _listed_seeds([sources.parsed(given)])
+    if seeds and parent and run_folder.holds_run(parent):
+        raise SurefootError(
+            f"{parent} holds a single run. For several seeds, choose another --out."
+        )
+    begun = [x for x in found if parent and run_folder.holds_run(run_folder.of_seed(parent, x))]
+    if begun and seeds is None:
+        raise SurefootError(
+            f"{parent} holds a run for each seed. Add --resume to go on with them, or choose "
+            "another --out."
+        )
+    if resume and (left := [str(seed) for seed in begun if seed not in (seeds or ())]):
+        message = f"The key `seed` leaves out {', '.join(left)}, which will not be resumed."
+        warnings.warn(message, SurefootWarning, stacklevel=1)
+    return seeds
+
+
+@contextlib.contextmanager
+def _reserved(parent: Path, seeds: list[int], resume: bool) -> Iterator[None]:
+    """Makes every seed's folder at once, so that a resume finds those that have not begun."""
+    folders = [run_folder.of_seed(parent, seed) for seed in seeds] * (jax.process_index() == 0)
+    for folder in (parent, *folders) if folders and not resume else ():
+        run_folder.require_free(folder)
+    made = [path for path in (*folders, parent, *parent.parents) if folders and not path.exists()]
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except Exception:
+        if not any(map(run_folder.holds_run, folders)):  # As for one run that never began.
+            with contextlib.suppress(OSError):
+                for path in made:
+                    (path / run_folder.LOCK).unlink(missing_ok=True)
+                    path.rmdir()
+        raise

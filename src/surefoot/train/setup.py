@@ -3,7 +3,7 @@
 import copy
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -13,21 +13,34 @@ from ml_collections import ConfigDict
 from surefoot.algorithms import networks
 from surefoot.algorithms.base import Algorithm, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import Params
-from surefoot.config import sizes
+from surefoot.config import resolution, sizes
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation, Shapes, without
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
+from surefoot.envs import objects
 from surefoot.envs.objects import Objects
 from surefoot.faults.recorder import FaultRecorder
-from surefoot.runs import run_folder
-from surefoot.train import backend, deployment, environments, memory, recorded_envs
+from surefoot.physics import c_worlds
+from surefoot.runs import checkpoints, log_keys, run_folder
+from surefoot.runs.checkpoints import Checkpoint
+from surefoot.train import (
+    backend,
+    deployment,
+    devices,
+    environments,
+    recorded_envs,
+    resuming,
+    runtime,
+)
 from surefoot.train.evaluator import Evaluator
-from surefoot.train.fault_counter import FaultCounter
 from surefoot.train.recorded_envs import Recorded
-from surefoot.upstream import envs
+from surefoot.train.reporter import FaultCounter
+from surefoot.upstream import envs, xla
 from surefoot.upstream.trainers import Programs
+from surefoot.wrappers import TunePhysics
 from surefoot.wrappers.episode_statistics import EpisodeStatistics
+from surefoot.wrappers.in_c import InC
 
 
 class Setup:
@@ -36,23 +49,23 @@ class Setup:
     def __init__(
         self, algorithm: Algorithm, config: ConfigDict, own: Objects, folder: Path, before: Recorded
     ) -> None:
-        self._algorithm, self._config = algorithm, config
+        self._algorithm, self._config, self._own = algorithm, config, own
         self._programs: dict[int, Programs] = {}  # Both by the updates in an epoch.
         self._epochs: dict[int, Callable[[TrainState, int], tuple[TrainState, Metrics]]] = {}
         build = functools.partial(_singles, config, own, before)
-        singles, self.why_not_c = backend.on_fastest(build, config, own)
+        singles, self._why_not_c = backend.on_fastest(build, config, own)
         env, eval_env = singles[0], singles[-1]
         if own.eval_env is not None:  # An object stays on the backend that it was built for.
             eval_env = recorded_envs.single_for_evaluation(config, own, before)
         settle_from_env(config, env)
 
-        self.single_env = env
+        self._single_env = env
         self.counter = FaultCounter(config.num_envs // jax.process_count(), config.faults.max_share)
         self._recorder = _recorder(config, folder)
-        self.env, self._eval_env = self._wrapped(env, eval_env, own)
+        self.env, self._eval_env = self._wrapped(env, eval_env)
         obs = environments.observation_types(env, config.precision)
         self.obs_shapes = environments.shapes_of(obs)
-        self.has_integer_obs = environments.is_integer(obs, config)
+        self._has_integer_obs = environments.is_integer(obs, config)
         algorithm.check_env(config, env, self.obs_shapes)
         if config.eval_env:
             _require_alike(config, env, self.obs_shapes, eval_env)
@@ -60,19 +73,17 @@ class Setup:
 
         self.networks = algorithm.make_networks(config, self.obs_shapes, env.action_size)
         self.blank_params = algorithm.blank_params(config, self.networks, self.obs_shapes)
-        obs_size = networks.size_of(networks.policy_shapes(config, self.obs_shapes))
-        budget = algorithm.budget(config)
-        memory.require_room_for_learning(config, budget, self.blank_params, obs_size)
+        self._require_room_for_learning()
 
     def moved_to(self, config: ConfigDict, folder: Path, before: Recorded) -> Self | None:
         """Itself, ready for another run, or None if that differs in more than its seed."""
         settled = copy.deepcopy(config)
-        settle_from_env(settled, self.single_env)
+        settle_from_env(settled, self._single_env)
         ours, theirs = (without(x.to_dict(), ["seed"]) for x in (self._config, settled))
         is_alike = _same(ours, theirs) and _same(self.recorded, before or self.recorded)
         if not is_alike or config.impl not in ("auto", settled.impl):
             return None
-        settle_from_env(config, self.single_env)
+        settle_from_env(config, self._single_env)
         self.counter.clear()
         self.evaluator.walltime = 0.0
         if self._recorder:
@@ -80,17 +91,72 @@ class Setup:
         return self
 
     def start(
-        self, config: ConfigDict, seed: int, updates_per_epoch: int, params: Params | None
-    ) -> tuple[Job, Trainer]:
-        """A new initial state, with the epoch of the first run that had this length of epoch."""
+        self,
+        config: ConfigDict,
+        updates_per_epoch: int,
+        last: Checkpoint | None,
+        params: Params | None,
+    ) -> Trainer:
+        """The state that a run starts from: a new one, with `params` or all of `last` put in."""
+        # Envs that a resumed run starts afresh must not replay the numbers that it began with.
+        seed = (runtime.narrowed_seed(config.seed) + (last.step if last else 0)) % 2**31
         programs = self._programs.setdefault(updates_per_epoch, {})
         built = (self.env, config, self.networks, self.obs_shapes)
         job = Job(*built, seed, updates_per_epoch, params, programs)
-        trainer = self._algorithm.start(job)
-        if updates_per_epoch in self._epochs:
-            return job, Trainer(trainer.state, self._epochs[updates_per_epoch])
-        self._epochs[updates_per_epoch] = trainer.epoch
-        return job, trainer
+        state, epoch, lower = self._algorithm.start(job)
+        if last and params:
+            state = resuming.resumed(self._algorithm, job, state, last, params)
+            self.counter.clear()  # Of the steps that Brax takes to start, which were replaced.
+        elif params:
+            state = resuming.with_params(self._algorithm, job, state, params)
+        # An earlier seed's epoch has been compiled.
+        shared = self._epochs.setdefault(updates_per_epoch, epoch)
+        return Trainer(devices.placed(state), shared, lower if shared is epoch else None)
+
+    def header(
+        self, config: ConfigDict, folder: Path, last: Checkpoint | None, from_source: Settings
+    ) -> checkpoints.Header:
+        """What all of a run's checkpoints have in common."""
+        if last and last.move and last.header.config["env"] == config.env:
+            folder = last.move.trained_in  # Where the env was named. This may be a copy of that.
+        # MJX's physics runs on XLA's threads too, and should get a larger machine's.
+        keeps_threads = config.impl == "c" and jax.default_backend() == "cpu"
+        return checkpoints.Header(
+            step=0,
+            config=config.to_dict(),
+            obs_shapes=self.obs_shapes,
+            action_size=int(self.env.action_size),
+            matmul_precision=xla.jax_option("default_matmul_precision"),
+            snapshots=self.recorded,
+            deployment=self._deployment,
+            xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
+            folder=str(folder.resolve()),
+            from_source=from_source,
+            has_integer_obs=self._has_integer_obs,
+        )
+
+    def describe(self, folder: Path, first_step: int, changed: resuming.Changes) -> str:
+        """The lines with which a run says what is in force."""
+        config, own, env = self._config, self._own, self._single_env
+        start = f", from step {first_step:,}" if first_step else ""
+        hardware = f"{sizes.device_count(config)} x {jax.local_devices()[0].device_kind}"
+        if config.impl == "c":
+            threads = c_worlds.thread_count()
+            hardware += f", C MuJoCo on {threads} thread{'s' * (threads > 1)}"
+        title = (
+            f"{config.algorithm.upper()} on {config.env} ({config.impl}, {config.num_envs} envs, "
+            f"{hardware}){start}, into {folder}"
+        )
+        rows = {
+            "not in C": envs.mj_model_of(env) and self._why_not_c,
+            "variant of" if own.env is None else "tuned as": _parent(config, own),
+            "randomization": _randomization(config, own),
+            **dict(_describe_networks(config, self.obs_shapes)),
+            "wrappers": ", ".join(reversed(list(_wrappers(env)))) or "none",
+            "kept state": ", ".join(dict.fromkeys([*config.keep, *envs.kept_by(env)])),
+            "changed": "; ".join(f"{k} from {old} to {new}" for k, (old, new) in changed.items()),
+        }
+        return "\n".join([title, *(f"  {name:<15}{text}" for name, text in rows.items() if text)])
 
     @functools.cached_property
     def evaluator(self) -> Evaluator:
@@ -104,24 +170,41 @@ class Setup:
         return Evaluator(self._eval_env, actor, config.num_eval_envs, *lengths)
 
     @functools.cached_property
-    def deployment(self) -> Settings:
+    def _deployment(self) -> Settings:
         is_dict = isinstance(self.obs_shapes, Mapping)
         key = self._config.network_factory.policy_obs_key if is_dict else None
-        return deployment.describe(self.single_env, self._config, key)
+        return deployment.describe(self._single_env, self._config, key)
 
-    def _wrapped(self, env: Env, eval_env: Env, own: Objects) -> tuple[Env, Env]:
-        config, counter, recorder = self._config, self.counter, self._recorder
+    def _wrapped(self, env: Env, eval_env: Env) -> tuple[Env, Env]:
+        config, own, counter, recorder = self._config, self._own, self.counter, self._recorder
         options = self._algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
         if self._algorithm.schema.needs.gradients:
-            options |= {"differentiable": True, "on_dropped": counter.on_dropped}
+            on_dropped = functools.partial(counter.add, log_keys.DROPPED)
+            options |= {"differentiable": True, "on_dropped": on_dropped}
         training = environments.for_training(env, config, own, record_faults=recorder, **options)
         evaluation = environments.for_evaluation(
             eval_env, config, own, record_faults=recorder, on_incident=counter.advise
         )
         count, history = sizes.envs_per_device(config), config.faults.history
-        memory.require_room_for_envs(training, count, "num_envs or faults.history", history)
-        memory.require_room_for_envs(evaluation, config.num_eval_envs, "num_eval_envs", history)
+        devices.require_room_for_envs(training, count, "num_envs or faults.history", history)
+        devices.require_room_for_envs(evaluation, config.num_eval_envs, "num_eval_envs", history)
         return EpisodeStatistics(training), evaluation
+
+    def _require_room_for_learning(self) -> None:
+        """These are lower bounds, so nothing that could run is refused."""
+        config = self._config
+        obs_size = networks.size_of(networks.policy_shapes(config, self.obs_shapes))
+        transition = 4 * (obs_size + 2) / sizes.device_count(config)  # With an action and a reward.
+        batch = max(
+            self._algorithm.budget(config).steps_per_update // config.action_repeat,
+            config.get("batch_size", 1) * config.get("grad_updates_per_step", 1),
+        )
+        for needed, what, keys in (
+            (devices.bytes_of(self.blank_params), "The networks' parameters", "the layer sizes"),
+            (batch * transition, f"A batch of {batch:,} transitions", "the batch's sizes"),
+            (config.get("max_replay_size", 0) * transition, "The replay buffer", "max_replay_size"),
+        ):
+            devices.require_room(needed, what, keys)
 
 
 def _singles(config: ConfigDict, own: Objects, before: Recorded) -> list[Env]:
@@ -159,3 +242,67 @@ def _require_alike(config: ConfigDict, env: Env, obs_shapes: Shapes, eval_env: E
 def _same(first: object, second: object) -> bool:
     """As they would be stored, where a tuple is a list."""
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
+
+
+def _parent(config: ConfigDict, own: Objects) -> str | None:
+    parent = resolution.parent_of(config.to_dict(), own)
+    return None if parent == config.env else parent
+
+
+def _randomization(config: ConfigDict, own: Objects) -> str:
+    if config.randomization == "off":
+        return "off"
+    randomize = resolution.randomizer_of(config, own)
+    module = getattr(getattr(randomize, "func", randomize), "__module__", None) or ""
+    whose = "Playground's " if module.startswith("mujoco_playground") else ""
+    when = "every episode" if config.randomization == "episode" else "once for each env"
+    return f"{when}, by {whose}{objects.short_name(objects.label(randomize))}"
+
+
+def _describe_networks(config: ConfigDict, obs_shapes: Shapes) -> Iterator[tuple[str, str]]:
+    section = config.network_factory
+    roles = (
+        {"policy": "policy_", "critic": "value_"}
+        if "value_obs_key" in section
+        else {"networks": "policy_"}
+    )
+    for role, prefix in roles.items():
+        key, read = section[f"{prefix}obs_key"], {"the observation": obs_shapes}
+        if isinstance(obs_shapes, Mapping):
+            images = filter(networks.is_image, obs_shapes) if config.get("vision") else ()
+            read = {name: obs_shapes[name] for name in (*images, key) if name}
+        inputs = " and ".join(f"{name} ({' x '.join(map(str, x))})" for name, x in read.items())
+        layers = section.get(f"{prefix}hidden_layer_sizes", section.get("hidden_layer_sizes", ()))
+        parts = [f"reads {inputs}", f"layers {_listed(layers)}", section.activation]
+        if config.get("vision"):
+            parts.insert(1, f"convolutions {_listed(section.cnn_output_channels)}")
+        yield role, "; ".join(parts)
+
+
+def _listed(sizes: tuple[int, ...]) -> str:
+    return ", ".join(map(str, sizes)) or "none"
+
+
+def _wrappers(env: Env) -> Iterator[str]:
+    """Outermost first. Warp's buffers are sized by a `TunePhysics` that nobody asked for."""
+    *layers, _ = envs.layers(env)
+    covered = 0
+    for layer in layers:
+        attributes = envs.attributes_of(layer)
+        recipe = attributes.get("surefoot_recipe", {})
+        if covered:
+            covered -= 1
+        elif recipe.get("wrappers"):
+            (added,) = recipe["wrappers"]
+            covered = attributes.get("surefoot_own_layers", 0)
+            yield _call(objects.short_name(added["name"]), added["arguments"])
+        elif isinstance(layer, TunePhysics):
+            if physics := recipe.get("physics"):
+                yield _call("TunePhysics", physics)
+        elif not isinstance(layer, InC):
+            yield _call(type(layer).__name__, recipe.get("inject", {}))
+
+
+def _call(name: str, arguments: Mapping[str, object]) -> str:
+    given = ", ".join(f"{key}={x!r}" for key, x in arguments.items() if x not in (None, {}))
+    return f"{name}({given})" if given else name

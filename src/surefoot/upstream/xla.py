@@ -1,11 +1,9 @@
-"""XLA's flags, and ways around its optimizer.
+"""XLA's flags, JAX's options, and ways around XLA's optimizer.
 
 Flags count only before the backend starts, and an unknown one kills the process.
 """
 
 import os
-import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -17,9 +15,17 @@ from jax.typing import ArrayLike
 
 from surefoot.upstream.patching import private
 
+_AUTOTUNER_FLAGS = {
+    "no_triton_any": "--xla_gpu_triton_gemm_any=false",
+    "no_triton": "--xla_gpu_enable_triton_gemm=false",
+    "no_autotune": "--xla_gpu_autotune_level=0",
+}
 # For "results do not match the reference", mildest first. Each includes those before it.
-AUTOTUNER_FIXES = ("off", "float32", "no_triton_any", "no_triton", "no_autotune")
-OLDER_CPU_EMITTERS = "--xla_cpu_use_fusion_emitters=false"
+AUTOTUNER_FIXES = ("off", "float32", *_AUTOTUNER_FLAGS)
+_DETERMINISM_FLAGS = [
+    "--xla_gpu_deterministic_ops=true",
+    "--xla_gpu_exclude_nondeterministic_ops=true",
+]
 T = TypeVar("T")
 Device: TypeAlias = jax.Device  # type: ignore[name-defined]
 
@@ -49,28 +55,27 @@ def prefer_cpu_threads(count: int) -> None:
         os.environ.setdefault("PJRT_NPROC", str(count))
 
 
-def flags_in_force() -> list[str]:
-    return os.environ.get("XLA_FLAGS", "").split()
+def gpu_flags(autotuner_fix: str, deterministic: bool) -> list[str]:
+    fixes = AUTOTUNER_FIXES[: AUTOTUNER_FIXES.index(autotuner_fix) + 1]
+    flags = [_AUTOTUNER_FLAGS[fix] for fix in fixes if fix in _AUTOTUNER_FLAGS]
+    return flags + _DETERMINISM_FLAGS if deterministic else flags
 
 
-def flag_name(flag: str) -> str:
-    return flag.partition("=")[0]
-
-
-def accepts(flags: list[str]) -> bool:
-    """Whether this jaxlib survives `flags`. A child process takes the risk."""
-    code = "import jax; jax.jit(lambda x: x + 1)(1)"
-    environment = os.environ | {"XLA_FLAGS": " ".join(flags), "JAX_PLATFORMS": "cpu"}
-    probe = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
-    return probe.returncode == 0
+def add_flags(flags: list[str]) -> list[str]:
+    """Appends them to XLA_FLAGS, where the last of a name wins. Returns those that are too late."""
+    present = os.environ.get("XLA_FLAGS", "").split()
+    missing = [flag for flag in flags if flag not in present]
+    if not missing or backend_has_started():
+        return missing
+    os.environ["XLA_FLAGS"] = " ".join(present + missing)
+    return []
 
 
 def prefer_older_cpu_emitters() -> None:
     """They compile MJX sooner. That was measured on jaxlib 0.10, and 0.12 lacks the flag."""
-    present = flags_in_force()
-    is_chosen = flag_name(OLDER_CPU_EMITTERS) in map(flag_name, present)
-    if jaxlib.__version__.startswith("0.10.") and not (is_chosen or backend_has_started()):
-        os.environ["XLA_FLAGS"] = " ".join([*present, OLDER_CPU_EMITTERS])
+    flag = "--xla_cpu_use_fusion_emitters"
+    if jaxlib.__version__.startswith("0.10.") and flag not in os.environ.get("XLA_FLAGS", ""):
+        add_flags([f"{flag}=false"])
 
 
 def has_tf32(device: Device) -> bool:
