@@ -11,7 +11,7 @@ from planted import Rig
 from toys import Slider, faults_of, physics_skipped
 
 import surefoot
-from surefoot.diagnose import cures
+from surefoot.diagnose import fixes
 from surefoot.diagnose.explanation import locate
 from surefoot.diagnose.provenance import as_one_operation, origin_of_value
 from surefoot.diagnose.replay import Replay
@@ -56,7 +56,7 @@ def with_gain(kp):
 def test_a_hoppers_gains_are_blamed_and_not_its_foot(tmp_path):
     assert faults_of(Rig(HOPPER), tmp_path, runaways=False)
     report = locate(tmp_path, Rig(HOPPER))
-    assert [kind for kind, cures in report.removals if cures] == ["actuators"]
+    assert [kind for kind, healthy in report.removals if healthy] == ["actuators"]
     assert {"contacts", "applied forces"} < {kind for kind, _ in report.removals}
     assert report.culprit.elements == ["actuator 'ankle'"]
     assert "foot" not in str(report) and "actuator 'ankle'" in report.failure.driver
@@ -83,18 +83,18 @@ def test_a_randomized_gain_runs_away(tmp_path):
     assert report.growth.steps == record_in(tmp_path).age + 1 > 3
     assert report.growth.rate == pytest.approx(1.25**2, rel=0.1)
 
-    stops = {cure.name: cure.same_step for cure in report.cures}
+    stops = {fix.name: fix.same_step for fix in report.cures}
     assert stops["a time step 4 times smaller"] and stops["more solver iterations"] is False
     assert report.c_mujoco_is_healthy is False
     assert report.fix == {"physics.substeps": 8}
     assert report.fix_in_python == "env = surefoot.TunePhysics(env, substeps=4)"
-    assert sorted(filter(None, lines)) == sorted(filter(None, str(report).splitlines()))
+    assert lines == str(report).splitlines()
 
 
 @pytest.mark.slow
 @pytest.mark.extended
 def test_a_reward_that_meets_its_bound_first_is_only_a_symptom(tmp_path):
-    """Two springs and an actuator are each unstable, so no one kind's removal cures it."""
+    """Two springs and an actuator are each unstable, so no one kind's removal fixes it."""
 
     class Squared(Rig):
         def step(self, state, action):
@@ -106,7 +106,7 @@ def test_a_reward_that_meets_its_bound_first_is_only_a_symptom(tmp_path):
     assert faults_of(env, tmp_path, runaways=False)
     report = locate(tmp_path, env)
     assert (report.sources, report.cause) == (["reward"], "physics")
-    assert not any(cures for _, cures in report.removals)
+    assert not any(healthy for _, healthy in report.removals)
     assert set(report.culprit.elements) == {"the spring of joint 'left'", "actuator 'right'"}
     assert report.growth.seen_in == "replay"
 
@@ -187,8 +187,7 @@ def test_float64_is_tried_on_an_env_with_float32_info(tmp_path):
     xml = SLIDERS.replace('kp="100"', 'kp="1e5"')
     assert faults_of(Delayed(xml), tmp_path)
     record, replay = record_in(tmp_path), Replay(Delayed(xml), record_in(tmp_path))
-    starts = replay.starts()
-    baseline = replay.run(starts)
+    baseline = replay.run()
     for env in (Delayed(xml), Cleared(xml)):
-        _, cure = cures.Trials(env, record, starts, baseline, True, lambda _: False).of_precision()
-        assert (cure.name, cure.note, cure.whole_episode) == ("float64 physics", None, False)
+        _, fix = fixes.Trials(env, record, baseline, True, lambda _: False).of_precision()
+        assert (fix.name, fix.note, fix.whole_episode) == ("float64 physics", None, False)

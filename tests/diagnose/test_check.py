@@ -11,7 +11,7 @@ from toys import Changing, Counter, Slider, physics_skipped
 
 import surefoot
 from surefoot.cli import main
-from surefoot.diagnose import checks
+from surefoot.diagnose import checks, gradients
 from surefoot.diagnose.findings import Report
 
 SMALL = {"num_envs": 4, "steps": 20}
@@ -71,7 +71,7 @@ def test_an_interrupt_loses_no_finding(as_json, capsys, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(checks, "_check_gradient", interrupt)
+    monkeypatch.setattr(gradients, "add_findings", interrupt)
     assert main(["check", SLIDER, "--num-envs=2", "--steps=2", *["--json"] * as_json]) == 130
     out, err = capsys.readouterr()
     shown = err if as_json else out

@@ -1,4 +1,4 @@
-"""Planted causes: each must be named rightly, and each cure that is offered must work."""
+"""Planted causes: each must be named rightly, and each fix that is offered must work."""
 
 import dataclasses
 import json
@@ -15,8 +15,8 @@ from toys import Counter, faults_of, physics_skipped, rollout
 
 import surefoot
 from surefoot.cli import main
+from surefoot.diagnose import fixes
 from surefoot.diagnose.explanation import locate
-from surefoot.diagnose.inquiry import Inquiry
 from surefoot.diagnose.provenance import origin_of_value
 from surefoot.envs import recipes
 from surefoot.faults import records
@@ -25,7 +25,7 @@ from surefoot.physics.precision import emulated_tf32
 pytestmark = pytest.mark.filterwarnings("ignore::surefoot.SurefootWarning")
 
 
-def cured(recipe, fix):
+def fixed(recipe, fix):
     assert all(key.startswith("physics.") for key in fix) and fix
     return recipes.build(recipe | {"physics": {k.partition(".")[2]: v for k, v in fix.items()}})
 
@@ -55,14 +55,13 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
     )
     assert list(report.fix) == [fix] and f"--config.{fix}=" in str(report)
     assert f"TunePhysics(env, {fix.removeprefix('physics.')}=" in str(report)
-    assert not faults_of(cured(recipe, report.fix))
+    assert not faults_of(fixed(recipe, report.fix))
 
-    keyframe, plot = report.files
+    (keyframe,) = report.files
     qvel = re.search(r'qvel="([^"]*)"', keyframe.read_text())[1]
     recorded = records.read_record(report.record).arrays
     np.testing.assert_array_equal(np.array(qvel.split(), np.float32), recorded["physics/qvel"])
     assert 0 < abs(recorded["history/qvel"][-1, 1]) < abs(recorded["physics/qvel"][1]) <= 1e6
-    assert plot.read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.slow
@@ -103,7 +102,7 @@ def test_the_envs_own_code(cause, operation, entry, tmp_path):
 
 
 @pytest.mark.slow
-def test_tf32_rounding_is_cured_by_float32_matmuls(tmp_path):
+def test_tf32_rounding_is_fixed_by_float32_matmuls(tmp_path):
     env = surefoot.envs.load(PLANTED, "jax", cause="rounding")
     with emulated_tf32():
         assert faults_of(env, tmp_path, precision="default")
@@ -129,7 +128,7 @@ def test_a_warp_overflow(small, tmp_path):
     assert faults_of(recipes.build(recipe), tmp_path / "ended")
     report = surefoot.explain(tmp_path / "ended")
     assert report.cause == "overflow" and f"physics.{next(iter(small))}" in report.fix
-    assert not faults_of(cured(recipe, report.fix))
+    assert not faults_of(fixed(recipe, report.fix))
 
 
 def test_a_bad_start_from_a_curriculum_points_to_the_hook(tmp_path):
@@ -167,7 +166,7 @@ def test_an_interrupted_explanation_has_shown_what_it_found(tmp_path, capsys, mo
         raise KeyboardInterrupt
 
     assert faults_of(surefoot.envs.load(SLIDER, defect="nan_reward"), tmp_path)
-    monkeypatch.setattr(Inquiry, "try_cures", interrupt)
+    monkeypatch.setattr(fixes, "Trials", interrupt)
     assert main(["explain", str(tmp_path)]) == 130
     assert "jnp.sqrt(-1" in capsys.readouterr().out
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surefoot.diagnose import c_mujoco, forces, onset, stability
+from surefoot.diagnose import forces, replay, stability
+from surefoot.physics.c_models import with_values
 
 ARM = """<mujoco><option timestep="0.01" gravity="0 0 0" integrator="{integrator}">{flags}</option>
   <default><geom type="capsule" size=".03" fromto="0 0 0 .3 0 0" contype="0" conaffinity="0"/>
@@ -107,7 +108,7 @@ def test_a_range_worked_by_hand_uses_the_randomized_mass():
         <geom size=".1" mass="1"/></body></worldbody>
         <actuator><position name="servo" joint="a" kp="50000" kv="10"/></actuator></mujoco>"""
     )
-    model = c_mujoco.with_values(model, {"body_mass": np.array([0, 0.5])})
+    model = with_values(model, {"body_mass": np.array([0, 0.5])})
     (found,) = ranges_of(model, "actuators")
     assert found.limit == pytest.approx((4 * 0.5 - 2 * 0.01 * 10) / 0.01**2, rel=1e-4)
     assert str(found).endswith("kp is 50000, and is stable up to 17900 (effective inertia 0.5)")
@@ -133,10 +134,9 @@ def test_a_gain_of_the_wrong_sign_and_a_fellow_culprit():
 def test_the_onset_of_a_growth_is_found_after_ordinary_motion(calm, rate, seed):
     motion = np.random.default_rng(seed).uniform(2.8, 3, calm)
     growing = 3 * rate ** np.arange(1, np.log(1e5) / np.log(rate))
-    start, found = onset.find([*motion, *growing, np.nan])
-    assert (start, found) == (calm - 1, pytest.approx(rate, rel=0.05))
+    assert replay.onset([*motion, *growing, np.nan]) == calm - 1
 
 
 def test_a_slow_growth_is_told_from_a_steady_acceleration():
-    assert onset.goes_on(list(50 * 1.11 ** np.arange(21)))
-    assert not any(onset.goes_on(list(150.0 * np.arange(length))) for length in range(1, 60))
+    assert replay.still_grows(list(50 * 1.11 ** np.arange(21)))
+    assert not any(replay.still_grows(list(150.0 * np.arange(length))) for length in range(1, 60))

@@ -13,7 +13,6 @@ from toys import Counter, faults_of, rollout
 
 import surefoot
 from surefoot.core.trees import map_named, named_leaves
-from surefoot.diagnose import c_mujoco
 from surefoot.faults import records
 from surefoot.faults.recipes import recipe_of
 
@@ -138,7 +137,7 @@ def test_no_flipped_byte_changes_what_a_record_says(tmp_path):
     assert refused > 1.5 * len(whole)
 
 
-@pytest.mark.parametrize("shape", [(10**12,), (10**12, 0), (2**27,)])
+@pytest.mark.parametrize("shape", [(10**12,), (2**27,)])
 def test_a_declared_shape_is_held_to_the_bytes(shape, tmp_path, capsys):
     path = shutil.copy(RELEASED / "fault-0000.npz", tmp_path)
     member = io.BytesIO()
@@ -146,7 +145,7 @@ def test_a_declared_shape_is_held_to_the_bytes(shape, tmp_path, capsys):
     np.lib.format.write_array_header_1_0(member, declared)
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("info/large.npy", member.getvalue())
-    assert f"declares the shape {shape}" in error_of(["explain", path], capsys)
+    assert "not a whole fault record" in error_of(["explain", path], capsys)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +174,7 @@ def test_a_record_or_a_model_that_is_too_large_or_damaged_is_refused(tmp_path, m
         damaged = whole[:index] + bytes([whole[index] ^ 0xFF]) + whole[index + 1 :]
         (tmp_path / record.header.model).write_bytes(damaged)
         with pytest.raises(surefoot.SurefootError, match="Cannot load"):
-            c_mujoco.saved_model(record)
+            record.saved_model()
     monkeypatch.setattr(records, "MAX_BYTES", 1000)
     with pytest.raises(surefoot.SurefootError, match="the limit is 1,000"):
         records.read_record(record.path)

@@ -34,8 +34,8 @@ _NAME = "against C MuJoCo"
 
 
 class _Tolerance(NamedTuple):
-    error: float  # As a share of the largest value, or of 1.
-    states: float  # The share of them that may be beyond it, as on the edge of a shape.
+    error: float  # As a fraction of the largest value, or of 1.
+    states: float  # The fraction of them that may be beyond it, as on the edge of a shape.
 
 
 _EXACT = _Tolerance(1e-2, 0.1)

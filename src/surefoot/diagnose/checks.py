@@ -11,13 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.env import Env, Observation, State, physics_of
+from surefoot.core.env import Env, State, physics_of
 from surefoot.core.errors import SurefootError, one_line, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
-from surefoot.diagnose import against_c, explanation, gradients, teaching, variants
+from surefoot.diagnose import against_c, explanation, gradients
 from surefoot.diagnose.findings import Finding, Report
-from surefoot.diagnose.precisions import NoFloat64Error, compare, recommended
+from surefoot.diagnose.precisions import compare, on_jax_backend
 from surefoot.envs import recipes
 from surefoot.physics import buffers
 from surefoot.upstream import envs, stepping, warp
@@ -56,18 +56,17 @@ def check(
     if isinstance(env, str):
         env = recipes.build({"env": env, "num_envs": num_envs, "impl": options.get("impl")})
     env = on_backend(env, options.pop("impl", None))
-    report = Report()
-    report.listen(on_finding)
+    report = Report(on_finding=on_finding)
     if not _check_contract(env, report, num_envs, options):
         return report
     _check_rollouts(env, report, num_envs, steps, options)
 
-    twin = variants.on_jax_backend(env) if gradient or precisions else env
+    twin = on_jax_backend(env) if gradient or precisions else env
     if twin is None:
         report.add("gradient, precision", "note", "not tried: they need this env on impl='jax'")
         return report
     if gradient:
-        _check_gradient(twin, report)
+        gradients.add_findings(twin, report)
     if precisions and isinstance(envs.model_of(twin), mjx.Model):
         _compare_precisions(twin, report, num_envs, steps, options)
     return report
@@ -205,48 +204,12 @@ def _add_headroom(env: Env, report: Report, seen: list[PyTree], capacity: dict[s
         report.add("Warp buffers", "warning" if tight else "ok", detail)
 
 
-def _check_gradient(env: Env, report: Report) -> None:
-    random = np.random.default_rng(0)
-
-    def actor(_number: int, obs: Observation) -> np.ndarray:
-        actions = random.uniform(-1, 1, (len(jax.tree.leaves(obs)[0]), env.action_size))
-        actions[0] = 0  # Norms and square roots fail at zero, where a new policy starts.
-        return actions.astype(np.float32)
-
-    try:
-        found = gradients.probe(env, actor)
-    except (NotImplementedError, ValueError) as error:
-        report.add(
-            "gradient", "warning", f"there is none, so APG and SHAC cannot run: {one_line(error)}"
-        )
-        return
-    if found.bad:
-        # A library's env is not the user's to mend, and PPO does not need the gradient.
-        is_ours = found.origin is None or not found.origin.in_library
-        detail = f"not finite in {found.bad} of {found.tried} steps, which APG and SHAC would drop"
-        detail += f"; from {found.origin}" if found.origin else ""
-        report.add("gradient", "defect" if is_ours else "warning", detail)
-    elif found.is_zero:
-        report.add(
-            "gradient", "warning", "the reward's is exactly zero, so APG cannot learn, nor can SHAC"
-        )
-    elif found.tried:
-        report.add("gradient", "ok", f"finite in {found.tried} steps")
-    else:
-        report.add("gradient", "note", "not tried: no step had finite values")
-        return
-    try:
-        teaching.add_findings(teaching.measure(env), report)
-    except (TypeError, ValueError, NotImplementedError) as error:  # Such as from a `custom_vjp`.
-        report.add("gradient norm", "note", f"not measured: {one_line(error)}")
-
-
 def _compare_precisions(
     env: Env, report: Report, num_envs: int, steps: int, options: Settings
 ) -> None:
     try:
         results = compare(env, num_envs, steps, **_guard_options(options))
-    except NoFloat64Error as error:
+    except SurefootError as error:
         report.add("precision", "warning", str(error))
         return
     except (TypeError, ValueError) as error:
@@ -255,7 +218,8 @@ def _compare_precisions(
     for result in results:
         detail = f"{result.label}: drift {result.drift:.1e}, faults in {result.fault_rate:.0%}"
         report.add(f"precision={result.policy}", "ok" if result.holds else "note", detail)
-    choice = recommended(results)
+    # An emulation can rule TF32 out, but cannot vouch for it.
+    choice = next((x.policy for x in results if x.holds and not x.is_emulated), "float64")
     detail = f"--config.precision={choice} is the cheapest that holds"
     if any(result.holds and result.is_emulated for result in results):
         detail += " here. Only a check on a GPU with TF32 can vouch for that"

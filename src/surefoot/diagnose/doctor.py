@@ -101,7 +101,7 @@ def _add_runtime(report: Report, found: dict[str, Any]) -> None:
     )
     for name, applies in found["repairs"].items():
         if applies is None:
-            report.add("repair", "warning", f"{name}: the code that it mends has moved")
+            report.add("repair", "warning", f"{name}: the code that it repairs has moved")
         else:
             report.add("repair", "note", f"{name}: {'applies' if applies else 'not needed'}")
 

@@ -24,17 +24,14 @@ class Report:
     Attributes:
         findings: one for each thing that was examined.
         data: the measurements behind them.
+        on_finding: called with each finding as it is added.
     """
 
     findings: list[Finding] = dataclasses.field(default_factory=list)
     data: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self.listen(None)
-
-    def listen(self, listener: Callable[[Finding], None] | None) -> None:
-        """Has each later finding passed to `listener` as it is added."""
-        self._listener = listener
+    on_finding: Callable[[Finding], None] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
 
     @property
     def ok(self) -> bool:
@@ -46,8 +43,8 @@ class Report:
 
     def add(self, name: str, status: Status, detail: str) -> None:
         self.findings.append(Finding(name, status, detail))
-        if self._listener:
-            self._listener(self.findings[-1])
+        if self.on_finding:
+            self.on_finding(self.findings[-1])
 
     def to_dict(self) -> dict[str, Any]:
         return {"ok": self.ok, "findings": [x._asdict() for x in self.findings], **self.data}

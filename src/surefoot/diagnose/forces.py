@@ -1,6 +1,7 @@
-"""A model's forces, element by element, and the physics step without some of them."""
+"""Finds the forces that cause a blow-up, by running it again without them."""
 
-from collections.abc import Collection, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,7 +10,10 @@ import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.diagnose.stages import named
+from surefoot.core.env import Env, State, physics_of
+from surefoot.core.trees import T
+from surefoot.diagnose.replay import ENV_FAULTS, Replay, Rollout, Scenario, onset
+from surefoot.diagnose.stages import contact_between, named
 from surefoot.physics import corrections
 from surefoot.upstream import stepping
 
@@ -17,6 +21,12 @@ Masks = dict[str, np.ndarray]  # For each group, which of its elements are remov
 _FAR = 1e4  # As a negative margin, it keeps a geom or a limit from ever being touched.
 _FROZEN = 1e30  # A time constant.
 _SLIGHT = 1e-10  # A friction loss. The JAX backend takes one of 0 for a row with no limit.
+_MARGIN = 50  # Steps past the fault, in which a growth that was only slowed will show.
+# Where several kinds fix it and no gain is out of range. Those at the end only lead to trouble.
+_SUSPECTS = (
+    *("applied forces", "equalities", "contacts", "limits", "friction loss", "fluid forces"),
+    *("actuators", "springs and dampers", "gravity"),
+)
 
 
 class Element(NamedTuple):
@@ -49,6 +59,93 @@ _GROUPS = {
     "viscosity": _Group("fluid forces", None, "opt.viscosity"),
     "gravity": _Group("gravity", None, "opt.gravity"),
 }
+
+
+class Ablation:
+    """Runs one blow-up without chosen elements, from the step at which it began to grow.
+
+    Later, the state is too wild to recover. Earlier, a removal could fix it by luck, as when a
+    robot without actuators never reaches the wall. Use it under the replay's `settings`.
+    """
+
+    def __init__(self, model: mujoco.MjModel, replay: Replay, guarded: Env) -> None:
+        @jax.jit
+        def step(masks: Masks, state: State, action: jax.Array) -> State:
+            with stepping.around("step", functools.partial(step_without, masks)):
+                return guarded.step(state, action)
+
+        self._model, self._replay, self._step = model, replay, step
+        self._kinds = by_kind(model)
+        self._scenario: Scenario
+        self._known: dict[frozenset[Element], bool] = {}
+
+    def begin(self, scenarios: Sequence[Scenario]) -> mjx.Data | None:
+        """Takes the first that blows up, and does not without any force. Returns its start."""
+        for state, actions in scenarios:
+            actions = [*actions, *[actions[-1]] * 2 * _MARGIN]
+            rollout = self._run(Scenario(state, actions[:-_MARGIN]))
+            if not rollout.fault:
+                continue
+            start, end = onset(rollout.speeds), len(rollout.speeds) - 1
+            state = self._run(Scenario(state, actions[:start])).state
+            self._scenario, self._known = Scenario(state, actions[start : end + _MARGIN]), {}
+            if not self._fixes([]) and self._fixes(self._elements(self._kinds)):
+                return physics_of(state)
+        return None
+
+    def removals(self) -> Iterator[tuple[str, bool]]:
+        """Each kind of force, and whether the run is healthy without it."""
+        return ((kind, self._fixes(elements)) for kind, elements in self._kinds.items())
+
+    def candidates(self) -> Iterator[tuple[list[str], list[Element]]]:
+        """The kinds whose removal fixes it, the likeliest first, with the elements that matter."""
+        suspects = [kind for kind in _SUSPECTS if kind in self._kinds]
+        alone = [[kind] for kind in suspects if self._fixes(self._kinds[kind])]
+        for kinds in alone or [_needed(lambda x: self._fixes(self._elements(x)), suspects[::-1])]:
+            yield kinds, _needed(self._fixes, self._elements(kinds))
+
+    def names(self, elements: list[Element]) -> list[str]:
+        """A geom is named with those that it meets: their removal fixes it in its place."""
+        geoms = [name_of(self._model, x) for x in elements if x.group == "geom"]
+        rest = [x for x in elements if x.group != "geom"]
+        others = [x for x in self._kinds.get("contacts", ()) if x.group == "geom"]
+        others, met = [x for x in others if x not in elements], []
+        if geoms and self._fixes(rest + others):
+            met = [
+                name_of(self._model, x) for x in _needed(lambda x: self._fixes(rest + x), others)
+            ]
+        names = [name_of(self._model, x) for x in rest]
+        if len(met) == 1:
+            return names + [f"the contact between {met[0]} and {geom}" for geom in geoms]
+        partners = f" with {' or '.join(met)}" if met else ""
+        return names + [f"the contacts of {geom}{partners}" for geom in geoms]
+
+    def _elements(self, kinds: Iterable[str]) -> list[Element]:
+        return [element for kind in kinds for element in self._kinds[kind]]
+
+    def _fixes(self, removed: list[Element]) -> bool:
+        if (key := frozenset(removed)) not in self._known:
+            self._known[key] = not self._run(self._scenario, removed).fault
+        return self._known[key]
+
+    def _run(self, scenario: Scenario, removed: Iterable[Element] = ()) -> Rollout:
+        step = functools.partial(self._step, jax.device_put(masks_of(self._model, removed)))
+        return self._replay.roll_out(step, scenario, ENV_FAULTS)
+
+
+def _needed(fixes: Callable[[list[T]], bool], items: list[T]) -> list[T]:
+    """Puts back as many of `items` as it can, by halves and the earliest first.
+
+    The world's geoms are a model's first, so a foot is named before the floor.
+    """
+    needed, pending = list(items), [items]
+    while pending:
+        block = pending.pop()
+        if fixes(fewer := [item for item in needed if item not in block]):
+            needed = fewer
+        elif len(block) > 1:
+            pending += [block[len(block) // 2 :], block[: len(block) // 2]]
+    return needed
 
 
 def by_kind(model: mujoco.MjModel) -> dict[str, list[Element]]:
@@ -142,21 +239,5 @@ def step_without(
 def name_of(model: mujoco.MjModel, element: Element) -> str:
     _, owner, label = _GROUPS[element.group]
     if owner == "pair":
-        first, second = (
-            named(model, "geom", x[element.id]) for x in (model.pair_geom1, model.pair_geom2)
-        )
-        return f"the contact between {first} and {second}"
+        return contact_between(model, model.pair_geom1[element.id], model.pair_geom2[element.id])
     return label.format(owner and named(model, owner, element.id))
-
-
-def names_of(
-    model: mujoco.MjModel, elements: Collection[Element], touched: Collection[Element] = ()
-) -> list[str]:
-    """`touched` are the geoms that the geoms among `elements` meet."""
-    geoms = [name_of(model, x) for x in elements if x.group == "geom"]
-    others = [name_of(model, x) for x in elements if x.group != "geom"]
-    if len(touched) == 1:
-        (partner,) = (name_of(model, x) for x in touched)
-        return others + [f"the contact between {partner} and {geom}" for geom in geoms]
-    partners = f" with {' or '.join(name_of(model, x) for x in touched)}" if touched else ""
-    return others + [f"the contacts of {geom}{partners}" for geom in geoms]

@@ -1,22 +1,22 @@
-"""Compares the precision policies on one env, from the same starts and under the same actions."""
+"""Runs an env under another precision, and compares the policies from the same starts."""
 
 import contextlib
 import dataclasses
-import functools
-import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.core.env import Env, State, physics_of
+from surefoot.core.env import Env, State, physics_of, with_info, with_physics, without
 from surefoot.core.errors import SurefootError, one_line
-from surefoot.core.trees import PyTree
-from surefoot.diagnose import variants
-from surefoot.physics.precision import POLICIES
-from surefoot.upstream.envs import traits_of
+from surefoot.core.trees import PyTree, cast_floats
+from surefoot.envs import recipes
+from surefoot.faults.recipes import recipe_of
+from surefoot.physics.precision import POLICIES, PrecisionPolicy, emulated_tf32, float64_data
+from surefoot.physics.support import require_whole_model
+from surefoot.upstream import envs, xla
+from surefoot.upstream.envs import Traits
 from surefoot.wrappers import Batch, Bounds, Precision, TerminateOnFault
 
 DRIFT_STEPS = 10  # Over longer, chaos hides what the arithmetic did.
@@ -32,9 +32,7 @@ class PolicyResult:
         label: what the arithmetic was, and whether it was emulated.
         drift: the median over envs of the largest `qpos` difference from float64, early on.
         final_drift: the same, at the end of the rollout.
-        fault_rate: the share of envs that had a fault.
-        seconds: for each timed rollout. Empty where emulation makes a time meaningless.
-        peak_bytes: XLA's plan for the rollout.
+        fault_rate: the fraction of envs that had a fault.
         holds: whether it drifts little, and faults no more than float64 does.
         is_emulated: whether it is TF32 on a device that has none.
     """
@@ -44,107 +42,113 @@ class PolicyResult:
     drift: float
     final_drift: float
     fault_rate: float
-    seconds: list[float]
-    peak_bytes: int
     holds: bool
-    is_emulated: bool = False
-
-
-class NoFloat64Error(SurefootError):
-    """The env could be traced in float32, and then not in float64."""
+    is_emulated: bool
 
 
 def compare(
     env: Env,
     num_envs: int = 16,
     steps: int = 50,
-    rounds: int = 3,
     bounds: Bounds | None = None,
     runaways: bool = True,
-    *,
-    always_emulates: bool = False,
 ) -> list[PolicyResult]:
     """Returns the cheapest policy first. The env must be on the JAX backend."""
     keys = jax.random.split(jax.random.PRNGKey(0), num_envs)
     random = np.random.default_rng(0)
-    actions = random.uniform(-1, 1, (steps, num_envs, env.action_size)).astype(np.float32)
-    emulates = always_emulates or not variants.device_has_tf32()
+    actions = jnp.asarray(random.uniform(-1, 1, (steps, num_envs, env.action_size)), jnp.float32)
     start = jax.jit(Batch(TerminateOnFault(Precision(env), bounds, runaways=runaways)).reset)(keys)
 
-    programs = {}
+    def roll_out(policy: PrecisionPolicy) -> tuple[np.ndarray, float]:
+        batch = Batch(TerminateOnFault(Precision(env, policy), bounds, runaways=runaways))
+
+        def step(state: State, action: jax.Array) -> tuple[State, PyTree]:
+            state = batch.step(state, action)
+            return state, (jnp.asarray(physics_of(state).qpos), state.info["fault"], state.done)
+
+        rollout, first = jax.jit(lambda state: jax.lax.scan(step, state, actions)[1]), start
+        if policy == "float64":
+            like = jax.eval_shape(batch.reset, keys)
+            first = recast(start, float64_like(like, envs.traits_of(batch), rollout.trace))
+        qpos, fault, done = jax.device_get(rollout(first))
+        return qpos, float(np.mean(fault[np.argmax(done, axis=0), np.arange(num_envs)] != 0))
+
+    runs, emulated = {}, None if device_has_tf32() else "default"
     for policy in POLICIES:
-        with variants.arithmetic(env, policy, emulates and policy == "default"), _blaming(policy):
-            batch = Batch(TerminateOnFault(Precision(env, policy), bounds, runaways=runaways))
-            rollout, first = _rollout(batch), start
-            if policy == "float64":
-                trace = functools.partial(_traced, rollout, actions)
-                like = jax.eval_shape(batch.reset, keys)
-                first = variants.recast(start, variants.float64_like(like, traits_of(batch), trace))
-            programs[policy] = (rollout.lower(first, actions).compile(), first)
+        try:
+            with arithmetic(env, policy, policy == emulated):
+                runs[policy] = roll_out(policy)
+        except (TypeError, ValueError) as error:
+            if policy != "float64":
+                raise
+            raise SurefootError(f"this env cannot run in float64: {one_line(error)}") from error
 
-    results: dict[str, PyTree] = {}
-    seconds: dict[str, list[float]] = {policy: [] for policy in POLICIES}
-    for _ in range(rounds + 1):
-        for policy, (program, first) in programs.items():
-            with variants.arithmetic(env, policy):
-                began = time.perf_counter()
-                results[policy] = jax.device_get(program(first, actions))
-                seconds[policy].append(time.perf_counter() - began)
-
-    def fault_rate(policy: str) -> float:
-        _, fault, done = results[policy]
-        first_end = np.argmax(done, axis=0)
-        return float(np.mean(fault[first_end, np.arange(num_envs)] != 0))
-
-    def drift(policy: str, step: int) -> float:
-        gaps = np.abs(results[policy][0][step] - results["float64"][0][step]).max(axis=-1)
-        return float(np.median(np.nan_to_num(gaps, nan=np.inf)))
-
-    labels = {"default": "TF32, emulated" if emulates else "TF32"}
-    early = min(DRIFT_STEPS, steps) - 1
-    return [
-        PolicyResult(
-            policy,
-            labels.get(policy, policy),
-            drift(policy, early),
-            drift(policy, -1),
-            fault_rate(policy),
-            [] if emulates and policy == "default" else seconds[policy][1:],
-            _peak_bytes(program),
-            drift(policy, early) <= DRIFT_LIMIT and fault_rate(policy) <= fault_rate("float64"),
-            emulates and policy == "default",
-        )
-        for policy, (program, _) in programs.items()
-    ]
+    results, (exact, exact_rate) = [], runs["float64"]
+    for policy, (qpos, rate) in runs.items():
+        drifts = np.median(np.nan_to_num(abs(qpos - exact).max(axis=-1), nan=np.inf), axis=1)
+        early, final = float(drifts[:DRIFT_STEPS][-1]), float(drifts[-1])
+        label = "TF32, emulated" if policy == emulated else policy.replace("default", "TF32")
+        holds = early <= DRIFT_LIMIT and rate <= exact_rate
+        results.append(PolicyResult(policy, label, early, final, rate, holds, policy == emulated))
+    return results
 
 
-def recommended(results: list[PolicyResult]) -> str:
-    """The cheapest that holds. An emulation can rule TF32 out, but cannot vouch for it."""
-    return next((x.policy for x in results if x.holds and not x.is_emulated), "float64")
+def device_has_tf32() -> bool:
+    return xla.has_tf32(jax.local_devices()[0])
+
+
+def on_jax_backend(env: Env) -> Env | None:
+    """Returns the env itself, its twin on JAX, or None if there can be no twin."""
+    if envs.impl_of(env) == "jax":
+        return env
+    recipe = recipe_of(env)
+    if recipe["unknown_wrappers"]:
+        return None
+    try:
+        twin = recipes.build(recipe | {"impl": "jax"})
+        require_whole_model(twin)
+    except (SurefootError, NotImplementedError):  # MJX's JAX backend lacks some of Warp's features.
+        return None
+    return twin if envs.impl_of(twin) == "jax" else None
 
 
 @contextlib.contextmanager
-def _blaming(policy: str) -> Iterator[None]:
-    try:
+def arithmetic(env: Env, policy: str, emulate_tf32: bool = False) -> Iterator[None]:
+    """Build, trace and run the env's wrappers in this block to get `policy` in any process."""
+    with contextlib.ExitStack() as stack:
+        if policy == "float64":
+            stack.enter_context(jax.enable_x64(True))
+            if (model := envs.model_of(env)) is not None:
+                stack.enter_context(envs.using_model(env, cast_floats(model, jnp.float64)))
+                stack.enter_context(float64_data())
+        elif emulate_tf32:
+            stack.enter_context(emulated_tf32())
         yield
-    except (TypeError, ValueError) as error:
-        if policy != "float64":
-            raise
-        raise NoFloat64Error(f"this env cannot run in float64: {one_line(error)}") from error
 
 
-def _traced(rollout: jax.stages.Wrapped, actions: np.ndarray, state: State) -> object:
-    return rollout.trace(state, actions)
+def float64_like(start: State, traits: Traits, step: Callable[[State], object]) -> State:
+    """The types in which an env's `step` runs in float64, given those of its start there.
+
+    Its float32 `info` may meet float64 values in a loop or a branch, or float32 constants.
+    """
+
+    def widened(state: State, with_its_info: bool) -> State:
+        state = with_physics(state, cast_floats(physics_of(state), jnp.float64))
+        own = without(state.info, {key.name for key in traits.info_keys})
+        return with_info(state, **cast_floats(own, jnp.float64)) if with_its_info else state
+
+    widest, plain = (jax.eval_shape(lambda x, b=b: widened(x, b), start) for b in (True, False))
+    if jax.tree.leaves(widest) == jax.tree.leaves(plain):
+        return plain
+    try:
+        step(widest)
+    except TypeError:
+        return plain
+    return widest
 
 
-def _rollout(batch: Batch) -> jax.stages.Wrapped:
-    def step(state: State, action: jax.Array) -> tuple[State, PyTree]:
-        state = batch.step(state, action)
-        return state, (jnp.asarray(physics_of(state).qpos), state.info["fault"], state.done)
-
-    return jax.jit(lambda state, actions: jax.lax.scan(step, state, actions)[1])
-
-
-def _peak_bytes(program: jax.stages.Compiled) -> int:
-    use: Any = program.memory_analysis()
-    return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes
+def recast(state: State, like: State) -> State:
+    """Gives a state the dtypes of another precision. A reset would draw other random numbers."""
+    leaves = zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True)
+    converted = [x if x.dtype == y.dtype else jnp.asarray(x, y.dtype) for x, y in leaves]
+    return jax.tree.unflatten(jax.tree.structure(like), converted)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import linecache
 import sysconfig
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +19,13 @@ from jax.extend.core import JaxprEqn
 from jax.typing import ArrayLike
 from mujoco import mjx
 
+from surefoot.core.env import Env, State, physics_of
 from surefoot.core.trees import PyTree, is_float
-from surefoot.faults.detection import unhealthy
-from surefoot.upstream import jaxprs, stepping
+from surefoot.faults.detection import Bounds, Fault, flag, unhealthy, watched
+from surefoot.upstream import envs, jaxprs, stepping
+
+Inputs = tuple[PyTree, ...]  # A key for an env's `reset`, or a state and an action for its `step`.
+_Entry = tuple[Fault, str]  # Of a state.
 
 # These only move elements about, so the same operation moves their identities.
 _MOVES = {
@@ -89,6 +93,68 @@ def explain_gradient(fn: Callable[..., PyTree], *args: PyTree) -> Origin | None:
     # Traced first, so that each operation of the derivative has the call stack of the original.
     origin = origin_of_value(jax.grad(jax.jit(total), allow_int=True), *args)
     return origin and dataclasses.replace(origin, backward=True)
+
+
+def of_bad_entry(env: Env, inputs: Inputs, bounds: Bounds) -> tuple[str, Origin | None]:
+    """Names the first bad entry of the state that `inputs` lead to, and the code that made it."""
+    entries = _entries(env, jax.jit(functools.partial(_run, env))(*inputs))
+    if not (bad := [key for key, value in entries.items() if flag(key[0], value, bounds)]):
+        return "state", None
+    # Bad controls spoil everything after them, so they come first.
+    source, name = entry = min(bad, key=lambda key: key[0] != Fault.CTRL)
+    bound = bounds.of(source) if np.isfinite(entries[entry]).all() else np.inf
+    return name, _in_env(env, inputs, lambda state: _entries(env, state)[entry], bound)
+
+
+def of_growth(env: Env, inputs: Inputs, fast: float) -> tuple[str, Origin | None]:
+    """Names the entry that grows in a step, and the code that took it beyond its last size."""
+
+    def sizes(state: State) -> dict[_Entry, float]:
+        entries = _entries(env, state).items()
+        return {key: float(np.abs(np.asarray(x, float)).max(initial=0)) for key, x in entries}
+
+    before = sizes(inputs[0])
+    if isinstance(physics_of(inputs[0]), mjx.Data):
+        entry = (Fault.QVEL, "qvel")
+        bound = max(1.05 * before[entry], fast)
+    else:
+        after = sizes(jax.jit(functools.partial(_run, env))(*inputs))
+        entry = max((key for key in after if key[0] == Fault.OBS), key=after.__getitem__)
+        # An observation only shows a state that grows, and the physics is listed first.
+        factor = after[entry] / max(before[entry], 1e-30)
+        entry = next((x for x in after if after[x] > factor**0.5 * before[x] > 0), entry)
+        bound = (before[entry] * after[entry]) ** 0.5
+    return entry[1], _in_env(env, inputs, lambda state: _entries(env, state)[entry], bound)
+
+
+def of_stale_field(env: Env, key: jax.Array, steps: Sequence[Inputs], name: str) -> Origin | None:
+    """For a bad field of the physics that one of these steps, or the reset, left unchecked."""
+
+    def field(state: State) -> jax.Array:
+        return getattr(physics_of(state), name)
+
+    healthy = [inputs for inputs in steps if np.isfinite(field(inputs[0])).all()]
+    return _in_env(env, healthy[-1] if healthy else (key,), field, np.inf)
+
+
+def _in_env(
+    env: Env, inputs: Inputs, select: Callable[[State], jax.Array], bound: float
+) -> Origin | None:
+    with stepping.around("step", as_one_operation):
+        return origin_of_value(lambda *x: select(_run(env, *x)), *inputs, bound=bound)
+
+
+def _run(env: Env, *inputs: PyTree) -> State:
+    return env.reset(*inputs) if len(inputs) == 1 else env.step(*inputs)
+
+
+def _entries(env: Env, state: State) -> dict[_Entry, jax.Array]:
+    return {
+        (source, name + jax.tree_util.keystr(path)): leaf
+        for source, name, value in watched(state, envs.traits_of(env))
+        for path, leaf in jax.tree.leaves_with_path(value)
+        if is_float(leaf)
+    }
 
 
 def as_one_operation(step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
@@ -209,11 +275,11 @@ def _inherited(eqn: JaxprEqn, inputs: list[_Value], outputs: list[jax.Array]) ->
         return [np.zeros(np.shape(output), int) for output in outputs]
     name = eqn.primitive.name
     if name in _MOVES:
-        stand_ins = [
+        labels = [
             jnp.asarray(_dense(x), jax.typeof(x.array).dtype) if is_float(x.array) else x.array
             for x in inputs
         ]
-        return [np.nan_to_num(np.asarray(x)).astype(int) for x in jaxprs.run(eqn, stand_ins)]
+        return [np.nan_to_num(np.asarray(x)).astype(int) for x in jaxprs.run(eqn, labels)]
     shape = np.shape(outputs[0])
     is_elementwise = len(outputs) == 1 and name not in _MIXES
     if is_elementwise and all(np.shape(x.array) in (shape, ()) for x in inputs):

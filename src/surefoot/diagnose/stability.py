@@ -14,6 +14,7 @@ import mujoco
 import numpy as np
 
 from surefoot.diagnose.forces import Element, name_of
+from surefoot.upstream import stepping
 
 MAX_DOFS = 100  # Each range takes some twenty eigenvalue problems.
 _NEUTRAL = 1 + 1e-6  # Free motion has an eigenvalue of 1, which is computed only so closely.
@@ -87,15 +88,16 @@ def is_stable(model: mujoco.MjModel, qpos: np.ndarray, ctrl: np.ndarray | None =
     return model.nv > MAX_DOFS or _is_stable(model, *_linearized(model, qpos, ctrl, ()))
 
 
-def heading(model: mujoco.MjModel, found: Sequence[StableRange]) -> str:
-    integrator = mujoco.mjtIntegrator(model.opt.integrator).name.removeprefix("mjINT_").lower()
+def describe(model: mujoco.MjModel, found: Sequence[StableRange]) -> list[str]:
+    """The ranges, under the conditions for which they hold."""
+    integrator = stepping.integrator_name(model.opt.integrator)
     text = f"With a time step of {model.opt.timestep:.3g} and the {integrator} integrator"
     parameters = list(dict.fromkeys(x.parameter for x in found))
     if len(parameters) > 1 and any(x.together for x in found):
-        return f"{text}, if all of these change:"
-    if len(found) > len(parameters):
-        return f"{text}, if every {' or every '.join(parameters)} here changes:"
-    return f"{text}:"
+        text += ", if all of these change"
+    elif len(found) > len(parameters):
+        text += f", if every {' or every '.join(parameters)} here changes"
+    return [f"{text}:", *(f"  {x}" for x in found)] if found else []
 
 
 def _coupled_ranges(
@@ -213,15 +215,15 @@ def _actuator_gains(
     sparsity = (data.moment_rownnz, data.moment_rowadr, data.moment_colind)
     mujoco.mju_sparse2dense(moments, data.actuator_moment, *sparsity)
     for i in range(model.nu):
-        slopes = np.zeros(2)
+        gains = np.zeros(2)
         if model.actuator_biastype[i] == int(mujoco.mjtBias.mjBIAS_AFFINE):
-            slopes -= model.actuator_biasprm[i, 1:3]
+            gains -= model.actuator_biasprm[i, 1:3]
         if model.actuator_gaintype[i] == int(mujoco.mjtGain.mjGAIN_AFFINE) and ctrl is not None:
             limits = model.actuator_ctrlrange[i] if model.actuator_ctrllimited[i] else (None, None)
-            slopes -= model.actuator_gainprm[i, 1:3] * np.clip(ctrl[i], *limits)
+            gains -= model.actuator_gainprm[i, 1:3] * np.clip(ctrl[i], *limits)
         element, rows = Element("actuator", i), moments[i : i + 1]
-        yield _Gain(element, "kp", float(slopes[0]), rows, False)
-        yield _Gain(element, "kd", float(slopes[1]), rows, True, _is_implicit(model))
+        yield _Gain(element, "kp", float(gains[0]), rows, False)
+        yield _Gain(element, "kd", float(gains[1]), rows, True, _is_implicit(model))
 
 
 def _passive_gains(model: mujoco.MjModel, data: mujoco.MjData) -> Iterator[_Gain]:

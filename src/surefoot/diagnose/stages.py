@@ -1,16 +1,18 @@
 """Finds the physics stage, and the part of the model, in which a step first went bad."""
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, SupportsInt
 
+import jax
 import mujoco
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core.trees import PyTree
 from surefoot.faults.detection import Bounds, unhealthy
-from surefoot.upstream import data_fields
+from surefoot.physics import c_models
+from surefoot.physics.c_worlds import Worlds
+from surefoot.upstream import data_fields, stepping
+from surefoot.upstream.mjx_fields import STATE_FIELDS
 
 Fields = dict[str, np.ndarray]
 
@@ -18,14 +20,11 @@ Fields = dict[str, np.ndarray]
 _STAGES = (
     ("xpos", "kinematics", "body", "qpos"),
     ("xquat", "kinematics", "body", "qpos"),
-    ("cinert", "inertia", "body", None),
     ("contact_dist", "collision", "contact", None),
     ("qfrc_passive", "passive forces", "dof", None),
     ("qfrc_bias", "bias forces", "dof", None),
     ("actuator_force", "actuation", "actuator", None),
     ("qacc_smooth", "unconstrained acceleration", "dof", "qacc"),
-    ("efc_aref", "constraint setup", "constraint", None),
-    ("efc_force", "constraint solver", "constraint", None),
     ("qacc", "constraint solver", "dof", "qacc"),
     ("sensordata", "sensors", "sensor", "sensordata"),
     ("act", "integration", "activation", "act"),
@@ -33,18 +32,12 @@ _STAGES = (
     ("qpos", "integration", "position", "qpos"),
 )
 _INPUT_ROWS = {"xfrc_applied": "body", "qfrc_applied": "dof"}
-_FORCES = {
-    "qfrc_passive": "its springs and dampers",
-    "qfrc_actuator": "its actuators",
-    "qfrc_bias": "Coriolis and centrifugal forces",
-    "qfrc_constraint": "constraints",
-}
 
 
 class Substep(NamedTuple):
     """One call of `mjx.step`."""
 
-    options: Fields  # The model's, and those of its parameters that `c_mujoco` reads.
+    parameters: Fields  # Those in which its model differs from the compiled one.
     before: Fields
     after: Fields
 
@@ -55,33 +48,46 @@ class Failure(NamedTuple):
     field: str
     part: str
     value: float
-    driver: str | None  # The forces that cause it, or else what pushes that joint hardest.
+    driver: str | None = None  # The forces that cause it.
 
 
-def snapshot(data: mjx.Data | mujoco.MjData) -> dict[str, PyTree]:
-    """What `first_failure` needs from the result of a step."""
-    names = {name for name, *_ in _STAGES} | set(_FORCES)
-    internal = data_fields.internals(data)
-    return {name: getattr(data, name) for name in names - set(internal)} | internal
+def observer(compiled: mujoco.MjModel, observe: Callable[[Substep], None]) -> stepping.PhysicsFn:
+    """A hook on `mjx.step` that sends each call to the host."""
+
+    def observed_step(step: stepping.PhysicsFn, model: mjx.Model, data: mjx.Data) -> mjx.Data:
+        changed, traced = c_models.differences(model, compiled)
+        new = step(model, data)
+        if stepping.engine():  # C's step gives a bad world only NaN, and its `forward` shows why.
+            computed, after = mjx.forward(model, data), {}
+        else:
+            computed, after = new, data_fields.contacts(new)
+        for field, stage, *_ in _STAGES:
+            if stage != "collision":
+                after[field] = getattr(new if stage == "integration" else computed, field)
+
+        def send(*fields: Fields) -> None:
+            parameters, *states = jax.tree.map(np.asarray, fields)
+            observe(Substep(changed | parameters, *states))
+
+        before = {name: getattr(data, name) for name in STATE_FIELDS}
+        jax.debug.callback(send, traced, before, after, ordered=True)
+        return new
+
+    return observed_step
 
 
 def first_failure(model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds) -> Failure | None:
     """Returns None if the physics was healthy, or was handed a bad value to begin with."""
     for number, (_, before, after) in enumerate(substeps, 1):
-        if _bad_inputs(before, bounds):
+        if any(_bad_inputs(before, bounds)):
             return None
         for field, stage, rows, limit in _STAGES:
-            values = after[field]
-            bad = _is_bad(values, getattr(bounds, limit) if limit else np.inf)
-            if rows in ("contact", "constraint"):
-                bad &= np.arange(len(bad)) < after[f"{rows}s_in_use"]
-            if bad.any():
+            values = after.get(field, np.zeros(0, np.float32))
+            if (bad := unhealthy(values, getattr(bounds, limit) if limit else np.inf)).any():
                 size = np.where(bad, np.nan_to_num(np.abs(values), nan=0), -1)
                 index = np.unravel_index(np.argmax(size), values.shape)
-                row = int(index[0])
-                driver = _driver(model, after, row) if rows == "dof" and limit else None
-                part = _name(model, after, rows, row)
-                return Failure(number, stage, field, part, float(values[index]), driver)
+                part = _part(model, after, rows, int(index[0]))
+                return Failure(number, stage, field, part, float(values[index]))
     return None
 
 
@@ -89,18 +95,28 @@ def fastest(model: mujoco.MjModel, substeps: list[Substep]) -> Failure:
     """Where a growth that is still within bounds has got to."""
     after = substeps[-1].after
     dof = int(np.argmax(np.abs(after["qvel"])))
-    part, value = _name(model, after, "dof", dof), float(after["qvel"][dof])
-    return Failure(len(substeps), "integration", "qvel", part, value, _driver(model, after, dof))
+    part = _part(model, after, "dof", dof)
+    return Failure(len(substeps), "integration", "qvel", part, float(after["qvel"][dof]))
 
 
 def bad_input(
     model: mujoco.MjModel, substeps: list[Substep], bounds: Bounds
 ) -> tuple[str, str] | None:
-    """The first bad field that the env handed to the physics, and the part of the model, if any."""
+    """The first bad field that the env handed to the physics, bare and with its part's name."""
     for _, before, after in substeps:
-        for field, bad in _bad_inputs(before, bounds).items():
-            rows, row = _INPUT_ROWS.get(field), int(np.argwhere(np.atleast_1d(bad))[0, 0])
-            return field, _name(model, after, rows, row) if rows else ""
+        for field, row in _bad_inputs(before, bounds):
+            rows = _INPUT_ROWS.get(field)
+            return field, f"{field} of {_part(model, after, rows, row)}" if rows else field
+    return None
+
+
+def error_in_c(model: mujoco.MjModel, substeps: list[Substep]) -> str | None:
+    """Why C MuJoCo fails at these substeps, unless they merely blow up."""
+    worlds = Worlds(model, 1)
+    for substep in substeps:
+        worlds.run(1, {k: x.reshape(1, -1) for k, x in substep.before.items() if x.size}, {}, {})
+        if worlds.failure:
+            return worlds.failure
     return None
 
 
@@ -113,74 +129,26 @@ def named(model: mujoco.MjModel, kind: str, index: SupportsInt) -> str:
     return f"{label} {index}" + ("" if body is None else f" of {named(model, 'body', body[index])}")
 
 
-def _bad_inputs(before: Fields, bounds: Bounds) -> Fields:
-    masks = {name: _is_bad(x, getattr(bounds, name, np.inf)) for name, x in before.items()}
-    return {name: mask for name, mask in masks.items() if mask.any()}
+def contact_between(model: mujoco.MjModel, first: SupportsInt, second: SupportsInt) -> str:
+    return f"the contact between {named(model, 'geom', first)} and {named(model, 'geom', second)}"
 
 
-def _is_bad(values: np.ndarray, bound: float) -> np.ndarray:
-    if values.dtype.kind != "f":
-        return np.zeros(values.shape, bool)
-    return unhealthy(values, bound)
+def _bad_inputs(before: Fields, bounds: Bounds) -> Iterator[tuple[str, int]]:
+    """Each bad field, with its first bad row."""
+    for name, x in before.items():
+        if x.dtype.kind == "f" and (bad := unhealthy(x, getattr(bounds, name, np.inf))).any():
+            yield name, int(np.argwhere(np.atleast_1d(bad))[0, 0])
 
 
-def _driver(model: mujoco.MjModel, after: Fields, dof: int) -> str | None:
-    sizes = {name: abs(after[name][dof]) for name in _FORCES if np.isfinite(after[name][dof])}
-    largest = max(sizes, key=lambda name: sizes[name], default=None)
-    if largest is None or not sizes[largest]:
-        return None
-    forces = np.abs(after["efc_force"][: int(after["constraints_in_use"])])
-    if largest == "qfrc_constraint" and forces.size:
-        return _name(model, after, "constraint", int(np.argmax(forces)))
-    return _FORCES[largest]
-
-
-def _name(model: mujoco.MjModel, after: Fields, rows: str, row: int) -> str:
-    name = functools.partial(named, model)
-
-    def owner(addresses: np.ndarray) -> int:
-        return int(np.flatnonzero((addresses >= 0) & (addresses <= row))[-1])
-
-    if rows == "dof":
-        return name("joint", model.dof_jntid[row])
-    if rows == "position":
-        return name("joint", owner(model.jnt_qposadr))
-    if rows == "sensor":
-        return name("sensor", owner(model.sensor_adr))
-    if rows == "activation":
-        return name("actuator", owner(model.actuator_actadr))
+def _part(model: mujoco.MjModel, after: Fields, rows: str, row: int) -> str:
     if rows == "contact":
-        first, second = after["contact_geom"][row]
-        return f"the contact between {name('geom', first)} and {name('geom', second)}"
-    if rows != "constraint":
-        return name(rows, row)
-    kind = mujoco.mjtConstraint(int(after["efc_type"][row])).name.removeprefix("mjCNSTR_")
-    if kind.startswith("CONTACT"):
-        starts = after["contact_row"][: int(after["contacts_in_use"])]
-        return _name(model, after, "contact", int(np.argmax(np.where(starts <= row, starts, -1))))
-    index = after["efc_id"][row] if "efc_id" in after else _owner_of_row(model, after, kind, row)
-    if kind == "FRICTION_DOF":
-        return f"the friction loss of {name('joint', model.dof_jntid[index])}"
-    what = {"EQUALITY": "eq", "LIMIT_JOINT": "joint"}.get(kind, "tendon")
-    prefix = {"LIMIT": "the limit of ", "FRICTION": "the friction loss of "}
-    return prefix.get(kind.partition("_")[0], "") + name(what, index)
-
-
-def _owner_of_row(model: mujoco.MjModel, after: Fields, kind: str, row: int) -> int:
-    """The JAX backend keeps no owners, but lays out each kind of row in a fixed order."""
-    rank = int(np.sum(after["efc_type"][:row] == after["efc_type"][row]))
-    owners = list(_row_owners(model, kind))
-    return int(owners[min(rank, len(owners) - 1)])
-
-
-def _row_owners(model: mujoco.MjModel, kind: str) -> Iterator[SupportsInt]:
-    if kind == "EQUALITY":
-        for index in np.argsort(model.eq_type, kind="stable"):
-            rows = {int(mujoco.mjtEq.mjEQ_CONNECT): 3, int(mujoco.mjtEq.mjEQ_WELD): 6}
-            yield from [int(index)] * rows.get(int(model.eq_type[index]), 1)
-    elif kind == "LIMIT_JOINT":
-        is_ball = model.jnt_type == int(mujoco.mjtJoint.mjJNT_BALL)
-        yield from sorted(np.flatnonzero(model.jnt_limited), key=lambda joint: not is_ball[joint])
-    else:
-        present = {"FRICTION_DOF": model.dof_frictionloss, "LIMIT_TENDON": model.tendon_limited}
-        yield from np.flatnonzero(present.get(kind, model.tendon_frictionloss))
+        return contact_between(model, *after["contact_geom"][row])
+    if rows in ("body", "actuator"):
+        return named(model, rows, row)
+    kind, starts = {
+        "dof": ("joint", model.jnt_dofadr),
+        "position": ("joint", model.jnt_qposadr),
+        "sensor": ("sensor", model.sensor_adr),
+        "activation": ("actuator", model.actuator_actadr),
+    }[rows]
+    return named(model, kind, np.flatnonzero((starts >= 0) & (starts <= row))[-1])

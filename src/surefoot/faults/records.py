@@ -1,15 +1,16 @@
 """The stored form of a fault: one `.npz` file of plain arrays, with a JSON header."""
 
 import dataclasses
-import io
+import gzip
 import json
-import math
 import os
 import tempfile
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
+import mujoco
 import numpy as np
 
 from surefoot.core.errors import SurefootError, one_line, require_choice, require_count
@@ -18,6 +19,7 @@ from surefoot.core.recipe import Recipe
 from surefoot.core.storage import from_json, require_format
 from surefoot.faults.detection import Bounds
 from surefoot.physics.buffers import Demand
+from surefoot.physics.c_models import without_warnings
 from surefoot.physics.precision import POLICIES
 
 FORMAT_VERSION = 1
@@ -69,6 +71,24 @@ class FaultRecord:
         return self.header.settings.get("action_repeat", 1)
 
     @property
+    def bounds(self) -> Bounds:
+        return Bounds(**self.header.settings.get("bounds", {}))
+
+    @property
+    def precision(self) -> str:
+        return self.header.settings.get("precision", "float32")
+
+    @property
+    def tuned_physics(self) -> Settings:
+        """The settings of `TunePhysics` that were in force."""
+        return self.header.recipe.get("physics", {})
+
+    @property
+    def randomized(self) -> dict[str, np.ndarray]:
+        """The fields of the model that were drawn for this env."""
+        return self.group("info/randomized")
+
+    @property
     def age(self) -> int:
         """How many actions the episode had taken before this one."""
         return int(self.arrays.get("steps", 0)) // self.action_repeat
@@ -82,6 +102,23 @@ class FaultRecord:
         prefix = f"{name}/"
         return {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
 
+    def saved_model(self) -> mujoco.MjModel:
+        """The compiled model that lies beside the record."""
+        if self.header.model is None:
+            raise SurefootError(f"{self.path} comes from an env with no MuJoCo model.")
+        path = self.path.with_name(self.header.model)
+        try:
+            with gzip.open(path) as file:
+                contents = file.read(MAX_BYTES + 1)
+            _require_within_limit(len(contents))
+            with without_warnings():
+                return mujoco.MjModel.from_binary_path("model.mjb", {"model.mjb": contents})
+        except (EOFError, OSError, ValueError, zlib.error) as error:
+            raise SurefootError(
+                f"Cannot load {path} ({one_line(error)}). It must lie beside its record, and needs "
+                f"MuJoCo {self.header.versions['mujoco']}."
+            ) from error
+
 
 def write_record(folder: Path, header: RecordHeader, arrays: dict[str, np.ndarray]) -> Path:
     """Writes under the next free number. The file appears whole or not at all."""
@@ -89,7 +126,8 @@ def write_record(folder: Path, header: RecordHeader, arrays: dict[str, np.ndarra
     contents: dict[str, Any] = {name: _widened(np.asarray(x)) for name, x in arrays.items()}
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".partial-", delete=False) as file:
         try:
-            np.savez_compressed(file, header=np.array(text), **contents)
+            # No checksum covers a zip's list of members. If that is cut short, the header is lost.
+            np.savez_compressed(file, **contents, header=np.array(text))
             file.close()
             number = len(list(folder.glob(PATTERN)))
             while (path := folder / f"fault-{number:04d}.npz").exists():
@@ -104,7 +142,12 @@ def write_record(folder: Path, header: RecordHeader, arrays: dict[str, np.ndarra
 def read_record(path: str | os.PathLike[str]) -> FaultRecord:
     path = Path(path)
     try:
-        arrays = _read_arrays(path)
+        with zipfile.ZipFile(path) as archive:
+            _require_within_limit(sum(member.file_size for member in archive.infolist()))
+            if name := archive.testzip():
+                raise SurefootError(f"{name} fails its checksum")
+        with np.load(path, allow_pickle=False) as file:
+            arrays = {name: np.asarray(file[name]) for name in file.files}
         stored = json.loads(str(arrays.pop("header")))
     except Exception as error:  # Damage makes zipfile, zlib and NumPy raise a dozen types.
         raise _damaged(path, one_line(error)) from error
@@ -130,29 +173,9 @@ def _widened(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.isbuiltin == _ADDED_TO_NUMPY else array
 
 
-def _read_arrays(path: Path) -> dict[str, np.ndarray]:
-    """`np.load` allocates whatever shape a file declares, and can stop short of a checksum."""
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        if (size := sum(member.file_size for member in members)) > MAX_BYTES:
-            raise SurefootError(f"it unpacks to {size:,} bytes, and the limit is {MAX_BYTES:,}")
-        # No checksum covers the list of members, where a wrong length swallows the next ones.
-        if any(member.comment or b"PK\x01\x02" in member.extra for member in members):
-            raise SurefootError("its list of arrays is damaged")
-        return {
-            member.filename.removesuffix(".npy"): _array(member.filename, archive.read(member))
-            for member in members
-        }
-
-
-def _array(name: str, contents: bytes) -> np.ndarray:
-    file = io.BytesIO(contents)
-    np.lib.format.read_magic(file)
-    shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-    size = len(contents) - file.tell()
-    if not dtype.hasobject and (not size or math.prod(shape) * dtype.itemsize != size):
-        raise SurefootError(f"{name} declares the shape {shape}, and holds {size} bytes")
-    return np.lib.format.read_array(io.BytesIO(contents), allow_pickle=False)
+def _require_within_limit(size: int) -> None:
+    if size > MAX_BYTES:
+        raise SurefootError(f"it is too large unpacked: the limit is {MAX_BYTES:,} bytes")
 
 
 def _require_sense(record: FaultRecord) -> None:
@@ -167,7 +190,7 @@ def _require_sense(record: FaultRecord) -> None:
         if count > MAX_REPEATS:
             raise SurefootError(f"{name} is {count:,}, and the limit is {MAX_REPEATS:,}")
     Bounds(**header.settings.get("bounds", {}))
-    require_choice("precision", header.settings.get("precision", "float32"), POLICIES)
+    require_choice("precision", record.precision, POLICIES)
     if header.model is not None and Path(header.model).name != header.model:
         raise SurefootError(f"its model must be a file beside it; got {header.model!r}")
     needs = {"env", "unknown_wrappers"} - header.recipe.keys()

@@ -6,8 +6,6 @@ import numpy as np
 from toys import Slider
 
 import surefoot
-from surefoot.diagnose import teaching
-from surefoot.diagnose.findings import Report
 
 
 class Linear:
@@ -39,14 +37,12 @@ class Linear:
 
 
 def findings(env):
-    report = Report()
-    teaching.add_findings(teaching.measure(env), report)
-    return report
+    return surefoot.check(env, num_envs=2, steps=2)
 
 
 def test_the_norms_are_the_gradients_and_a_stable_env_gets_the_longest_window():
     report = findings(Linear(1.0))
-    exact = [np.linalg.norm(np.arange(1, horizon + 1)) for horizon in teaching.HORIZONS]
+    exact = [np.linalg.norm(np.arange(1, horizon + 1)) for horizon in (1, 2, 4, 8, 16, 32, 64)]
     np.testing.assert_allclose(
         [x["typical"] for x in report.data["gradient_norms"]], exact, rtol=0.4
     )
@@ -58,23 +54,25 @@ def test_the_window_ends_where_the_norm_explodes_or_can_no_longer_be_measured():
     assert "end or get a NaN gradient within 32" in str(findings(Linear(1.0, length=20)))
 
 
-def test_a_nan_slope_is_neither_healthy_nor_zero():
+def test_a_nan_gradient_is_neither_healthy_nor_zero():
     class Rooted(Linear):
         def step(self, state, action):
             state = super().step(state, action)
             root = jnp.sqrt(jnp.square(0 * action[0]))
             return state.replace(reward=root, metrics=state.metrics | {"reward/now": root})
 
-    report = findings(Rooted(1.0))
-    assert "NaN from the first step" in str(report) and "reward/now" not in str(report)
+    details = {x.name: x.detail for x in findings(Rooted(1.0)).findings}
+    assert "NaN from the first step" in details["gradient norm"]
+    assert "reward/now" not in details["reward terms"]
 
 
 def test_check_names_the_terms_without_a_gradient():
-    report = surefoot.check(Linear(0.5), num_envs=2, steps=2)
+    report = findings(Linear(0.5))
     (terms,) = [x for x in report.findings if x.name == "reward terms"]
     assert report.ok and terms.status == "warning" and "always zero: reward/sign;" in terms.detail
     assert report.data["zero_gradient_terms"] == ["reward/sign", "reward/alive"]
 
 
 def test_no_window_is_suggested_where_there_is_no_gradient():
-    assert not findings(Slider("constant")).findings
+    report = findings(Slider("constant"))
+    assert "exactly zero" in str(report) and "horizon" not in str(report)
