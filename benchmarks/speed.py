@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from brax.envs.wrappers.training import VmapWrapper
 from brax.training.agents.ppo import train as ppo
+from mujoco_playground import State
 from mujoco_playground import wrapper as playground
 from mujoco_playground.config import locomotion_params
 
@@ -135,6 +136,14 @@ class _Reached(Exception):
     """Leaves Brax's `train` with its epoch and that epoch's first arguments."""
 
 
+class _NoEvaluation:
+    """Brax resets an evaluation env before it trains. This one costs nothing to compile."""
+
+    def reset(self, _rng: jax.Array) -> State:
+        zero = np.zeros(1, np.float32)
+        return State(None, zero, zero, zero, {}, {})
+
+
 def _update_timer(wrapped: Any, arguments: dict[str, Any]) -> Callable[[], float]:
     """Times Brax's own `training_epoch` of one update, each call going on from the last."""
 
@@ -146,7 +155,7 @@ def _update_timer(wrapped: Any, arguments: dict[str, Any]) -> Callable[[], float
         return leave if getattr(fn, "__name__", "") == "training_epoch" else mapped
 
     own = {"num_timesteps": 1, "num_evals": 1, "num_resets_per_eval": 0, "max_devices_per_host": 1}
-    own |= {"wrap_env": False, "run_evals": False, "num_eval_envs": arguments["num_envs"]}
+    own |= {"wrap_env": False, "eval_env": _NoEvaluation(), "num_eval_envs": 1}
     try:
         with mock.patch("jax.pmap", pmap):
             ppo.train(wrapped, **arguments | own)

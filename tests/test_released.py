@@ -1,9 +1,13 @@
-"""What release 0.1.0 offered keeps working. `fixtures/release_0_1_0.json` is never rewritten."""
+"""What the last release's manual shows keeps working.
+
+`fixtures/released_names.json` has its names, arguments, flags, keys and `info` entries. Add to it
+at a release, and take nothing out without a line in the changelog.
+"""
 
 import dataclasses
-import importlib
 import inspect
 import json
+import pkgutil
 import re
 
 import jax
@@ -16,61 +20,34 @@ from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.core.nested import flatten
 
-RELEASED = json.loads((ROOT / "tests/fixtures/release_0_1_0.json").read_text())
-# These have new defaults, each with its line in the changelog.
-NEW_DEFAULTS = {"episode_length": "None", "action_repeat": "None"}
-NEW_DEFAULTS |= {"on_fault": "'auto'", "end_on_overflow": "True"}
-POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+RELEASED = json.loads((ROOT / "tests/fixtures/released_names.json").read_text())
+# Each of these has its line in the changelog.
+NEW_DEFAULTS = {"on_fault": "auto", "end_on_overflow": True, "recompute": True}
+NEW_DEFAULTS |= {"episode_length": None, "action_repeat": None}
 
 
-def found(path):
-    module, _, attributes = path.partition(":")
-    value = importlib.import_module(module)
-    for name in attributes.split("."):
-        value = getattr(value, name)
-    return value
+def test_names_are_there_and_calls_bind_as_they_did():
+    for path, call in RELEASED["names"].items():
+        found = pkgutil.resolve_name(path)
+        if call is None:
+            continue
+        signature = inspect.signature(found)
+        bound = signature.bind_partial(*call["positional"])
+        assert list(bound.arguments) == call["positional"], path
+        for name, default in call["defaults"].items():
+            expected = repr(NEW_DEFAULTS[name]) if name in NEW_DEFAULTS else default
+            assert repr(signature.parameters[name].default) == expected, (path, name)
+        required = {x.name for x in signature.parameters.values() if _is_required(x)}
+        assert required <= {*call["positional"], "out"}, path  # `fit` takes `out` by name.
 
 
-def parameters(fn):
-    """Each one's name, kind and default."""
-    return [
-        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
-        for p in inspect.signature(fn).parameters.values()
-    ]
-
-
-def fullest_state():
-    env = Counter()
-    env.mjx_model = {"mass": jax.numpy.ones(())}
-    env = surefoot.wrap(
-        surefoot.InjectFaults(env, 0.1, "obs"),
-        action_repeat=2,
-        randomization_fn=lambda _, rng: ({"mass": jax.numpy.ones(len(rng))}, {"mass": 0}),
-        stagger=True,
-        metrics_by_source=True,
-        record_faults=surefoot.FaultRecorder("unused", history=2),
-    )
-    return jax.eval_shape(lambda rng: env.step(env.reset(rng), jax.numpy.zeros((3, 1))), keys(3))
-
-
-def test_names_are_still_exported():
-    for module, names in RELEASED["exports"].items():
-        assert set(names) <= set(importlib.import_module(module).__all__)
-
-
-def test_every_call_still_binds_as_it_did():
-    for path, before in RELEASED["signatures"].items():
-        now = parameters(found(path))
-        before = [[name, kind, NEW_DEFAULTS.get(name, default)] for name, kind, default in before]
-        positional = [p for p in before if p[1] in POSITIONAL]
-        assert now[: len(positional)] == positional, path
-        assert all(p in now for p in before), path
-        assert all(p[2] is not None or "VAR" in p[1] for p in now if p not in before), path
+def _is_required(parameter):
+    return parameter.default is parameter.empty and "VAR" not in parameter.kind.name
 
 
 def test_results_keep_their_fields():
     for path, names in RELEASED["fields"].items():
-        cls = found(path)
+        cls = pkgutil.resolve_name(path)
         now = getattr(cls, "_fields", None) or [field.name for field in dataclasses.fields(cls)]
         assert list(now[: len(names)]) == names, path
     assert RELEASED["faults"].items() <= {x.name: x.value for x in surefoot.Fault}.items()
@@ -85,17 +62,24 @@ def test_commands_keep_their_flags(command, capsys):
     assert set(RELEASED["flags"][command]) <= set(re.findall(r"--[\w-]+", usage))
 
 
-@pytest.mark.parametrize("algorithm", RELEASED["config"])
+@pytest.mark.parametrize("algorithm", RELEASED["keys"])
 def test_config_keys_keep_their_defaults_and_are_accepted(algorithm):
-    before = RELEASED["config"][algorithm]
-    new = {"faults.on_fault": "auto", "faults.end_on_overflow": True}
-    for given, expected in (({"env": "BoxDrop", "impl": "jax"}, before | new), (before, before)):
+    before = RELEASED["shared_keys"] | RELEASED["keys"][algorithm]
+    today = {key: NEW_DEFAULTS.get(key.rpartition(".")[2], x) for key, x in before.items()}
+    for given, expected in (({"env": "BoxDrop", "impl": "jax"}, today), (before, before)):
         now = json.loads(json.dumps(flatten(algorithms.named(algorithm).resolve(given))))
         assert {key: now[key] for key in before} == expected
 
 
 def test_info_and_metrics_keep_their_keys():
-    state = fullest_state()
+    env = Counter()
+    env.mjx_model = {"mass": jax.numpy.ones(())}
+    env = surefoot.wrap(
+        env,
+        randomization_fn=lambda _, rng: ({"mass": jax.numpy.ones(len(rng))}, {"mass": 0}),
+        metrics_by_source=True,
+    )
+    state = jax.eval_shape(lambda rng: env.step(env.reset(rng), jax.numpy.zeros((3, 1))), keys(3))
     assert set(RELEASED["info"]) <= set(state.info)
     assert set(RELEASED["metrics"]) <= set(state.metrics)
     assert set(RELEASED["episode_metrics"]) <= set(state.info["episode_metrics"])

@@ -1,51 +1,58 @@
-"""Runs the manual's snippets, and the examples."""
+"""Runs the manual's snippets, and the examples.
+
+To run a release's snippets on this code, set MANUAL to a checkout of it and pass `-m ""`.
+"""
 
 import contextlib
 import ctypes.util
+import os
 import re
 import runpy
 import shlex
 import shutil
+from pathlib import Path
 
 import pytest
 from commands import ROOT
 from toys import physics_skipped
 
-from surefoot.algorithms import ALGORITHMS
 from surefoot.cli import main
-from surefoot.diagnose.explanation import find_records
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MARKS = {"pytorch": pytest.mark.torch} | dict.fromkeys(
-    ("go1", "laptop", "shac"), pytest.mark.extended
-)
+MANUAL = Path(os.environ.get("MANUAL", ROOT)).resolve()
+PAGES = [MANUAL / "README.md", *sorted((MANUAL / "docs").glob("*.md"))]
+MARKS = {"pytorch": pytest.mark.torch, "robots": pytest.mark.extended}
+TRAINERS = ("ppo", "apg", "sac", "shac", "rsl")
 # These set up the environment and start the tests; `.ci/run` is what runs them.
-RUN_BY_CI = ("./dev pytest", "pip install")
+RUN_BY_CI = ("./dev pytest", "./dev mkdocs", "pip install")
 
 
 def run_command(line):
     words = shlex.split(line.removeprefix("./dev "), comments=True)
     if words[0] == "python":
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
-    if words[1] in ALGORITHMS:  # The same config, for fewer steps.
+    if words[1] in TRAINERS:  # The same config, for fewer steps.
         words = [re.sub(r"(num_timesteps)=.*", r"\1=1280", word) for word in words] + ["--trial"]
     if words[1] == "eval" and not ctypes.util.find_library("OSMesa"):
         words = [word for word in words if word != "--video"]
     if words[1] == "explain":  # It would also succeed with nothing to explain.
-        assert find_records(words[2]), line
+        assert list(Path(words[2]).glob("faults/*.npz")), line
     assert words[0] == "surefoot" and main(words[1:]) == 0, line
 
 
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(x, id=x.stem, marks=MARKS.get(x.stem, ())) for x in PAGES],
+    [
+        pytest.param(x, id=x.stem, marks=MARKS.get(x.stem, ()))
+        for x in PAGES
+        if "```" in x.read_text()
+    ],
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
     if page.stem == "pytorch":
         pytest.importorskip("rsl_rl")
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    shutil.copytree(MANUAL / "configs", tmp_path / "configs")
     names = {}
     for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
         if file := re.match(r"# (\w+\.py)\n", code):
@@ -64,5 +71,5 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("example", ["recover_state", "identify_parameters"])
 def test_the_examples_reach_their_answers(example, capsys):
-    runpy.run_path(str(ROOT / f"examples/{example}.py"), run_name="__main__")
+    runpy.run_path(str(MANUAL / f"examples/{example}.py"), run_name="__main__")
     assert float(capsys.readouterr().out.rpartition("error: ")[2]) < 1e-3
