@@ -3,13 +3,13 @@
 import shutil
 
 import numpy as np
+import on_disk
 import pytest
 from commands import LEVELS, ROOT, SLIDER, log_of, resume
 from toys import assert_same, physics_skipped
 
 import surefoot
 from surefoot.cli import main
-from surefoot.runs import checkpoints
 
 FIXTURES = ROOT / "tests/fixtures"
 KERNEL = "policy/params/hidden_0/kernel"
@@ -17,12 +17,12 @@ KERNEL = "policy/params/hidden_0/kernel"
 
 def resumed(name, tmp_path, *flags):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
-    before = checkpoints.find(run)
-    algorithm = before.header.config["algorithm"]
+    before = on_disk.folders(run)[-1]
+    algorithm = on_disk.header(before)["config"]["algorithm"]
     assert main(resume(run, *flags, algorithm=algorithm)) == 0
-    assert_same(checkpoints.read(before.path).arrays(), checkpoints.find(FIXTURES / name).arrays())
+    assert_same(on_disk.arrays(before), on_disk.arrays(FIXTURES / name))
     assert log_of(run)[:-1] == log_of(FIXTURES / name)
-    return before, checkpoints.find(run)
+    return before, on_disk.folders(run)[-1]
 
 
 @physics_skipped()
@@ -30,17 +30,21 @@ def test_format_1_resumes_from_its_networks_and_its_fault_is_explained(tmp_path,
     flags = ["num_timesteps=1507329", "num_eval_envs=4", "learning_rate=1e-9"]
     before, after = resumed("run_v1", tmp_path, *flags)
     assert "format 1 holds only the networks" in capsys.readouterr().err
-    assert after.step == after.arrays()["normalizer/count/lo"] == before.step + 8192
-    np.testing.assert_allclose(after.arrays()[KERNEL], before.arrays()[KERNEL], atol=1e-6)
-    assert after.header.totals["training/faults"] >= 48
-    assert surefoot.explain(after.run).origin.file.endswith("inject.py")
+    assert (
+        int(after.name) == on_disk.arrays(after)["normalizer/count/lo"] == int(before.name) + 8192
+    )
+    np.testing.assert_allclose(
+        on_disk.arrays(after)[KERNEL], on_disk.arrays(before)[KERNEL], atol=1e-6
+    )
+    assert on_disk.header(after)["totals"]["training/faults"] >= 48
+    assert surefoot.explain(tmp_path / "run").origin.file.endswith("inject.py")
 
 
 def test_format_1_resumes_apg_at_its_decayed_learning_rate(tmp_path):
     flags = [f"env={SLIDER}", "policy_updates=21"]
     before, after = resumed("run_v1_apg", tmp_path, *flags)
     # Adam's first step moves a weight by just the learning rate.
-    change = np.abs(after.arrays()[KERNEL] - before.arrays()[KERNEL]).max()
+    change = np.abs(on_disk.arrays(after)[KERNEL] - on_disk.arrays(before)[KERNEL]).max()
     assert change == pytest.approx(0.02 * 0.9**20, rel=1e-2)
 
 
@@ -49,6 +53,9 @@ def test_format_2_resumes_with_its_optimizer_and_its_curriculum(tmp_path, capsys
     before, after = resumed("run_v2", tmp_path, *flags)
     assert not capsys.readouterr().err
     # The 41 updates are rounded up to whole epochs, as in an unbroken run.
-    assert after.step == 42 * 320 and after.learner()["optimizer_state/0/count"] == 42 * 4 * 2
-    old, new = (x.rollout_state().arrays_of(0)["envs/info/level"] for x in (before, after))
+    assert (
+        int(after.name) == 42 * 320
+        and on_disk.arrays(after)["learner/optimizer_state/0/count"] == 42 * 4 * 2
+    )
+    old, new = (on_disk.rollout_arrays(x)["envs/info/level"] for x in (before, after))
     assert (new >= old).all() and old.min() > 10

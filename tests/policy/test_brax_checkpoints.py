@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import on_disk
 import onnxruntime
 import pytest
 from brax.training.acme import running_statistics
@@ -19,11 +20,8 @@ from commands import RETURN, SLIDER, TINY, arguments, error_of, log_of
 from toys import Slider
 
 import surefoot
-from surefoot import algorithms
 from surefoot.algorithms.networks import ACTIVATIONS
 from surefoot.cli import main
-from surefoot.runs import checkpoints
-from surefoot.train import resuming
 
 OBS = np.linspace(98, 102, 9, dtype=np.float32)[:, None]
 EPISODES = 8192  # Brax draws other starts, and returns spread by about 3.
@@ -123,9 +121,10 @@ def test_a_new_run_starts_from_it_with_its_networks(trained, tmp_path, capsys):
     assert main([*command, *trained.env_flags]) == 0
     assert ("saved no critic" in capsys.readouterr().err) == (trained.algorithm == "sac")
     assert log_of(tmp_path)[0][RETURN] == pytest.approx(trained.score, abs=0.2)
-    old, new = (checkpoints.find(x).arrays() for x in (trained.folder, tmp_path))
-    for name in (x for x in old if x.startswith("normalizer/std/") or x == "normalizer/std"):
-        np.testing.assert_allclose(new[name], old[name], rtol=0.3)
+    old, new = (
+        surefoot.load_policy(x).params["normalizer"].std for x in (trained.folder, tmp_path)
+    )
+    np.testing.assert_allclose(new, old, rtol=0.3)
 
 
 @pytest.mark.parametrize("trained", ["ppo"], indirect=True)
@@ -154,9 +153,9 @@ def test_arguments_that_brax_ignores_and_a_linear_policy(options, tmp_path):
     expected, _ = ppo_networks.make_inference_fn(nets)(params, deterministic=True)(OBS, key)
     assert main(["export", str(tmp_path)]) == 0
     np.testing.assert_allclose(exported_actions(tmp_path / "policy.onnx"), expected, rtol=1e-4)
-    algorithm, settings = algorithms.named("ppo"), {"env": SLIDER, "init_from": str(tmp_path)}
-    config = algorithm.resolve(resuming.networks_of_init_from(algorithm, settings) | settings)
-    assert config.network_factory.num_quantiles == 32
+    command = arguments(run := tmp_path / "run", "ppo", init_from=tmp_path, target_return=-1e9)
+    assert main([x for x in command if not x.startswith("--config.network_factory")]) == 0
+    assert on_disk.header(run)["config"]["network_factory"]["num_quantiles"] == 32
 
 
 def test_what_cannot_be_done_is_refused(trained, copied, capsys):

@@ -6,6 +6,7 @@ import shutil
 import jax
 import jax.numpy as jnp
 import numpy as np
+import on_disk
 import onnxruntime
 import pytest
 from commands import log_of, settings
@@ -89,7 +90,7 @@ def test_an_older_policy_on_integers_keeps_the_actions_of_its_training(tmp_path,
         header = json.loads(path.read_text())
         del header["has_integer_obs"]
         path.write_text(json.dumps(header))
-    assert surefoot.load_policy(run).checkpoint.arrays()["normalizer/mean"].any()
+    assert on_disk.arrays(run)["normalizer/mean"].any()
     trained = pytest.approx([log_of(run)[-1]["eval/episode_reward"]] * 4, abs=5e-3)
     assert returns_of(run, env) == trained
 

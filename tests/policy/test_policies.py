@@ -5,19 +5,20 @@ import json
 import runpy
 import shutil
 
+import imageio_ffmpeg
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
+import on_disk
 import onnxruntime
 import pytest
-from commands import ROOT, error_of, train
-from toys import keys
+from commands import RETURN, ROOT, error_of, train
+from toys import keys, physics_skipped
 
 import surefoot
 from surefoot.cli import main
-from surefoot.core.errors import optional
-from surefoot.policy import export, video
-from surefoot.runs import checkpoints
+from surefoot.policy import export
 
 STORED = ROOT / "tests/fixtures/run_v1"
 KINDS = {
@@ -59,8 +60,8 @@ def evaluated(capsys, *command):
 
 
 def test_a_reloaded_policy_scores_as_in_training(run, capsys):
-    report, checkpoint = evaluated(capsys, run), checkpoints.find(run)
-    assert report["return_mean"] == pytest.approx(checkpoint.score, abs=0.2)
+    report = evaluated(capsys, run)
+    assert report["return_mean"] == pytest.approx(on_disk.header(run)["metrics"][RETURN], abs=0.2)
     assert report["return_min"] < report["return_mean"] > 8.5
     assert (report["episodes"], report["length_mean"], report["faults"]) == (256, 10, 0)
     # Observations are near 100, so without its normalizer the policy could not tell these apart.
@@ -104,7 +105,7 @@ def test_an_export_that_disagrees_is_not_written(stored, monkeypatch, capsys):
 def test_a_stored_run_opens_by_any_of_its_paths(stored, monkeypatch):
     expected = json.loads((STORED.parent / "run_v1_actions.json").read_text())
     monkeypatch.chdir(stored.parent)
-    for path in ("run", stored, "run/checkpoints", checkpoints.folders_in(stored)[-1]):
+    for path in ("run", stored, "run/checkpoints", on_disk.folders(stored)[-1]):
         actions = surefoot.load_policy(path)(expected["obs"])
         np.testing.assert_allclose(actions, expected["actions"], atol=2e-3)
     with pytest.raises(surefoot.SurefootError, match="no run or checkpoint"):
@@ -114,12 +115,11 @@ def test_a_stored_run_opens_by_any_of_its_paths(stored, monkeypatch):
 def test_evaluation_refuses_other_networks_than_the_saved_ones(stored):
     with pytest.raises(surefoot.SurefootError, match="trained with normalize_observations=True"):
         surefoot.evaluate(stored, normalize_observations=False)
-    assert surefoot.load_policy(stored).checkpoint.header["step"] == 1_507_328
+    assert surefoot.load_policy(stored).step == 1_507_328
 
 
 def test_the_policy_keeps_its_training_precision(stored):
-    header = checkpoints.folders_in(stored)[-1] / "checkpoint.json"
-    header.write_text(json.dumps(json.loads(header.read_text()) | {"matmul_precision": "highest"}))
+    on_disk.edit_header(stored, matmul_precision="highest")
     lowered = [jax.jit(surefoot.load_policy(x)).lower(jnp.zeros(5)) for x in (stored, STORED)]
     assert ["HIGHEST" in x.as_text() for x in lowered] == [True, False]
 
@@ -145,16 +145,18 @@ def test_evaluation_on_the_other_backend_counts_faults(stored, capsys):
 def test_an_episode_is_filmed(stored):
     flags = ["--episodes=1", "--config.episode_length=40", "--config.faults.inject.rate=0"]
     assert main(["eval", str(stored), *flags, "--video"]) == 0
-    reader = optional("imageio_ffmpeg", "video").read_frames(str(stored / "video.mp4"))
+    reader = imageio_ffmpeg.read_frames(str(stored / "video.mp4"))
     assert next(reader)["size"] == (640, 480)
     frames = [np.frombuffer(frame, np.uint8) for frame in reader]
     assert len(frames) == 20 and frames[0].std() > 10 and (frames[0] != frames[-1]).any()
 
 
-def test_rendering_that_is_impossible_names_what_to_install(tmp_path, monkeypatch):
-    monkeypatch.setenv("MUJOCO_GL", "disable")
-    model = surefoot.envs.load("BoxDrop", "jax").mj_model
-    poses = dict.fromkeys(video.POSE_FIELDS, np.zeros((1, 7)))
-    with pytest.raises(surefoot.SurefootError, match="libosmesa6"):
-        video.write(model, poses, 0.02, tmp_path / "video.mp4")
-    assert not list(tmp_path.iterdir())
+def test_rendering_that_is_impossible_names_what_to_install(stored, monkeypatch, capsys):
+    def without_gl(*_):
+        raise mujoco.FatalError("an OpenGL platform library has not been loaded")
+
+    monkeypatch.setattr(mujoco, "Renderer", without_gl)
+    before, flags = set(stored.iterdir()), ["--episodes=1", "--config.episode_length=2", "--video"]
+    with physics_skipped():
+        line = error_of(["eval", stored, *flags], capsys)
+    assert "MUJOCO_GL=egl" in line and "libosmesa6" in line and set(stored.iterdir()) == before

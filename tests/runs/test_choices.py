@@ -1,22 +1,18 @@
 """Which checkpoint and which settings a command takes, and what it refuses to overwrite."""
 
 import json
-import re
 import shutil
-import time
 
-import jax
 import numpy as np
+import on_disk
+import orbax.checkpoint as ocp
 import pytest
-from commands import SLIDER, Fresh, arguments, error_of, log_of, resume, settings, train
-from toys import Counter, Slider, keys
+from commands import RETURN, SLIDER, Fresh, arguments, error_of, log_of, resume, settings, train
+from toys import Slider
 
 import surefoot
 from surefoot.cli import main
-from surefoot.core.trees import named_leaves
-from surefoot.runs import arrays, checkpoints, scores
-from surefoot.train import heartbeat, resuming
-from surefoot.train.fault_counter import FaultCounter
+from surefoot.runs import scores
 
 
 @pytest.fixture(scope="module")
@@ -45,11 +41,12 @@ def test_a_fault_never_wins_best_or_reaches_a_target():
 
 
 def test_best_is_among_the_scores_of_the_latest_task(run):
-    before = checkpoints.find(run)
-    longer = f"num_timesteps={2 * before.header.config['num_timesteps']}"
+    before = on_disk.header(run)
+    longer = f"num_timesteps={2 * before['config']['num_timesteps']}"
     assert main(resume(run, "episode_length=2", longer)) == 0
-    best = checkpoints.find(run, "best")
-    assert best.step > before.step and best.score < before.score
+    best = surefoot.load_policy(run, "best").step
+    (score,) = (line[RETURN] for line in log_of(run) if line["step"] == best)
+    assert best > before["step"] and score < before["metrics"][RETURN]
 
 
 @pytest.mark.parametrize("of_a_run", [{}, {"versions": {}}])
@@ -63,31 +60,20 @@ def test_a_config_that_is_given_again_changes_only_what_was_edited(of_a_run, tmp
     capsys.readouterr()
     assert main([*command, "--resume"]) == 0
     assert "changed        num_timesteps from 640 to 1280\n" in capsys.readouterr().out
-    assert checkpoints.find(run).header.config["keep_checkpoints"] == 2
-
-
-def test_a_checkpoint_from_before_a_wrappers_newer_memory_keeps_its_envs():
-    env = surefoot.ActionDelay(surefoot.ObservationHistory(Counter(), 2), 1)
-    template = {"envs": surefoot.wrap(env, 8, 2, starts="cached").reset(keys(2))}
-    whole = {name: np.asarray(x) for name, x in named_leaves(template).items()}
-    newer = "twins|observations/(phase|period)|first_start_key"
-    older = {name: x for name, x in whole.items() if not re.search(newer, name)}
-    migrated = resuming._migrated(older | {"envs/info/level": np.full(2, 7)}, template)
-    assert migrated.keys() == whole.keys() > older.keys()
-    assert migrated["envs/info/delayed_actions/twins/info/level"].tolist() == [7, 7]
+    assert on_disk.header(run)["config"]["keep_checkpoints"] == 2
 
 
 def test_a_checkpoint_that_is_removed_as_it_is_read_gives_way_to_the_next(run, monkeypatch):
-    *_, older, newest = checkpoints.folders_in(run)
-    waiting, read = newest.rename(run / "waiting"), arrays.read
+    *_, older, newest = on_disk.folders(run)
+    waiting, read = newest.rename(run / "waiting"), ocp.Checkpointer.restore
 
-    def replaced_meanwhile(folder):
+    def replaced_meanwhile(*args):
         if waiting.exists():
             waiting.rename(newest)
             shutil.rmtree(older)
-        return read(folder)
+        return read(*args)
 
-    monkeypatch.setattr(arrays, "read", replaced_meanwhile)
+    monkeypatch.setattr(ocp.Checkpointer, "restore", replaced_meanwhile)
     assert surefoot.load_policy(run).step == int(newest.name)
 
 
@@ -102,7 +88,7 @@ def test_an_export_overwrites_only_an_export(run, capsys):
 
 def test_a_large_seed_is_not_a_small_one(tmp_path):
     assert main(arguments(tmp_path, seed=f"0,{2**31},{2**32}", num_evals=1)) == 0
-    weights = [checkpoints.find(run).arrays() for run in tmp_path.glob("seed*")]
+    weights = [on_disk.arrays(run) for run in tmp_path.glob("seed*")]
     assert len({b"".join(x.tobytes() for x in each.values()) for each in weights}) == 3
 
 
@@ -113,9 +99,9 @@ def test_values_are_taken_as_people_write_them(tmp_path):
 
     given = settings(keep="a,b", num_evals=np.int64(1), deterministic_eval="no")
     noise = {"observation_noise": np.array([0.5])}
-    config = checkpoints.find(
-        surefoot.fit(Keeping(), "toy", out=tmp_path, wrappers=noise, **given)
-    ).header.config
+    config = on_disk.header(surefoot.fit(Keeping(), "toy", out=tmp_path, wrappers=noise, **given))[
+        "config"
+    ]
     assert (config["keep"], config["deterministic_eval"]) == (["a", "b"], False)
     assert config["wrappers"]["observation_noise"] == {"[:]": [0.5]}
 
@@ -148,27 +134,6 @@ def test_an_error_that_mentions_a_file_is_shown_as_it_is():
 
     with pytest.raises(surefoot.SurefootError, match=r"ValueError: unknown gait profile$"):
         surefoot.envs.load(Picky, assets=".")
-
-
-def test_a_long_trace_says_what_it_is(monkeypatch, capsys):
-    def slow_step(x):
-        deadline = time.monotonic() + 30
-        while "tracing slow_step, 00:0" not in capsys.readouterr().err:
-            assert time.monotonic() < deadline
-        return x
-
-    monkeypatch.setattr(heartbeat, "SECONDS", 0.01)
-    with heartbeat.beating():
-        assert jax.jit(slow_step)(1) == 1
-
-
-def test_one_full_buffer_does_not_stop_a_run_and_several_do():
-    counter, full = FaultCounter(256, 0.25), np.full(256, int(surefoot.Fault.OVERFLOW))
-    counter.on_incident(surefoot.Incident(full, full, 256, None))
-    assert not counter.excess
-    for _ in range(2):
-        counter.on_incident(surefoot.Incident(full, full, 256, None))
-    assert counter.excess
 
 
 WITHOUT_A_CPU = """

@@ -1,13 +1,17 @@
 """Run folders, written by the toy algorithm: what they keep, and how they survive damage."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
 import sys
 import types
 
+import filelock
 import numpy as np
+import on_disk
+import orbax.checkpoint as ocp
 import pytest
 from commands import RETURN, arguments, error_of, log_of, resume, train
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -15,9 +19,7 @@ from toys import assert_same
 
 import surefoot
 from surefoot.cli import main
-from surefoot.runs import checkpoints, run_folder
-from surefoot.runs.writer import RunWriter
-from surefoot.upstream import orbax
+from surefoot.runs import checkpoints
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def contents(folder):
 def test_a_run_is_never_overwritten_or_shared(run, capsys):
     before = contents(run)
     assert "--resume" in error_of(arguments(run), capsys)
-    with run_folder.writing(run, resume=True):
+    with filelock.FileLock(run / ".lock"):
         assert "Another process" in error_of(resume(run), capsys)
     wider = "network_factory.hidden_layer_sizes=(9,)"
     assert "was trained with" in error_of(resume(run, wider), capsys)
@@ -49,7 +51,7 @@ def test_a_run_is_never_overwritten_or_shared(run, capsys):
 
 def test_config_json_repeats_the_run(run, tmp_path):
     assert main(["toy", "--config", str(run / "config.json"), "--out", str(tmp_path / "b")]) == 0
-    assert_same(checkpoints.find(tmp_path / "b").arrays(), checkpoints.find(run).arrays())
+    assert_same(on_disk.arrays(tmp_path / "b"), on_disk.arrays(run))
 
 
 def test_a_new_run_starts_from_anothers_policy_and_stops_at_its_target(run, tmp_path):
@@ -61,11 +63,11 @@ def test_the_latest_and_the_best_are_kept_and_only_the_latest_is_large(run, tmp_
     falling = tmp_path / "falling"
     log = train(falling, init_from=run, keep_checkpoints=1, learning_rate=-0.3)
     assert log[0][RETURN] > max(line[RETURN] for line in log[1:])
-    best, latest = map(checkpoints.read, checkpoints.folders_in(falling))
-    assert (
-        (best.step, latest.step) == (surefoot.load_policy(falling, "best").step, 1280) == (0, 1280)
-    )
-    assert best.learner() and not best.rollout_state() and latest.rollout_state()
+    best, latest = on_disk.folders(falling)
+    assert (int(best.name), int(latest.name)) == (0, 1280)
+    assert surefoot.load_policy(falling, "best").step == 0
+    assert any(name.startswith("learner/") for name in on_disk.arrays(best))
+    assert not (best / "state").exists() and on_disk.rollout_arrays(latest)
 
 
 def test_a_resumed_run_overwrites_nothing_and_can_be_undone(run):
@@ -73,14 +75,12 @@ def test_a_resumed_run_overwrites_nothing_and_can_be_undone(run):
     assert main(resume(run, "num_timesteps=2560", "keep_checkpoints=1")) == 0
     assert log_of(run)[:-1] == before and saved.items() <= contents(run / "checkpoints").items()
     assert main(resume(run, "num_timesteps=2688")) == 0
-    large = [
-        x.step for x in map(checkpoints.read, checkpoints.folders_in(run)) if x.rollout_state()
-    ]
+    large = [int(x.name) for x in on_disk.folders(run) if (x / "state").exists()]
     assert large == [2560, 2688]
 
 
 def test_damaged_envs_stop_a_resume_and_not_the_policy(run, capsys):
-    state = checkpoints.folders_in(run)[-1] / "state"
+    state = on_disk.folders(run)[-1] / "state"
     largest = max(contents(state / "arrays"), key=os.path.getsize)
     largest.write_bytes(largest.read_bytes()[:-1])
     assert f"{state} is damaged" in error_of(resume(run, "num_timesteps=2560"), capsys)
@@ -94,14 +94,18 @@ def test_a_line_that_a_kill_tore_is_restored(run):
     assert (run / "metrics.jsonl").read_bytes() == whole
 
 
-@pytest.mark.parametrize("damage", ["arrays", "header", "checkpoint version", "config version"])
+@pytest.mark.parametrize(
+    "damage", ["one bit", "arrays", "header", "checkpoint version", "config version"]
+)
 def test_damage_and_newer_formats_get_a_clear_error_and_change_nothing(run, damage, capsys):
-    latest = checkpoints.folders_in(run)[-1]
+    latest = on_disk.folders(run)[-1]
     path = run / "config.json" if damage == "config version" else latest / "checkpoint.json"
-    if damage == "arrays":
+    if damage in ("one bit", "arrays"):
         path = max(contents(latest / "arrays"), key=os.path.getsize)
     if damage.endswith("version"):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    elif damage == "one bit":
+        path.write_bytes(path.read_bytes()[:-1] + bytes([path.read_bytes()[-1] ^ 1]))
     else:
         path.write_bytes(path.read_bytes()[:50])
     before = contents(run)
@@ -117,15 +121,15 @@ def test_failed_and_rolled_back_resumes_lose_nothing(run, capsys):
     assert "keep names" in error_of(resume(run, "num_timesteps=1e5", "keep=x"), capsys)
     assert (run / "config.json").read_bytes() == config
 
-    shutil.rmtree(checkpoints.folders_in(run)[-1])
+    shutil.rmtree(on_disk.folders(run)[-1])
     assert main(resume(run)) == 0
     assert (run / "metrics.1.jsonl").read_bytes() == log
-    assert log_of(run)[-1] == checkpoints.find(run).header.metrics
+    assert log_of(run)[-1] == on_disk.header(run)["metrics"]
 
 
 @pytest.mark.parametrize("name", ["checkpoints", "checkpoints/7"])
 def test_a_run_may_lie_in_a_folder_named_checkpoints(name, finished, tmp_path):
-    assert checkpoints.find(shutil.copytree(finished, tmp_path / name)).step == 1280
+    assert surefoot.load_policy(shutil.copytree(finished, tmp_path / name)).step == 1280
 
 
 def test_a_full_disk_damages_nothing(run, monkeypatch, capsys):
@@ -143,18 +147,18 @@ def test_a_full_disk_damages_nothing(run, monkeypatch, capsys):
 
 
 def test_a_full_disk_is_named_however_long_the_stores_message(run, monkeypatch, capsys):
-    def full(*_):
+    def full(*_, **__):
         raise ValueError("Error writing a path: " * 40 + os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("surefoot.upstream.orbax.save_arrays", full)
+    monkeypatch.setattr(ocp.Checkpointer, "save", full)
     assert "No space left" in error_of(resume(run, "num_timesteps=2560"), capsys)
 
 
 def test_a_failure_to_save_is_not_blamed_on_a_disk_that_has_room(run, monkeypatch, capsys):
-    def broken(*_):
+    def broken(*_, **__):
         raise ValueError("Unsupported dtype")
 
-    monkeypatch.setattr(orbax, "save_arrays", broken)
+    monkeypatch.setattr(ocp.Checkpointer, "save", broken)
     line = error_of(resume(run, "num_timesteps=1281"), capsys).replace(str(run), "")
     assert "Unsupported dtype" in line and "disk" not in line
     assert "Unsupported" in error_of(arguments(run / "new/run", num_evals=1), capsys)
@@ -163,18 +167,18 @@ def test_a_failure_to_save_is_not_blamed_on_a_disk_that_has_room(run, monkeypatc
 
 @pytest.mark.parametrize("fails", [True, False])
 def test_a_checkpoint_that_does_not_read_back_replaces_none(fails, tmp_path, monkeypatch, capsys):
-    def load(folder):
+    def load(self, folder, *args):
         if ".partial-000000000640" not in str(folder):
-            return plain(folder)
+            return plain(self, folder, *args)
         if fails:
             raise ValueError("NOT_FOUND")
-        return {name: np.zeros_like(array) for name, array in plain(folder).items()}
+        return {name: np.zeros_like(array) for name, array in plain(self, folder, *args).items()}
 
-    plain = orbax.load_arrays
-    monkeypatch.setattr(orbax, "load_arrays", load)
+    plain = ocp.Checkpointer.restore
+    monkeypatch.setattr(ocp.Checkpointer, "restore", load)
     assert "read back" in error_of(arguments(tmp_path, keep_checkpoints=1), capsys)
     assert os.listdir(tmp_path / "checkpoints") == ["000000000000"]
-    assert checkpoints.find(tmp_path).rollout_state()
+    assert on_disk.rollout_arrays(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -195,22 +199,27 @@ def test_a_run_in_a_folder_that_a_glob_would_read_resumes(run):
     assert surefoot.load_policy(moved).step == 2560
 
 
-def test_a_checkpoint_that_orbax_left_unmerged_in_such_a_folder_opens(tmp_path):
-    folder, array = tmp_path / "net[64,64]" / "arrays", np.arange(5000.0)
-    with orbax._checkpointer() as checkpointer:
-        checkpointer.save(folder, args=orbax.ocp.args.PyTreeSave({"0": array}))
-    assert_same(orbax.load_arrays(folder), {"0": array})
+def test_a_checkpoint_that_orbax_left_unmerged_in_such_a_folder_opens(run):
+    """As release 0.1.0 saved it."""
+    expected, stored = surefoot.load_policy(run).params, on_disk.arrays(run)
+    run = run.rename(run.with_name("net[64,64]"))
+    shutil.rmtree(folder := on_disk.folders(run)[-1] / "arrays")
+    ocp.PyTreeCheckpointer().save(folder, {str(i): x for i, x in enumerate(stored.values())})
+    assert not (folder / "manifest.ocdbt").exists()
+    files = {str(x.relative_to(folder)): data for x, data in contents(folder).items()}
+    on_disk.edit_header(run, files={k: hashlib.sha256(x).hexdigest() for k, x in files.items()})
+    assert_same(surefoot.load_policy(run).params, expected)
 
 
 def test_checkpoints_may_be_moved_out_while_the_run_goes_on(tmp_path, monkeypatch):
-    def save(self, header, *rest):
-        if header.step == 1280:
-            for folder in checkpoints.folders_in(tmp_path / "run"):
+    def save(self, path, **options):
+        if "1280" in path.parent.name:
+            for folder in on_disk.folders(tmp_path / "run"):
                 folder.rename(tmp_path / folder.name)
-        plain(self, header, *rest)
+        plain(self, path, **options)
 
-    plain = RunWriter.save
-    monkeypatch.setattr(RunWriter, "save", save)
+    plain = ocp.Checkpointer.save
+    monkeypatch.setattr(ocp.Checkpointer, "save", save)
     assert train(tmp_path / "run", keep_checkpoints=1)[-1]["step"] == 1280
     assert surefoot.load_policy(tmp_path / "000000000640").step == 640
 
@@ -223,7 +232,7 @@ def paths_in(value, path=()):
 
 @pytest.mark.parametrize("name", ["checkpoint.json", "state/state.json"])
 def test_a_wrong_value_anywhere_in_a_header_is_harmless_or_refused(name, run):
-    file = checkpoints.folders_in(run)[-1] / name
+    file = on_disk.folders(run)[-1] / name
     text, random, refused = file.read_text(), np.random.default_rng(0), 0
     skipped = {("files",), ("metrics",), ("totals",), ("versions",), ("config", "faults")}
     for path in paths_in(json.loads(text)):
@@ -256,11 +265,12 @@ def test_lines_that_are_no_points_are_skipped_and_stay(run):
     notes = '{"note": "new seed"}\n[1]\n{"step": null}\n{"step": "x"}\n'
     for name in ("metrics.jsonl", "episodes.jsonl"):
         (run / name).write_text(notes + (run / name).read_text())
-    assert [line["step"] for line in run_folder.read_metrics(run)] == [0, 640, 1280]
-    shutil.rmtree(checkpoints.folders_in(run)[-1])
+    assert main(resume(run)) == 0
+    assert [line["step"] for line in log_of(run)[4:]] == [0, 640, 1280]
+    shutil.rmtree(on_disk.folders(run)[-1])
     assert main(resume(run, "num_timesteps=640")) == 0
     assert (run / "metrics.jsonl").read_text().startswith(notes)
-    assert [line["step"] for line in run_folder.read_metrics(run)] == [0, 640]
+    assert [line["step"] for line in log_of(run)[4:]] == [0, 640]
 
 
 def test_a_plot_needs_the_name_of_a_picture(run, capsys):

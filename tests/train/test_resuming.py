@@ -1,9 +1,11 @@
 """What a resumed run gets back, on the toy algorithm and a curriculum."""
 
+import re
 import shutil
 
 import jax.numpy as jnp
 import numpy as np
+import on_disk
 import pytest
 from commands import (
     C_IN_CI,
@@ -18,12 +20,9 @@ from commands import (
     whole_state,
     without_times,
 )
-from toys import Slider, assert_same, physics_skipped
+from toys import Slider, assert_same
 
 from surefoot.cli import main
-from surefoot.config.layering import layered
-from surefoot.runs import checkpoints
-from surefoot.train.launch import _Plan
 
 
 @pytest.fixture(scope="module")
@@ -39,12 +38,12 @@ def run(unbroken, tmp_path):
 
 
 def levels(run):
-    return whole_state(run)[2]["envs/info/level"]
+    return on_disk.rollout_arrays(run)["envs/info/level"]
 
 
 def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_path, capsys):
     stop_after(2, arguments(tmp_path, env=LEVELS))
-    assert checkpoints.find(tmp_path).step == 384
+    assert on_disk.header(tmp_path)["step"] == 384
     assert main(resume(tmp_path)) == 0
     assert not capsys.readouterr().err
     assert levels(tmp_path).min() > 0
@@ -60,7 +59,7 @@ def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
     options = {"env": PLANTED, "impl": impl, "num_timesteps": 1280}
     train(unbroken, "ppo", **options)  # The toy algorithm needs gradients, and Warp has none.
     stop_after(1, arguments(resumed, "ppo", **options))
-    assert 0 < checkpoints.find(resumed).step < 1280
+    assert 0 < on_disk.header(resumed)["step"] < 1280
     assert main(resume(resumed, algorithm="ppo")) == 0
     assert "afresh" not in capsys.readouterr().err
     assert_same(whole_state(resumed), whole_state(unbroken))
@@ -78,7 +77,7 @@ def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
 def test_envs_that_do_not_fit_start_afresh_and_the_learner_goes_on(run, flag, reason, capsys):
     _, before, _ = whole_state(run)
     if flag is None:
-        shutil.rmtree(checkpoints.find(run).path / "state")
+        shutil.rmtree(on_disk.folders(run)[-1] / "state")
     assert main(resume(run, "num_timesteps=1281", "learning_rate=0", flag or "seed=0")) == 0
     assert capsys.readouterr().err == (
         "surefoot: warning: Restored the networks and the optimizer, but starting the envs afresh: "
@@ -108,11 +107,13 @@ def test_a_new_episode_length_reaches_training_unless_that_has_its_own(run, tmp_
     assert log_of(run)[-1]["eval/avg_episode_length"] == 4
     assert log_of(run, "episodes.jsonl")[-1]["episode/length"] == 4
 
-    stored = {"episode_length": 10, "train_episode_length": 5}
-    assert layered(stored, {"episode_length": 4})["train_episode_length"] == 5
+    train(own := tmp_path / "own", train_episode_length=5, target_return=-1e9)
+    assert main(resume(own, "episode_length=4", "target_return=None")) == 0
+    assert on_disk.header(own)["config"]["train_episode_length"] == 5
     # A run's config holds both lengths too, when it is the config of a new run.
-    plan = _Plan.of(str(run), {"episode_length": 7}, out=None, resume=False)
-    assert plan.first["train_episode_length"] is None
+    flags = ["--config.episode_length=7", "--config.target_return=-1e9"]
+    assert main(["toy", "--config", str(run), "--out", str(tmp_path / "new"), *flags]) == 0
+    assert on_disk.header(tmp_path / "new")["config"]["train_episode_length"] == 7
 
 
 def test_a_setting_that_a_resume_cannot_apply_is_not_ignored(run, unbroken, capsys):
@@ -123,7 +124,7 @@ def test_a_setting_that_a_resume_cannot_apply_is_not_ignored(run, unbroken, caps
 
 
 def test_a_run_goes_on_with_a_number_that_a_new_one_may_not_have(run, capsys):
-    for path in (run / "config.json", checkpoints.find(run).path / "checkpoint.json"):
+    for path in (run / "config.json", on_disk.folders(run)[-1] / "checkpoint.json"):
         path.write_text(path.read_text().replace('"within": 100', f'"within": {2**31}'))
     assert main(resume(run)) == 0
     assert "at most" in error_of(resume(run, f"faults.inject.within={2**32}"), capsys)
@@ -167,14 +168,26 @@ def test_another_env_or_algorithm_is_refused(run, capsys):
     assert "trained with algorithm=toy" in error_of(command, capsys)
 
 
-@physics_skipped()
-def test_a_checkpoint_whose_starts_hold_all_of_data_resumes_with_its_envs(tmp_path, capsys):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("surefoot.wrappers.autoreset.needed_by", lambda *_: None)
-        stop_after(2, arguments(tmp_path, env=PLANTED, impl="jax"))
-    before = set(whole_state(tmp_path)[2])
-    assert main(resume(tmp_path)) == 0
-    assert not capsys.readouterr().err
-    assert "envs/info/autoreset/0/starts/physics/_impl/crb" in before - set(
-        whole_state(tmp_path)[2]
-    )
+@pytest.mark.parametrize(
+    ("old", "new", "keeps_envs"),
+    [
+        ("^envs/info/(autoreset|runaway_filter|speed_growth)", r"envs/info/earlier_\1", True),
+        ("^envs/info/distance", "envs/info/earlier_distance", False),  # The env's own.
+    ],
+)
+def test_only_the_wrappers_entries_may_come_and_go(run, old, new, keeps_envs, capsys):
+    before = levels(run)
+    on_disk.rename_leaves(run, lambda name: re.sub(old, new, name))
+    assert main(resume(run, "num_timesteps=1281")) == 0
+    assert ("the shapes of the envs changed" not in capsys.readouterr().err) == keeps_envs
+    assert before.min() > 1 and (levels(run) >= before).all() == keeps_envs
+
+
+def test_a_delay_that_was_saved_without_its_twins_goes_on_exactly(tmp_path, capsys):
+    unbroken, older = tmp_path / "unbroken", tmp_path / "older"
+    train(unbroken, env=LEVELS, wrappers__action_delay=1)
+    stop_after(2, arguments(older, env=LEVELS, wrappers__action_delay=1))
+    on_disk.rename_leaves(older, lambda name: name.replace("/twins/", "/unused/"))
+    assert main(resume(older)) == 0 and not capsys.readouterr().err
+    assert_same(on_disk.arrays(older), on_disk.arrays(unbroken))
+    assert_same(levels(older), levels(unbroken))

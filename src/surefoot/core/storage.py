@@ -1,16 +1,21 @@
-"""What every stored file shares: atomic writes, a format version and library versions."""
+"""What every stored file shares: atomic writes, JSON, a format version and library versions."""
 
 import dataclasses
 import functools
 import importlib.metadata
+import json
 import math
 import os
 import platform
+import re
+import types
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 from surefoot.core.errors import SurefootError
+from surefoot.core.nested import Settings
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -30,6 +35,9 @@ PACKAGES = (
     "orbax-checkpoint",
     "numpy",
 )
+_NAN = {"not_a_number": True}
+_SPELLINGS = {"Infinity": "1e999", "NaN": json.dumps(_NAN)}
+_TEXT_OR_CONSTANT = re.compile(r'"(?:[^"\\]+|\\.)*+"|Infinity|NaN')
 
 
 @functools.cache
@@ -77,8 +85,42 @@ def from_json(cls: type[Header], stored: Mapping[str, object], path: Path) -> He
         raise SurefootError(f"{path} is damaged: {str(error).partition(' ')[2]}.") from error
 
 
-def without_non_finite(value: object) -> object:
-    """JSON has no NaN or infinity, so in a dict they become null."""
-    if isinstance(value, dict):
-        return {key: without_non_finite(item) for key, item in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def require_types(stored: Mapping[str, object], annotations: Mapping[str, object]) -> None:
+    """Raises a `ValueError` for a JSON value that is not what its annotation says."""
+    for name, value in stored.items():
+        if name in annotations and not _is_a(value, annotations[name]):
+            raise ValueError(f"it has no valid {name}")
+
+
+def _is_a(value: object, annotation: object) -> bool:
+    kind, inner = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if kind in (types.UnionType, typing.Union):
+        return any(_is_a(value, option) for option in inner)
+    if kind in (list, tuple):
+        return isinstance(value, list) and all(_is_a(x, inner[0]) for x in value)
+    if kind in (dict, Mapping) or typing.is_typeddict(kind):
+        return isinstance(value, dict) and all(
+            _is_a(x, t) for x in value.values() for t in inner[1:]
+        )
+    if kind is int:  # A count or a size.
+        return type(value) is int and value >= 0
+    return kind is typing.Any or type(value) is kind or (kind is float and type(value) is int)
+
+
+def encode_json(value: object, indent: int | None) -> bytes:
+    """Any parser reads it, and infinities and NaN come back. Unknown types become text."""
+    text = json.dumps(value, indent=indent, ensure_ascii=False, default=str)
+    text = _TEXT_OR_CONSTANT.sub(lambda match: _SPELLINGS.get(match[0], match[0]), text)
+    return f"{text}\n".encode(errors="backslashreplace")  # A file's name need not be Unicode.
+
+
+def decode_json(contents: bytes) -> object:
+    """Raises a `ValueError` for whatever is not JSON."""
+    try:
+        return json.loads(contents, object_hook=with_nan)
+    except RecursionError as error:
+        raise ValueError("It is nested too deeply.") from error
+
+
+def with_nan(entries: Settings) -> Settings | float:
+    return math.nan if entries == _NAN else entries

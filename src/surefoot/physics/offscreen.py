@@ -1,31 +1,28 @@
-"""Renders poses without a display.
-
-MuJoCo fixes its GL backend when it is imported, and a wrong one can abort the process. So frames
-come from a child process, which is started with each backend in turn until one works.
-"""
+"""Renders poses, as frames or as an MP4, with or without a display."""
 
 import contextlib
+import copy
+import importlib
 import os
-import subprocess
 import sys
 import tempfile
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import mujoco
 import numpy as np
 
-from surefoot.core.errors import SurefootError, require_count, suggest
+from surefoot.core.errors import SurefootError, one_line, optional, require_count, suggest
+from surefoot.upstream.patching import replaced
 
 POSE_FIELDS = ("qpos", "mocap_pos", "mocap_quat")
+Pose = Sequence[np.ndarray]  # One world's `POSE_FIELDS`.
 _MAX_SIDE = 4096
-_FOLLOWING = -2
-_BACKENDS = {"linux": ["egl", "osmesa", "glfw"], "darwin": ["cgl"]}.get(sys.platform, ["glfw"])
+_VIDEO_SIZE, _MAX_FPS = (480, 640), 50
 
 
 class Renderer:
-    """Its child starts with the first frame, and ends with `close` or with this object.
+    """Opens a GL context with its first frame.
 
     Args:
         model: what to draw.
@@ -43,121 +40,99 @@ class Renderer:
             require_count("Each side of a frame", side)
             if side > _MAX_SIDE:
                 raise SurefootError(f"A frame's side can be at most {_MAX_SIDE}; got {side}.")
-        self._model, self._size, self._camera = model, tuple(size), _camera_index(model, camera)
-        self.frame_bytes = 3 * size[0] * size[1]
-        self._child: subprocess.Popen[bytes] | None = None
-        self._resources = contextlib.ExitStack()
-        weakref.finalize(self, self._resources.close)
+        self._model, self._data = copy.copy(model), mujoco.MjData(model)
+        self._model.vis.global_.offheight, self._model.vis.global_.offwidth = size
+        self._model.vis.quality.shadowsize = 1024  # Software rendering spends its time on shadows.
+        self._camera, self._followed = _camera(self._model, camera)
+        self._size, self.frame_bytes = size, 3 * size[0] * size[1]
+        self._renderer: mujoco.Renderer | None = None
 
-    def draw(self, pose: Sequence[np.ndarray]) -> np.ndarray:
-        """Takes one world's `POSE_FIELDS`, and returns its RGB pixels."""
-        request = np.concatenate([np.ravel(x) for x in pose], dtype=np.float64).tobytes()
-        if self._child and (frame := self._frame(request)) is not None:
-            return frame
-        own_choice, failures = os.environ.get("MUJOCO_GL"), []
-        for backend in [own_choice] if own_choice else _BACKENDS:
-            log = self._start(backend)
-            if (frame := self._frame(request)) is not None:
-                return frame
-            errors = [x for x in log.read_text(errors="replace").splitlines() if "Error" in x]
-            failures.append(f"{backend}: {(errors or ['crashed'])[0].strip()[:100]}")
-        self.close()
-        raise SurefootError(
-            f"MuJoCo cannot render here ({'; '.join(failures)}). Install a GL library: on Debian "
-            "or Ubuntu, `apt-get install libosmesa6`, or `libegl1` beside a GPU driver."
-            + (" Or unset MUJOCO_GL, to let Surefoot choose." if own_choice else "")
-        )
+    def draw(self, pose: Pose) -> np.ndarray:
+        """Returns its RGB pixels."""
+        self._renderer = self._renderer or _open(self._model, *self._size)
+        for name, values in zip(POSE_FIELDS, pose, strict=True):
+            getattr(self._data, name).flat = values
+        mujoco.mj_forward(self._model, self._data)
+        if isinstance(self._camera, mujoco.MjvCamera):
+            self._camera.lookat = self._data.subtree_com[self._followed]
+        self._renderer.update_scene(self._data, self._camera)
+        return self._renderer.render()
 
     def close(self) -> None:
-        self._resources.close()
-        self._child = None
-
-    def _start(self, backend: str) -> Path:
-        """Returns the file that takes the child's errors."""
-        self.close()
-        folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory()))
-        mujoco.mj_saveModel(self._model, str(folder / "model.mjb"))
-        environment = os.environ | {"MUJOCO_GL": backend}
-        if not os.environ.get("MUJOCO_GL"):
-            environment.pop("PYOPENGL_PLATFORM", None)
-        arguments = map(str, (folder / "model.mjb", *self._size, self._camera))
-        with (folder / "log").open("wb") as log:
-            self._child = subprocess.Popen(
-                [sys.executable, "-m", __name__, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=environment,
-            )
-        self._resources.callback(self._child.communicate)
-        self._resources.callback(self._child.kill)
-        return folder / "log"
-
-    def _frame(self, request: bytes) -> np.ndarray | None:
-        """None if the child has died."""
-        child, self._child = self._child, None  # After an interrupt, it would be a frame behind.
-        assert child and child.stdin and child.stdout
-        with contextlib.suppress(BrokenPipeError):
-            child.stdin.write(request)
-            child.stdin.flush()
-        if len(pixels := child.stdout.read(self.frame_bytes)) < self.frame_bytes:
-            child.wait()
-            return None
-        self._child = child
-        return np.frombuffer(pixels, np.uint8).reshape(*self._size, 3).copy()
+        if self._renderer:
+            self._renderer.close()
+        self._renderer = None
 
 
-def _camera_index(model: mujoco.MjModel, camera: str | int | None) -> int:
+def require_video(model: mujoco.MjModel | None, path: Path) -> None:
+    """Refuses at once what `write_video` could not do."""
+    if model is None:
+        raise SurefootError("A video needs a MuJoCo model, and this env has no `mj_model`.")
+    if path.suffix.lower() != ".mp4":
+        raise SurefootError(f"The video's name must end in .mp4; got {path}.")
+    optional("imageio_ffmpeg", "video")
+    path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def write_video(model: mujoco.MjModel, poses: Iterable[Pose], dt: float, path: Path) -> None:
+    """`dt` is the time between poses."""
+    # Or it starts FFmpeg with a fork, which JAX warns of.
+    os.environ.setdefault("IMAGEIO_FFMPEG_NO_PREVENT_SIGINT", "1")
+    stride = max(1, round(1 / (dt * _MAX_FPS)))
+    with (
+        contextlib.closing(Renderer(model, _VIDEO_SIZE)) as renderer,
+        tempfile.TemporaryDirectory(dir=path.parent.absolute(), prefix=".partial-") as scratch,
+    ):
+        writer = optional("imageio_ffmpeg", "video").write_frames(
+            f"{scratch}/video.mp4", _VIDEO_SIZE[::-1], fps=1 / (dt * stride)
+        )
+        with contextlib.closing(writer):
+            writer.send(None)
+            for pose in list(poses)[::stride]:
+                writer.send(renderer.draw(pose))
+        Path(scratch, "video.mp4").replace(path)
+
+
+def _open(model: mujoco.MjModel, height: int, width: int) -> "mujoco.Renderer":
+    """MuJoCo's default backend needs a display, and it is fixed when MuJoCo is imported."""
+    is_chosen = any(map(os.environ.get, ("MUJOCO_GL", "DISPLAY", "WAYLAND_DISPLAY")))
+    try:
+        with contextlib.ExitStack() as stack:
+            if sys.platform == "linux" and not is_chosen:
+                backend = importlib.import_module("mujoco.rendering.classic.gl_context")
+                osmesa = importlib.import_module("mujoco.osmesa")
+                stack.enter_context(replaced(backend, "GLContext", osmesa.GLContext))
+            return mujoco.Renderer(model, height, width)
+    except Exception as error:  # Each backend fails in its own way.
+        raise SurefootError(
+            f"MuJoCo cannot render here ({one_line(error)}). Start the program with MUJOCO_GL=egl "
+            "beside a GPU driver, or with MUJOCO_GL=osmesa after `apt-get install libosmesa6`."
+        ) from error
+
+
+def _camera(model: mujoco.MjModel, camera: str | int | None) -> tuple[int | mujoco.MjvCamera, int]:
+    """Returns a camera's index, or a camera of our own and the body that it follows."""
     names = [model.camera(i).name for i in range(model.ncam)]
     if camera is None:
-        return 0 if names else _FOLLOWING
+        return (0, 0) if names else _follower(model)
     if camera in names:
-        return names.index(camera)
+        return names.index(camera), 0
     if camera in range(-1, len(names)):
-        return int(camera)
+        return int(camera), 0
     raise SurefootError(f"The model has no camera {camera!r}. {suggest(str(camera), names)}")
 
 
-def _follower(model: mujoco.MjModel) -> Callable[[mujoco.MjData], mujoco.MjvCamera]:
+def _follower(model: mujoco.MjModel) -> tuple[int | mujoco.MjvCamera, int]:
     """Frames the tree of the first joint. The free camera frames the whole scene, floor and all."""
     camera, data = mujoco.MjvCamera(), mujoco.MjData(model)
     mujoco.mjv_defaultFreeCamera(model, camera)
     root = model.body_rootid[model.jnt_bodyid[0]] if model.njnt else 0
     geoms = model.body_rootid[model.geom_bodyid] == root
     if not (root and geoms.any()):
-        return lambda _: camera
+        return -1, 0
     mujoco.mj_kinematics(model, data)
     mujoco.mj_comPos(model, data)
     reach = np.linalg.norm(data.geom_xpos - data.subtree_com[root], axis=1) + model.geom_rbound
     camera.distance, camera.azimuth, camera.elevation = 4 * reach[geoms].max(), 120, -20
     model.vis.map.znear = min(model.vis.map.znear, camera.distance / model.stat.extent / 10)
-
-    def follow(data: mujoco.MjData) -> mujoco.MjvCamera:
-        camera.lookat = data.subtree_com[root]
-        return camera
-
-    return follow
-
-
-def _serve(model_path: str, height: int, width: int, camera: int) -> None:
-    frames = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # MuJoCo prints its warnings.
-    model = mujoco.MjModel.from_binary_path(model_path)
-    model.vis.global_.offwidth, model.vis.global_.offheight = width, height
-    model.vis.quality.shadowsize = 1024  # Software rendering spends its time on shadows.
-    data = mujoco.MjData(model)
-    fields = [getattr(data, name) for name in POSE_FIELDS]
-    ends = np.cumsum([field.size for field in fields])
-    follow = _follower(model)
-    with mujoco.Renderer(model, height, width) as renderer:
-        while request := sys.stdin.buffer.read(8 * ends[-1]):
-            for field, values in zip(fields, np.split(np.frombuffer(request), ends), strict=False):
-                field.flat = values
-            mujoco.mj_forward(model, data)
-            renderer.update_scene(data, camera=follow(data) if camera == _FOLLOWING else camera)
-            frames.write(renderer.render().tobytes())
-            frames.flush()
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1], *map(int, sys.argv[2:]))
+    return camera, root

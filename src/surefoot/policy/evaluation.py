@@ -1,32 +1,49 @@
 """Evaluates a saved policy, on the physics that it was trained on or on another."""
 
 import contextlib
+import dataclasses
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
 from surefoot import algorithms
-from surefoot.config import layering
-from surefoot.config.resolution import settle_from_env
+from surefoot.algorithms.base import Algorithm
+from surefoot.config import keys, layering, resolution, stored_code, wrappers
+from surefoot.config.schema import Needs, Schema
+from surefoot.config.sources import Text
+from surefoot.core import nested
 from surefoot.core.env import Env, Observation, RandomizationFn, State, physics_of
+from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
-from surefoot.envs import stand_ins
+from surefoot.diagnose import gradients
+from surefoot.envs import objects, stand_ins
 from surefoot.envs.objects import NO_OBJECTS, Objects, loaded_recipe
-from surefoot.policy import settings as evaluation_settings
-from surefoot.policy import video as videos
+from surefoot.physics import offscreen
+from surefoot.policy import loading
 from surefoot.policy.loading import Policy
-from surefoot.runs import checkpoints
-from surefoot.train import environments, memory, recorded_envs, runtime, seeds
+from surefoot.runs import checkpoints, run_folder
+from surefoot.runs.checkpoints import Checkpoint
+from surefoot.runs.logs import DROPPED
+from surefoot.train import environments, memory, recorded_envs, resuming, runtime, seeds
 from surefoot.train.evaluator import SOURCE_METRICS, Actor, Evaluator
 from surefoot.upstream import envs
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
 
+_MAX_SWEPT = 100
+# Of the keys that all algorithms share. Each algorithm's own are all of this kind.
+_ONLY_FOR_TRAINING = (
+    *("starts", "train_episode_length", "num_evals", "target_return", "init_from"),
+    *("keep_checkpoints", "faults.max_share", "faults.records", "faults.history"),
+    *("log.tensorboard", "log.wandb_project", *keys.SHAPING),
+)
+_INSTEAD = {"num_envs": "num_eval_envs", "train_episode_length": "episode_length"}
 # For an env with a velocity command, under the name that it has in training's log.
 _Tracking = TypedDict("_Tracking", {"eval/tracking_error": float}, total=False)
 
@@ -84,15 +101,16 @@ def evaluate(
 
 
 def evaluate_checkpoint(
-    checkpoint: checkpoints.Checkpoint,
+    checkpoint: Checkpoint,
     overrides: Settings,
     video_path: Path | None = None,
     own: Objects = NO_OBJECTS,
 ) -> Evaluation:
     """Runs `num_eval_envs` episodes, under the run's config with these dotted overrides."""
-    with _prepared(checkpoint, overrides, own) as (policy, config, env):
+    with prepared(checkpoint, overrides, own) as (policy, env):
+        config = policy.config
         if video_path:
-            videos.require_possible(envs.mj_model_of(env), video_path)
+            offscreen.require_video(envs.mj_model_of(env), video_path)
         wrapped = environments.for_evaluation(env, config, own)
         memory.require_room_for_envs(wrapped, config.num_eval_envs, "the number of episodes")
 
@@ -108,38 +126,30 @@ def evaluate_checkpoint(
             recipe = loaded_recipe(env)
             if config.placeholder_meshes or (recipe and recipe.get("placeholder_meshes")):
                 model = stand_ins.as_collision_shapes(model)
-            videos.write(model, *_one_episode(wrapped, config, actor, key), video_path)
+            offscreen.write_video(model, *_one_episode(wrapped, config, actor, key), video_path)
             report["video"] = str(video_path)
     return report
 
 
-def require_possible(checkpoint: checkpoints.Checkpoint, overrides: Settings) -> None:
-    """Refuses what `evaluate_checkpoint` would, short of running the env."""
-    with _prepared(checkpoint, overrides, NO_OBJECTS):
-        pass
-
-
-class _Prepared(NamedTuple):
-    policy: Policy
-    config: ConfigDict
-    env: Env  # Single.
-
-
 @contextlib.contextmanager
-def _prepared(
-    checkpoint: checkpoints.Checkpoint, overrides: Settings, own: Objects
-) -> Iterator[_Prepared]:
-    settings = evaluation_settings.layered(checkpoint, overrides, own)
+def prepared(
+    checkpoint: Checkpoint,
+    overrides: Settings,
+    own: Objects = NO_OBJECTS,
+    policy: Policy | None = None,
+) -> Iterator[tuple[Policy, Env]]:
+    """Yields the policy, which takes on the changed config, and a single env that fits it."""
+    settings = _layered(checkpoint, overrides, own)
     with runtime.configured(settings), memory.exhaustion_explained("the number of episodes"):
-        policy = Policy(checkpoint)
+        policy = policy or Policy(checkpoint)
         algorithm = algorithms.named(policy.config.algorithm)
-        config = evaluation_settings.resolved(algorithm, checkpoint, settings, overrides, own)
+        config = _resolved(algorithm, checkpoint, settings, overrides, own)
         policy.config = config  # Its guard follows `faults.bounds.obs`.
         recorded = recorded_envs.recorded_in(checkpoint)
         env = recorded_envs.single_for_evaluation(config, own, recorded)
-        settle_from_env(config, env)
+        resolution.settle_from_env(config, env)
         policy.require_fit(env, config)
-        yield _Prepared(policy, config, env)
+        yield policy, env
 
 
 def describe(report: Evaluation) -> str:
@@ -157,7 +167,7 @@ def describe(report: Evaluation) -> str:
 
 
 def _report(
-    checkpoint: checkpoints.Checkpoint,
+    checkpoint: Checkpoint,
     config: ConfigDict,
     totals: dict[str, np.ndarray],
     lengths: np.ndarray,
@@ -192,11 +202,11 @@ def _report(
 
 def _one_episode(
     wrapped: Env, config: ConfigDict, actor: Actor, key: jax.Array
-) -> tuple[dict[str, np.ndarray], float]:
+) -> tuple[list[list[np.ndarray]], float]:
     """Returns the poses of an episode, and the seconds between them."""
 
     def step(state: State, noise: jax.Array) -> tuple[State, PyTree]:
-        pose = {name: getattr(physics_of(state), name)[0] for name in videos.POSE_FIELDS}
+        pose = [getattr(physics_of(state), name)[0] for name in offscreen.POSE_FIELDS]
         state = wrapped.step(state, actor((), state.obs, noise))
         return state, (pose, state.done[0])
 
@@ -204,5 +214,126 @@ def _one_episode(
     noises = jax.random.split(jax.random.fold_in(key, 1), length)
     rollout = jax.jit(lambda keys: jax.lax.scan(step, wrapped.reset(keys), noises)[1])
     poses, done = jax.device_get(rollout(jax.random.split(key, 1)))
-    poses = {name: values[: np.argmax(done) + 1] for name, values in poses.items()}
-    return poses, float(getattr(wrapped, "dt", 0.02)) * config.action_repeat
+    episode = [[field[i] for field in poses] for i in range(np.argmax(done) + 1)]
+    return episode, float(getattr(wrapped, "dt", 0.02)) * config.action_repeat
+
+
+def _layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Settings:
+    """Float64 and Warp give way to each other, and the run's `eval_env` to an env that is given."""
+    trained = nested.flatten(checkpoint.header.config) | {"deterministic_eval": True}
+    if overrides.get("precision") == "float64" and trained["impl"] != "c":
+        trained["impl"] = "jax"
+    if own.env is not None:  # An env that is handed over says where it runs.
+        trained["impl"] = envs.impl_of(own.env)
+    if overrides.get("impl", trained["impl"]) == "c":
+        trained |= dict.fromkeys(resolution.OF_WARP)
+    if overrides.get("impl") == "warp" and trained["precision"] == "float64":
+        trained["precision"] = "float32"
+    if "env" in overrides or own.env is not None:
+        trained["eval_env"] = None
+    else:
+        loading.require_env(checkpoint)
+    settings = layering.layered(trained, overrides, own)
+    stored_code.require_known(settings, overrides | layering.keys_of(own), checkpoint.move)
+    return settings
+
+
+def _resolved(
+    algorithm: Algorithm, checkpoint: Checkpoint, settings: Settings, given: Settings, own: Objects
+) -> ConfigDict:
+    """`settings` come from `_layered`, and `given` are the user's changes among them."""
+    config = resolution.resolve(_for_evaluation(algorithm.schema), settings, own)
+    algorithm.settle(config)
+    wrappers.refuse_idle(config, given)
+    resuming.require_same_networks(algorithm, config, checkpoint)
+    for name in resuming.changes(algorithm, config, checkpoint):
+        if name in given and not _is_applied(name):
+            fix = f"Set {_INSTEAD[name]} instead" if name in _INSTEAD else "Remove it"
+            raise SurefootError(f"{name} is only for training, and does nothing here. {fix}.")
+    return config
+
+
+def _is_applied(name: str) -> bool:
+    return name in keys.SHARED and name not in _ONLY_FOR_TRAINING
+
+
+def _for_evaluation(schema: Schema) -> Schema:
+    """It needs no gradients, and takes whatever numbers the run was trained with."""
+    loose = schema.without_ranges([name for name in schema.keys if not _is_applied(name)])
+    return dataclasses.replace(loose, needs=Needs())
+
+
+class Sweep(NamedTuple):
+    """Evaluations at several values of one setting."""
+
+    key: str
+    values: list[str]  # As they were typed.
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """From `KEY=a,b,c`. A value that is itself a list has brackets."""
+        key, _, listed = text.partition("=")
+        key = key.strip().removeprefix("--").removeprefix("config.")
+        values = [x.strip() for x in _split(listed.strip().removesuffix(","))]
+        if not (key and all(values)):
+            raise SurefootError(
+                f"--sweep takes KEY=a,b,c, as in wrappers.action_delay=0,1,2; got {text!r}."
+            )
+        if len(values) > _MAX_SWEPT:
+            raise SurefootError(f"--sweep takes at most {_MAX_SWEPT} values; got {len(values):,}.")
+        return cls(key, values)
+
+    def evaluate(self, checkpoint: Checkpoint, overrides: Settings) -> Iterator[Evaluation]:
+        """Checks every value at once, and then yields their reports one by one."""
+        if self.key in overrides:
+            raise SurefootError(f"{self.key} is both swept and set. Remove one of the two.")
+        variants = [overrides | {self.key: Text(value)} for value in self.values]
+        for variant in variants:
+            with prepared(checkpoint, variant):
+                pass
+        return (evaluate_checkpoint(checkpoint, variant) for variant in variants)
+
+    def header(self) -> str:
+        return f"{self.key:<{self._width}}{'return':>10}{'+-':>9}{'length':>9}{'faults':>8}"
+
+    def row(self, value: str, report: Evaluation) -> str:
+        numbers = "{return_mean:>10.1f}{return_std:>9.1f}{length_mean:>9.1f}{faults:>8}"
+        return f"{value:<{self._width}}{numbers.format(**report)}"
+
+    @property
+    def _width(self) -> int:
+        return max(map(len, (self.key, *self.values)))
+
+
+def _split(text: str) -> Iterator[str]:
+    depth = start = 0
+    for mark in re.finditer(r"[][(){},]", text):
+        depth += (mark[0] in "[({") - (mark[0] in "])}")
+        if mark[0] == "," and depth == 0:
+            yield text[start : mark.start()]
+            start = mark.end()
+    yield text[start:]
+
+
+def explain_dropped_gradients(run: Path, env_name: str | None = None) -> str | None:
+    """Rolls out the latest policy of an APG or SHAC run. Returns None if it dropped none."""
+    log = run_folder.read_metrics(run) if run.is_dir() else []
+    if not (log and log[-1].get(DROPPED)):
+        return None
+    policy = loading.load_policy(run)
+    summary = f"The gradient of {log[-1][DROPPED]} env steps was not finite, or too large to use."
+    name = env_name or policy.config.env
+    if objects.is_label(name):
+        return f"{summary} To find why, name the env with --env, or call surefoot.check(env)."
+    policy.require_known_code({"env": env_name} if env_name else {})
+    recipe = environments.recipe(policy.config, 1) | {"env": name}
+    env = recorded_envs.single(recipe, None, recorded_envs.recorded_in(policy.checkpoint))
+    found = gradients.probe(
+        env, lambda _, obs: policy(obs), num_envs=32, steps=policy.config.train_episode_length
+    )
+    if found.origin is None:
+        return (
+            f"{summary} Could not reproduce that in {found.tried} single steps. Steps with a fault "
+            "are dropped too; otherwise it grew over the horizon, so set max_cotangent_norm."
+        )
+    return f"{summary} It comes from the derivative of {found.origin}"

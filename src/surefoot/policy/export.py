@@ -1,5 +1,7 @@
-"""Writes a policy as ONNX, with its normalizer and its guard."""
+"""Writes a policy as ONNX, with its normalizer, its guard and metadata about its env."""
 
+import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,11 +13,12 @@ from numpy.typing import ArrayLike
 
 from surefoot.algorithms import networks
 from surefoot.core import storage
-from surefoot.core.errors import SurefootError, optional
+from surefoot.core.errors import SurefootError, SurefootWarning, optional
 from surefoot.core.nested import Settings
-from surefoot.policy import metadata
+from surefoot.policy import evaluation
 from surefoot.policy.loading import Policy, load_policy
 from surefoot.runs import checkpoints
+from surefoot.train import deployment
 from surefoot.upstream import xla
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 TOLERANCE = 1e-5  # At least. A network with large weights loses more to rounding.
 _ROUNDINGS = 16  # Times the effect of rounding each weight once: sums round again and again.
 _OPSET, _IR_VERSION = 17, 8  # Old enough for the runtimes on robots.
+_OF_THE_ENV = ("env", "env_overrides", "placeholder_meshes", "assets", "action_repeat", "wrappers")
 _ACTIVATIONS: dict[str, Callable[["_Graph", str], str]] = {
     "celu": lambda g, x: g.add("Celu", x),
     "elu": lambda g, x: g.add("Elu", x),
@@ -62,7 +66,7 @@ def export(policy: Policy, path: Path, overrides: Settings | None = None) -> flo
     if policy.config.get("vision"):
         raise SurefootError("export takes no policy with vision. Use surefoot.load_policy instead.")
     runtime = optional("onnxruntime", "export")
-    contents = _model(policy, metadata.of(policy, overrides or {})).SerializeToString()
+    contents = _model(policy, _metadata(policy, overrides or {})).SerializeToString()
     obs = _probes(policy)
     session = runtime.InferenceSession(contents, providers=["CPUExecutionProvider"])
     action, flag = session.run(None, {"obs": obs})
@@ -80,6 +84,41 @@ def export(policy: Policy, path: Path, overrides: Settings | None = None) -> flo
     path.parent.mkdir(parents=True, exist_ok=True)
     storage.write_atomically(path, contents)
     return difference
+
+
+def _metadata(policy: Policy, overrides: Settings) -> dict[str, str]:
+    """Text stays as it is, and the rest is JSON. `overrides` change the run's env."""
+    own = {"obs_key": policy.obs_key or "", "step": policy.step}
+    sizes = {"obs_size": policy.obs_size, "action_size": policy.action_size}
+    facts = own | sizes | _of_env(policy, overrides)
+    return {name: x if isinstance(x, str) else json.dumps(x) for name, x in facts.items()}
+
+
+def _of_env(policy: Policy, overrides: Settings) -> Settings:
+    for name in overrides:
+        if name.partition(".")[0] not in _OF_THE_ENV:
+            raise SurefootError(
+                f"{name} does nothing in an export. Remove it. The keys that describe the env are "
+                f"{', '.join(_OF_THE_ENV)}."
+            )
+        if name.startswith("wrappers") and policy.checkpoint.header.deployment is not None:
+            raise SurefootError(f"The metadata gives the wrappers of training. Remove {name}.")
+    if overrides:
+        return _described(policy, overrides)
+    if (recorded := policy.checkpoint.header.deployment) is not None:
+        return recorded
+    try:
+        return _described(policy, {})
+    except SurefootError as error:
+        message = f"The metadata will say nothing of the robot. {error}"
+        warnings.warn(message, SurefootWarning, stacklevel=1)
+        return {}
+
+
+def _described(policy: Policy, overrides: Settings) -> Settings:
+    unused = {"eval_env": None, "randomization": "off", "randomization_fn": None}
+    with evaluation.prepared(policy.checkpoint, overrides | unused, policy=policy) as (_, env):
+        return deployment.describe(env, policy.config, policy.obs_key)
 
 
 def _require_replaceable(path: Path) -> None:

@@ -20,7 +20,6 @@ from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree, is_float
 from surefoot.envs import objects, recipes
 from surefoot.faults.detection import representable
-from surefoot.policy import settings
 from surefoot.runs import checkpoints
 from surefoot.train import environments, recorded_envs
 from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
@@ -58,14 +57,14 @@ class Policy:
         self.obs_shapes = networks.policy_shapes(self.config, shapes)
         self.obs_size = networks.size_of(self.obs_shapes)
         self.networks = algorithm.make_networks(self.config, shapes, self.action_size)
-        blank = algorithm.blank_params(self.config, self.networks, shapes)
-        stored = checkpoint.fill({part: blank[part] for part in ("normalizer", "policy")})
+        template = algorithm.blank_params(self.config, self.networks, shapes)
+        stored = checkpoint.fill({part: template[part] for part in ("normalizer", "policy")})
         self.params = networks.policy_params(self.config, stored)
         self._act = jax.jit(self._guarded, static_argnums=0)
         # Brax's trainers pass integers on as they are. Older checkpoints hold statistics of them.
         self._has_integer_obs: bool | None = False
         if self.config.algorithm != "rsl":
-            self._note_dtype(checkpoint.has_integer_obs(key))
+            self._note_dtype(header.has_integer_obs)
 
     def __call__(self, obs: Observations) -> jax.Array:
         return self.with_flag(obs)[0]
@@ -127,7 +126,7 @@ class Policy:
         self.require_known_code({} if env is None else {"env": None})
         recipe = environments.recipe(config, 1) | {"inject": {}}
         if env is None:
-            settings.require_env(self.checkpoint)
+            require_env(self.checkpoint)
         else:
             env, recipe["wrappers"] = recipes.without_repeats(env, recipe)
             recipe["env"] = objects.env_label(env)
@@ -179,6 +178,14 @@ class Policy:
             action = networks.act(self.networks, params, jax.tree.map(zeroed, obs), key)
         bad |= ~jnp.isfinite(action).all(axis=-1)
         return zeroed(action), bad
+
+
+def require_env(checkpoint: checkpoints.Checkpoint) -> None:
+    if not checkpoint.header.config["env"]:
+        raise SurefootError(
+            f"Brax does not save which env {checkpoint.path} is for. Name it, as in "
+            "--config.env=Go1JoystickFlatTerrain, or from Python pass it as `env`."
+        )
 
 
 def _entries(obs: Observations, shapes: Mapping[str, Sequence[int]]) -> dict[str, jax.Array]:

@@ -1,13 +1,27 @@
-"""A run's logs: JSON lines that survive a kill or a full disk."""
+"""A run's logs: their names, and JSON lines that survive a kill or a full disk."""
 
 import itertools
 import json
+import math
 import os
 from pathlib import Path
 
-from surefoot.core import storage, strict_json
+from surefoot.core import storage
 from surefoot.core.errors import SurefootError
-from surefoot.runs.log_keys import Line
+from surefoot.faults.detection import Fault
+
+Line = dict[str, float]  # One point of a log: its "step", and values by name.
+
+RETURN, TRACKING_ERROR = "eval/episode_reward", "eval/tracking_error"
+TRAINING_RETURN, EPISODES = "episode/sum_reward", "episode/count"
+SPEED, WALLTIME, COMPILE_TIME = "training/sps", "training/walltime", "training/compile_time"
+
+FAULTS, OVERFLOWS, DROPPED = "training/faults", "training/overflows", "training/dropped_gradients"
+RUNAWAYS, LEFT_OUT = "training/runaways", "training/left_out"
+REUSED_STARTS = "training/reused_starts"
+FAULT_SOURCES = {f"{FAULTS}/{Fault.names(source)[0]}": source for source in Fault}
+# Running totals over the whole run.
+COUNTERS = (FAULTS, OVERFLOWS, DROPPED, RUNAWAYS, LEFT_OUT, REUSED_STARTS, *FAULT_SOURCES)
 
 
 def read(path: Path) -> list[Line]:
@@ -57,10 +71,10 @@ def _entries(path: Path) -> list[tuple[bytes, Line | None]]:
     entries = []
     for number, text in enumerate(texts, 1):
         try:
-            entries.append((text, _point(strict_json.decoded(text)) if text.strip() else None))
+            entries.append((text, _point(storage.decode_json(text)) if text.strip() else None))
         except ValueError as error:
             if text.endswith(b"\n"):
-                message = f"{path}, line {number}, is not JSON. Mend or remove that line."
+                message = f"{path}, line {number}, is not JSON. Correct or remove that line."
                 raise SurefootError(message) from error
     return entries
 
@@ -72,12 +86,13 @@ def _point(value: object) -> Line | None:
 
 
 def _encoded(line: Line) -> bytes:
-    return json.dumps(storage.without_non_finite(line), ensure_ascii=False).encode() + b"\n"
+    plain = {name: x if math.isfinite(x) else None for name, x in line.items()}  # JSON has no NaN.
+    return json.dumps(plain, ensure_ascii=False).encode() + b"\n"
 
 
 def _is_json(text: bytes) -> bool:
     try:
-        strict_json.decoded(text)
+        storage.decode_json(text)
     except ValueError:
         return False
     return True

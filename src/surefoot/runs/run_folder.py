@@ -12,11 +12,10 @@ from pathlib import Path
 import filelock
 
 from surefoot.config.sources import FORMAT_VERSION
-from surefoot.core import storage, strict_json
+from surefoot.core import storage
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.nested import Settings
 from surefoot.runs import logs
-from surefoot.runs.log_keys import Line
 
 CONFIG, METRICS, CHECKPOINTS, FAULTS = "config.json", "metrics.jsonl", "checkpoints", "faults"
 ENV_CONFIG, EPISODES = "env_config.json", "episodes.jsonl"
@@ -47,7 +46,7 @@ def refuse_seeds(folder: Path) -> None:
 def require_readable(folder: Path) -> None:
     """Refuses a run that a newer Surefoot wrote."""
     try:
-        stored = strict_json.decoded((folder / CONFIG).read_bytes())
+        stored = storage.decode_json((folder / CONFIG).read_bytes())
     except ValueError:
         return  # Each checkpoint has its own copy of the config.
     if isinstance(stored, dict) and "format_version" in stored:
@@ -93,21 +92,21 @@ def write_config(folder: Path, config: Settings, env_config: Settings) -> None:
     """The env's config has a file of its own, where nobody will take it for something to edit."""
     stored = {"format_version": FORMAT_VERSION, **config, "versions": storage.versions()}
     for name, contents in ((ENV_CONFIG, env_config), (CONFIG, stored)):
-        storage.write_atomically(folder / name, strict_json.encoded(contents, indent=2))
+        storage.write_atomically(folder / name, storage.encode_json(contents, indent=2))
 
 
 def write_failure(what: str, error: Exception) -> SurefootError:
     """Blames the disk only if it is full."""
     # TensorStore buries these words in a page of paths.
     full = [x for x in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if x in str(error)]
-    cause, cure = (full[0], "make room on the disk") if full else (one_line(error), "mend that")
+    cause, fix = (full[0], "make room on the disk") if full else (one_line(error), "fix that")
     return SurefootError(
-        f"Could not write {what} ({cause}). Earlier checkpoints are intact: {cure}, then go on "
+        f"Could not write {what} ({cause}). Earlier checkpoints are intact: {fix}, then go on "
         "with --resume."
     )
 
 
-def read_metrics(folder: Path) -> list[Line]:
+def read_metrics(folder: Path) -> list[logs.Line]:
     return logs.read(folder / METRICS)
 
 

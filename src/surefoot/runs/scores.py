@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from surefoot import algorithms
 from surefoot.core.nested import Settings
 from surefoot.envs.objects import short_name
-from surefoot.runs.log_keys import RETURN, Line
+from surefoot.runs.logs import RETURN, Line
 
 _OF_THE_TASK = (
     *("env", "eval_env", "episode_length", "action_repeat", "randomization", "deterministic_eval"),
@@ -26,7 +26,7 @@ def ranks(evaluations: Sequence[tuple[Line | None, Settings]]) -> list[tuple[flo
 
     Where rewards are negative, the steps that faults cut off count at the worst rate among them.
     """
-    lines = [{k: x for k, x in (line or {}).items() if x is not None} for line, _ in evaluations]
+    lines = [line or {} for line, _ in evaluations]
     rate = min([0, *(x[RETURN] / max(x.get(_LENGTH, 1), 1) for x in lines if RETURN in x)])
     found = []
     for line, (_, config) in zip(lines, evaluations, strict=True):

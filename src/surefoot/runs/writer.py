@@ -1,7 +1,8 @@
-"""Everything that a run writes as it goes: checkpoints, logs, curves and sinks."""
+"""Everything that a run writes as it goes: checkpoints, logs, curves, TensorBoard and W&B."""
 
 import contextlib
 import time
+import uuid
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from ml_collections import ConfigDict
 
-from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core import storage
+from surefoot.core.errors import SurefootError, SurefootWarning, one_line, optional
 from surefoot.core.nested import Settings
-from surefoot.runs import checkpoints, curves, logs, run_folder, sinks
-from surefoot.runs.checkpoints import Checkpoint
-from surefoot.runs.log_keys import Line
-from surefoot.runs.rollout_state import RolloutState
+from surefoot.runs import checkpoints, logs, plots, run_folder
+from surefoot.runs.checkpoints import Checkpoint, RolloutState
+from surefoot.runs.logs import Line
 
 _SECONDS_BETWEEN_DRAWINGS = 60  # One takes most of a second, in which nothing trains.
 
@@ -37,7 +38,11 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         logged = self._evaluations[-1]["step"] if self._evaluations else -1
         if resumed and resumed.header.metrics and resumed.step > logged:
             self._log_evaluation(resumed.header.metrics)
-        self._sinks = sinks.open_sinks(folder, config)
+        self._sinks: list[_TensorBoard | _WeightsAndBiases] = []
+        if config.log.tensorboard:
+            self._sinks.append(_TensorBoard(folder))
+        if config.log.wandb_project:
+            self._sinks.append(_WeightsAndBiases(folder, config))
         self.send()
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
@@ -78,13 +83,13 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         whole = {self._own[-1].step, self._resumed and self._resumed.step}
         for folder in checkpoints.folders_in(self._folder):
             if int(folder.name) not in whole:
-                checkpoints.remove_rollout_state(folder)
+                checkpoints.remove(folder, only_state=True)
         # What earlier processes saved is never removed.
         self._own = [x for x in self._own[:-1] if x.path.exists()] + self._own[-1:]
         best = checkpoints.best_of(self._own)
         for checkpoint in self._own[: -self._config.keep_checkpoints]:
             if checkpoint is not best:
-                checkpoints.remove(checkpoint)
+                checkpoints.remove(checkpoint.path)
                 self._own.remove(checkpoint)
 
     def _cut_logs(self, step: int) -> list[Line]:
@@ -121,6 +126,51 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             return
         self._drawn_at, self._has_news = time.monotonic(), False
         try:
-            curves.draw({self._folder.name: self._evaluations}, self._folder / "curves.png")
+            groups = {self._folder.name: [self._evaluations]}
+            plots.draw_groups(groups, plots.PANELS, self._folder / "curves.png")
         except (SurefootError, OSError) as error:  # A picture is not worth a run.
             warnings.warn(f"No curves.png: {error}", SurefootWarning, stacklevel=1)
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path) -> None:
+        writer = optional("tensorboardX", "tensorboard").SummaryWriter
+        self._writer = writer(str(folder.absolute() / run_folder.TENSORBOARD))
+
+    def write(self, line: Line) -> None:
+        for name, value in line.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, line["step"])
+        self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class _WeightsAndBiases:
+    def __init__(self, folder: Path, config: ConfigDict) -> None:
+        wandb = optional("wandb", "wandb")
+        identity = folder / run_folder.WANDB_ID  # So that a resumed run goes on in the same charts.
+        if not identity.exists():
+            storage.write_atomically(identity, uuid.uuid4().hex.encode())
+        try:
+            self._run = wandb.init(
+                project=config.log.wandb_project,
+                name=folder.name,
+                id=identity.read_text(),
+                resume="allow",
+                dir=str(folder),
+                config=config.to_dict(),
+            )
+        except wandb.Error as error:
+            raise SurefootError(
+                f"Weights & Biases did not start ({one_line(error)}). Run `wandb login`, or set "
+                "WANDB_MODE=offline."
+            ) from error
+
+    def write(self, line: Line) -> None:
+        values = {name: value for name, value in line.items() if name != "step"}
+        self._run.log(values, step=line["step"], commit=True)  # Or it waits for the next step.
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))

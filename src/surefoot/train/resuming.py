@@ -1,9 +1,9 @@
 """Puts what a checkpoint holds into a trainer's initial state."""
 
+import itertools
 import json
-import re
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import jax
@@ -15,43 +15,28 @@ from surefoot.algorithms.networks import Params
 from surefoot.config import sizes
 from surefoot.config.sources import parsed
 from surefoot.core import nested
-from surefoot.core.env import with_info, without
+from surefoot.core.env import Env, Lifetime, with_info, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import found_path
-from surefoot.core.trees import PyTree, named_leaves, storable
+from surefoot.core.trees import T, from_storable, is_key, map_named, named_leaves, storable
 from surefoot.envs import objects
-from surefoot.faults import detection, runaways
-from surefoot.runs import checkpoints
-from surefoot.runs.checkpoints import Checkpoint
+from surefoot.runs import checkpoints, imported, migrations
+from surefoot.runs.checkpoints import Arrays, Checkpoint
 from surefoot.train import devices
-from surefoot.upstream import normalizers
-from surefoot.wrappers.autoreset import AWAITS, FAULTS_IN_A_ROW, FIRST_KEY, FIRST_VALUES, REUSED
-from surefoot.wrappers.terminate import HAS_COSTS
+from surefoot.upstream import envs, normalizers, rsl
+from surefoot.wrappers.batch import MODEL
 from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
 Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "wrappers.", "faults.inject.")
-_ADDED = (
-    detection.GROWTH,
-    detection.USUAL_SPEED,
-    runaways.MEMORY,
-    FIRST_VALUES,
-    FAULTS_IN_A_ROW,
-    REUSED,
-    AWAITS,
-    HAS_COSTS,
-    FIRST_KEY,
-)
-_ADDED_MEMORY = r"/(delayed_actions\w*/twins|past_observations\w*/(phase|period))\b"
-_LATE_INFO = r"delayed_actions\w*/twins/info/"  # An env's own `info` used to be the late one.
-_STORED_PHYSICS = "envs/info/autoreset/0/starts/physics/_impl/"
+_WRAPPER_SETTINGS = ("wrappers.", "faults.inject.", "faults.history", "faults.records")
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
     """Every process must call this. At different steps, they would deadlock."""
-    last = checkpoints.find(folder) if checkpoints.folders_in(folder) else None
+    last = checkpoints.latest(folder)
     steps = devices.from_all_processes(np.array([last.step if last else -1]))[:, 0]
     if (steps != steps[0]).any():
         raise SurefootError(
@@ -62,7 +47,7 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def starting_params(
-    algorithm: Algorithm, config: ConfigDict, last: Checkpoint | None, blank: Params
+    algorithm: Algorithm, config: ConfigDict, last: Checkpoint | None, template: Params
 ) -> Params | None:
     """Those of the checkpoint to resume or of `init_from`, checked before anything compiles."""
     if last is None and config.init_from is None:
@@ -73,16 +58,20 @@ def starting_params(
     if last:
         _require_same_env(last, config.env)
         _refuse_another_start(changes(algorithm, config, last))
-    if isinstance(source, checkpoints.RslCheckpoint):
-        source = source.with_noise(config.network_factory.init_noise_std)
-    if not isinstance(source, checkpoints.BraxCheckpoint):
-        return source.fill(without(blank, left_out))
+    template = without(template, left_out)
+    if source.saved_by == "surefoot":
+        return source.fill(template)
     saved = {name.partition("/")[0] for name in source.arrays()}
-    if lacking := [part for part in without(blank, left_out) if part not in saved]:
+    params = source.fill({part: tree for part, tree in template.items() if part in saved})
+    if source.saved_by == "rsl":
+        # The mean of its learned noise is the default, and leaves each action its own.
+        std = config.network_factory.init_noise_std
+        is_default = std == nested.flatten(source.header.config)[imported.INIT_NOISE]
+        return params if is_default else params | {"actor": rsl.with_noise(params["actor"], std)}
+    if template.keys() - saved:
         message = f"Brax saved no critic in {source.path}, so that starts afresh."
         warnings.warn(message, SurefootWarning, stacklevel=1)
-    params = source.fill(without(blank, [*left_out, *lacking]))
-    normalizer = normalizers.in_mode_of(blank["normalizer"], params["normalizer"])
+    normalizer = normalizers.in_mode_of(template["normalizer"], params["normalizer"])
     return params | {"normalizer": normalizer}
 
 
@@ -92,7 +81,7 @@ def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
     if parsed(settings.get("init_from")) is None or not (isinstance(path, str) and path.strip()):
         return {}
     source = checkpoints.to_start_from(found_path(path))
-    if not isinstance(source, checkpoints.BraxCheckpoint | checkpoints.RslCheckpoint):
+    if source.saved_by == "surefoot":
         return {}
     keys, stored = algorithm.schema.keys, nested.flatten(source.header.config)
     if stored["algorithm"] != algorithm.schema.algorithm:
@@ -103,10 +92,12 @@ def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
 def require_same_networks(
     algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint, but_for: Collection[str] = ()
 ) -> None:
+    # Another trainer's checkpoint tells only some keys. RSL-RL's noise may be replaced.
+    told = set(nested.flatten(checkpoint.header.config))
+    told -= {imported.INIT_NOISE} if checkpoint.saved_by == "rsl" else set()
     for name, (before, now) in without(changes(algorithm, config, checkpoint), but_for).items():
-        if name == "algorithm" or (
-            algorithm.schema.keys[name].shapes_policy and checkpoint.records(name)
-        ):
+        is_known = checkpoint.saved_by == "surefoot" or name in told
+        if name == "algorithm" or (is_known and algorithm.schema.keys[name].shapes_policy):
             raise SurefootError(
                 f"{checkpoint.path} was trained with {name}={before}, and this config has {now}. "
                 "Its policy only works with the same value."
@@ -128,7 +119,7 @@ def resumed(
     afresh: dict[str, str] = {}  # The reason, by what starts afresh.
 
     new = devices.first_replica(state.learner)
-    if (learner := devices.filled(new, last.learner())) is not None:
+    if (learner := _restored(new, last.learner())) is not None:
         learner = algorithm.with_changes(job.config, learner, changed)
     else:
         learner = algorithm.with_params(job, new, params, last.step)
@@ -136,6 +127,7 @@ def resumed(
     state = state._replace(learner=devices.replicated(learner, like=state.learner))
 
     arrays, obstacle = _own_arrays(job.config, last)
+    may_differ = _bookkeeping(job.env, state.envs.info, changed)
     # The keys go with the envs, so that a new seed takes effect.
     parts = [("envs", ["envs", "keys"], obstacle or _changed_envs(algorithm, job.config, changed))]
     if state.replay is not None:
@@ -143,7 +135,7 @@ def resumed(
     for part, fields, reason in parts:
         template = {field: getattr(state, field) for field in fields}
         own = {name: x for name, x in arrays.items() if name.partition("/")[0] in fields}
-        if not reason and (restored := devices.filled(template, _migrated(own, template))):
+        if not reason and (restored := _restored(template, own, may_differ)):
             state = state._replace(**restored)
         else:
             afresh[part] = reason or f"the shapes of the {part} changed"
@@ -165,16 +157,43 @@ def resumed(
     return state
 
 
-def _migrated(arrays: dict[str, np.ndarray], template: PyTree) -> dict[str, np.ndarray]:
-    """Older checkpoints lack some `info` entries, and their starts hold all of MJX's scratch."""
-    leaves = named_leaves(template)
-    added = {
-        name: arrays.get(re.sub(_LATE_INFO, "", name), np.asarray(storable(leaf)))
-        for name, leaf in leaves.items()
-        if any(key.name in name.split("/") for key in _ADDED) or re.search(_ADDED_MEMORY, name)
-    }
-    scratch = {name for name in arrays if name.startswith(_STORED_PHYSICS) and name not in leaves}
-    return added | without(arrays, scratch)
+def _restored(
+    new: T, saved: Arrays, may_differ: Callable[[str], bool] = lambda _: False
+) -> T | None:
+    """Matches leaves by name and shape. Returns None if one differs that may not."""
+    wanted = {(name, storable(leaf).shape) for name, leaf in named_leaves(new).items()}
+    differing = {name for name, _ in wanted ^ {(name, x.shape) for name, x in saved.items()}}
+    if not all(map(may_differ, differing)):
+        return None
+
+    def restored(name: str, leaf: jax.Array) -> jax.Array | np.ndarray:
+        if name in differing:
+            return leaf
+        return from_storable(saved[name], leaf) if is_key(leaf) else saved[name].astype(leaf.dtype)
+
+    return map_named(restored, new)
+
+
+def _bookkeeping(env: Env, info: Collection[str], changed: Changes) -> Callable[[str], bool]:
+    """Tells the leaves that the envs can go on without: those that releases add, drop or reshape.
+
+    They are in the `info` entries that Surefoot's wrappers declare, or in one that nothing reads.
+    """
+    own = set()
+    for outer, inner in itertools.pairwise(envs.layers(env)):
+        if type(outer).__module__.startswith("surefoot."):
+            own |= set(envs.traits_of(outer).info_keys) - set(envs.traits_of(inner).info_keys)
+    # New settings for the wrappers are a real change to what an episode remembers.
+    is_rewrapped = any(name.startswith(_WRAPPER_SETTINGS) for name in changed)
+    entries = {x.name for x in own if not (is_rewrapped and x.lifetime == Lifetime.EPISODE)}
+
+    def may_differ(name: str) -> bool:
+        entry = name.removeprefix("envs/info/").partition("/")[0]
+        if not name.startswith("envs/info/") or entry == MODEL:
+            return False
+        return entry in entries or not (is_rewrapped or any(entry == x.split("/")[0] for x in info))
+
+    return may_differ
 
 
 def changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:
@@ -219,7 +238,7 @@ def _own_arrays(config: ConfigDict, last: Checkpoint) -> tuple[dict[str, np.ndar
     now = (jax.process_count(), sizes.local_device_count(config))
     if before != now:
         return {}, "processes x devices changed from {} x {} to {} x {}".format(*before, *now)
-    return saved.arrays_of(jax.process_index()), None
+    return migrations.rollout_arrays(saved.arrays_of(jax.process_index())), None
 
 
 def _changed_envs(algorithm: Algorithm, config: ConfigDict, changed: Changes) -> str | None:
