@@ -5,11 +5,12 @@ import mujoco
 import mujoco_playground as playground
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 from mujoco import mjx
 from toys import Slider
 
 import surefoot
-from surefoot.envs import actuation
+from surefoot.train import deployment
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 XML = """<mujoco><option timestep="0.004"/><worldbody>
@@ -22,7 +23,8 @@ XML = """<mujoco><option timestep="0.004"/><worldbody>
 class Leg:
     action_size = 2
 
-    def __init__(self, law):
+    def __init__(self, law, **stated):
+        vars(self).update(stated)
         self.law, self.mj_model = law, mujoco.MjModel.from_xml_string(XML)
         self.mjx_model = mjx.put_model(self.mj_model, impl="jax")
 
@@ -35,8 +37,12 @@ class Leg:
         return state.replace(data=playground.step(self.mjx_model, state.data, ctrl, 5))
 
 
+def described(env):
+    return deployment.describe(env, ConfigDict({"action_repeat": 1}), None)
+
+
 def test_the_lists_follow_the_actions_and_say_only_what_applies():
-    assert actuation.describe(Leg(lambda _, action: action[::-1])) == {
+    assert described(Leg(lambda _, action: action[::-1])) == {
         "control_period": 0.02,
         "actuator_names": [None, "first"],
         "joint_names": ["hip", "knee"],
@@ -50,35 +56,39 @@ def test_the_lists_follow_the_actions_and_say_only_what_applies():
 
 
 @pytest.mark.parametrize(
-    ("law", "expected"),
+    ("law", "scale", "base"),
     [
-        (lambda d, a: jnp.clip(0.5 + 0.3 * a, -1, jnp.array([0.5, 9])), ("default_pose", 0.3)),
-        (lambda d, a: d.qpos[::-1] + a * jnp.array([2, 3]), ("joint_position", [2, 3])),
-        (lambda d, a: d.ctrl + 0.1 * a, ("previous_ctrl", 0.1)),
-        (lambda d, a: a**3, None),
-        (lambda d, a: (d.ctrl + a) / 2, None),
-        (lambda d, a: d.ctrl + jnp.clip(a - d.ctrl, -0.2, 0.2), None),
-        (lambda d, a: 10 * (a - d.qpos[::-1]), None),
+        (lambda d, a: jnp.clip(0.5 + 0.3 * a, -1, jnp.array([0.5, 9])), 0.3, "default_pose"),
+        (lambda d, a: d.qpos[::-1] + a * jnp.array([2, 3]), [2, 3], "joint_position"),
+        (lambda d, a: d.ctrl + 0.1 * a, 0.1, "previous_ctrl"),
+        (lambda d, a: a, 0.5, None),
+        (lambda d, a: 0.4 + 0.3 * a, 0.3, None),
+        (lambda d, a: a**3, 1, None),
+        (lambda d, a: (d.ctrl + a) / 2, 0.5, None),
+        (lambda d, a: d.ctrl + jnp.clip(a - d.ctrl, -0.2, 0.2), 1, None),
+        (lambda d, a: 10 * (a - d.qpos[::-1]), 10, None),
     ],
 )
-def test_a_rule_is_given_only_if_it_reproduces_the_envs_controls(law, expected):
-    facts = actuation.describe(Leg(law))
+def test_stated_constants_are_given_only_if_they_reproduce_the_envs_controls(law, scale, base):
+    facts = described(Leg(law, action_scale=scale, default_pose=[0.5, 0.5]))
     assert facts["joint_names"] == ["knee", "hip"]
-    if expected is None:
+    if base is None:
         assert not facts.keys() & {"ctrl", "action_scale", "default_pose"}
     else:
-        rule = f"{expected[0]} + action_scale * action"
-        assert (facts["ctrl"], facts["action_scale"]) == (rule, expected[1])
+        assert (facts["ctrl"], facts["action_scale"]) == (f"{base} + action_scale * action", scale)
+        assert facts.get("default_pose") == ([0.5, 0.5] if base == "default_pose" else None)
 
 
-def test_a_delay_inside_the_env_leaves_the_rule():
-    env = surefoot.ActionDelay(Leg(lambda _, action: 0.2 + 0.3 * action), (0, 4))
-    assert actuation.describe(env)["ctrl"] == "default_pose + action_scale * action"
+def test_a_delay_around_the_env_is_listed_and_leaves_the_rule():
+    leg = Leg(lambda _, action: 0.2 + 0.3 * action, action_scale=0.3, default_pose=[0.2, 0.2])
+    facts = described(surefoot.ActionDelay(leg, (0, 4)))
+    assert facts["ctrl"] == "default_pose + action_scale * action"
+    assert facts["action_delay"] == [0, 4]
 
 
 def test_nothing_is_guessed_of_mixed_actions_or_of_an_env_without_a_model():
-    assert actuation.describe(Leg(lambda _, a: a + a[::-1] / 2)) == {"control_period": 0.02}
-    assert actuation.describe(Slider()) == {}
+    assert described(Leg(lambda _, a: a + a[::-1] / 2)) == {"control_period": 0.02}
+    assert described(Slider()) == {}
 
 
 @pytest.mark.slow
@@ -87,7 +97,7 @@ def test_nothing_is_guessed_of_mixed_actions_or_of_an_env_without_a_model():
     [("Go1JoystickFlatTerrain", "warp", "default_pose"), ("Go1Getup", "jax", "joint_position")],
 )
 def test_go1(name, impl, base):
-    facts = actuation.describe(surefoot.envs.load(name, impl, True, num_envs=2, Kp=20))
+    facts = described(surefoot.envs.load(name, impl, True, num_envs=2, Kp=20))
     assert facts["ctrl"] == f"{base} + action_scale * action"
     assert (facts["control_period"], facts["action_scale"]) == (0.02, 0.5)
     assert (facts["kp"], facts["joint_damping"]) == ([20] * 12, [0.5] * 12)
@@ -95,9 +105,3 @@ def test_go1(name, impl, base):
         f"{x}_joint" for x in ("FR_hip", "FR_thigh", "FR_calf", "FL_hip")
     ]
     np.testing.assert_array_equal(facts["default_pose"][:4], [0.1, 0.9, -1.8, -0.1])
-
-
-def test_a_declared_scale_gives_way_to_the_measured_one():
-    env = Leg(lambda _, action: action)
-    env._config = {"action_scale": 0.5}
-    assert actuation.describe(env)["action_scale"] == 1

@@ -1,6 +1,3 @@
-import os
-import subprocess
-
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -11,22 +8,21 @@ from toys import Counter, keys, physics_skipped, rollout, types_of
 import surefoot
 from surefoot import SurefootError
 from surefoot.cli import main
-from surefoot.envs import assets, catalogue, load, stand_ins
-from surefoot.upstream import playground
+from surefoot.envs import catalogue, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 
 ENTRIES = [entry for entry in catalogue().values() if entry.tested]
 PLAYGROUND = [entry.name for entry in ENTRIES if entry.suite not in ("brax", "surefoot")]
-ONE_FOR_EACH_ROBOT = {assets.robot_with_placeholders(name): name for name in sorted(PLAYGROUND)}
+ROBOTS = ("Aero", "Aloha", "Apollo", "Berkeley", "G1", "Go1", "H1", "Leap", "Op3", "Spot", "T1")
 # The JAX backend takes up to a minute to trace, so it gets one robot and a model with equalities.
 REAL_PHYSICS = [("Linkage", "jax"), ("Linkage", "warp"), ("Go1JoystickFlatTerrain", "jax")]
-REAL_PHYSICS += [(name, "warp") for robot, name in ONE_FOR_EACH_ROBOT.items() if robot]
+REAL_PHYSICS += [(max(x for x in PLAYGROUND if x.startswith(robot)), "warp") for robot in ROBOTS]
 
 
 def test_the_list(capsys):
     assert len(PLAYGROUND) == 48
-    assert len(ONE_FOR_EACH_ROBOT.keys() - {None}) == 11
+    assert all(x.name.startswith(ROBOTS) for x in ENTRIES if x.needs_assets)
     assert ("G1JoystickRoughTerrain", "warp") in REAL_PHYSICS  # Its sensor mask overflows an int32.
     assert main(["envs"]) == 0
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
@@ -81,38 +77,6 @@ def test_overrides_reach_the_config_nested_or_dotted():
     assert (config.reward_config.scales.pose, config.reward_config.scales.energy) == (2, -1)
     assert (config.njmax, env.mj_model.actuator_gainprm[0, 0]) == (99, 20)
     assert env.mj_model.body_mass.sum() == pytest.approx(12.74, abs=0.01)
-
-
-@pytest.mark.parametrize("role", ['contype="1" density="0"', 'contype="0" conaffinity="0"'])
-def test_meshes_that_collide_or_weigh_are_no_placeholders(role):
-    def model(size):
-        mesh = f'<mesh name="m" vertex="0 0 0 {size} 0 0 0 {size} 0 0 0 {size}"/>'
-        body = f'<body><freejoint/><geom size="1"/><geom type="mesh" mesh="m" {role}/></body>'
-        xml = f"<mujoco><asset>{mesh}</asset><worldbody>{body}</worldbody></mujoco>"
-        return mujoco.MjModel.from_xml_string(xml)
-
-    with pytest.raises(SurefootError, match="geom 1" if "density" in role else "body_mass"):
-        assets.require_visual_only(model(1), model(2))
-
-
-def test_assets_come_from_a_named_folder_or_an_announced_download(tmp_path, monkeypatch, capsys):
-    with pytest.raises(SurefootError, match="lacks assets"):
-        load("Go1Getup", "jax", assets=tmp_path)
-    with pytest.raises(SurefootError, match="its XML is in Menagerie"):
-        load("PandaPickCube", placeholder_meshes=True)
-    with stand_ins.in_place():
-        os.rename(playground.menagerie_folder() / "unitree_go1", tmp_path / "unitree_go1")
-    (tmp_path / "clone[1]").symlink_to(tmp_path)  # Playground globs the whole path.
-    assert load("Go1Getup", "jax", assets=tmp_path / "clone[1]").action_size == 12
-
-    def fail(*_):
-        assert "downloading it" in capsys.readouterr().err
-        raise subprocess.CalledProcessError(128, "git")
-
-    monkeypatch.setattr("mujoco_playground._src.mjx_env._clone_with_progress", fail)
-    missing = playground.menagerie_at(tmp_path / "missing")
-    with missing, pytest.raises(SurefootError, match=r"Could not download.*placeholder_meshes"):
-        load("Go1Getup")
 
 
 def test_a_users_class_gets_only_what_it_takes(tmp_path):

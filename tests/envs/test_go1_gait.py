@@ -9,7 +9,7 @@ from toys import physics_skipped
 
 import surefoot
 from surefoot.envs import load
-from surefoot.envs.go1_trot import Go1Trot
+from surefoot.envs.go1 import Go1Trot
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 

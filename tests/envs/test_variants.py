@@ -7,8 +7,6 @@ from toys import physics_skipped
 import surefoot
 from surefoot import algorithms
 from surefoot.cli import main
-from surefoot.config.resolution import parent_of, randomizer_of
-from surefoot.envs import user_files
 from surefoot.envs.objects import NO_OBJECTS, Objects
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
@@ -19,9 +17,12 @@ from mujoco_playground._src.locomotion.go1 import joystick
 class Plain(joystick.Joystick):
     pass
 
-class Rough(Plain):
+class Unsaid(Plain):
     def __init__(self, config=joystick.default_config(), config_overrides=None):
         super().__init__("rough_terrain", config, config_overrides)
+
+class Rough(Unsaid):
+    variant_of = "Go1JoystickRoughTerrain"
 
 class Steady(joystick.Joystick):
     domain_randomize = None
@@ -34,25 +35,45 @@ def file(tmp_path):
     return tmp_path / "variants.py"
 
 
-def resolved(env, own=NO_OBJECTS, **given):
-    return algorithms.named("ppo").resolve({"env": env, **given}, own)
+def resolved(env, own=NO_OBJECTS, algorithm="ppo", **given):
+    return algorithms.named(algorithm).resolve({"env": env, **given}, own)
 
 
 def test_the_tuned_settings_and_the_randomizer_are_the_parents(file):
     ours, parents = resolved(f"{file}:Plain"), resolved(FLAT)
     assert ours.network_factory.value_obs_key == "privileged_state"
     assert ours.to_dict() == parents.to_dict() | {"env": f"{file}:Plain"}
-    assert randomizer_of(ours, NO_OBJECTS) is registry.get_domain_randomizer(FLAT)
+    assert surefoot.envs.randomizer(f"{file}:Plain") is registry.get_domain_randomizer(FLAT)
     assert resolved(f"{file}:Steady").randomization == "off"
 
 
-def test_the_parent_is_the_task_that_the_constructor_asks_for(file):
-    assert parent_of({"env": f"{file}:Rough", "env_overrides": {}}) == ROUGH
-    assert parent_of({"env": f"{file}:Plain", "env_overrides": {"task": "rough_terrain"}}) == ROUGH
-    with surefoot.envs.stand_ins.in_place():
-        built = user_files.find_class(f"{file}:Rough")(config_overrides={"impl": "jax"})
-    assert parent_of({}, Objects(surefoot.Wrapper(built))) == ROUGH
-    assert resolved("<object Rough>", Objects(built), impl="jax").randomization == "episode"
+def rate_of(env, own=NO_OBJECTS, **given):
+    """Playground tunes RSL-RL's differently for Go1's two terrains."""
+    return resolved(env, own, "rsl", **given).learning_rate
+
+
+def test_the_parent_is_stated_or_follows_from_the_arguments(file):
+    assert rate_of(f"{file}:Plain") == rate_of(FLAT) != rate_of(ROUGH) == rate_of(f"{file}:Rough")
+    assert rate_of(f"{file}:Plain", env_overrides={"task": "rough_terrain"}) == rate_of(ROUGH)
+    built = surefoot.envs.load(f"{file}:Rough", "jax", True)
+    del built.surefoot_recipe  # As if its constructor had been called by hand.
+    own = Objects(surefoot.Wrapper(built))
+    assert rate_of("<object Rough>", own, impl="jax") == rate_of(ROUGH)
+    assert resolved("<object Rough>", own, impl="jax").randomization == "episode"
+    file.write_text(VARIANTS.replace("RoughTerrain", "Rough"))
+    with pytest.raises(surefoot.SurefootError, match=f"variant_of.*Did you mean '{ROUGH}'"):
+        resolved(f"{file}:Rough")
+
+
+def test_a_variant_that_does_not_say_inherits_only_what_its_class_s_envs_share(file):
+    name = f"{file}:Unsaid"
+    assert resolved(name).to_dict() == resolved(ROUGH).to_dict() | {"env": name}
+    for robot in ("BerkeleyHumanoid", "G1", "Go1", "T1"):
+        flat, rough = (f"{robot}Joystick{x}Terrain" for x in ("Flat", "Rough"))
+        assert surefoot.envs.randomizer(flat) is surefoot.envs.randomizer(rough) is not None
+    with pytest.raises(surefoot.SurefootError, match=f"{FLAT} and {ROUGH}.*variant_of"):
+        rate_of(name)
+    assert rate_of(name, learning_rate=0.1, schedule="fixed", max_iterations=3) == 0.1
 
 
 def test_a_function_in_the_file_replaces_the_parents_randomizer(file):
@@ -63,7 +84,7 @@ def test_a_function_in_the_file_replaces_the_parents_randomizer(file):
 
 def test_it_loads_offline_with_the_parents_buffers(file):
     envs = [
-        surefoot.envs.load(x, "warp", True, num_envs=4, Kp=20) for x in (f"{file}:Rough", ROUGH)
+        surefoot.envs.load(x, "warp", True, num_envs=4, Kp=20) for x in (f"{file}:Unsaid", ROUGH)
     ]
     assert envs[0]._config.to_dict() == envs[1]._config.to_dict()
     assert envs[0].mj_model.nhfield == 1 and envs[0].mj_model.actuator_gainprm[0, 0] == 20
@@ -74,7 +95,7 @@ def test_the_start_up_lines_say_what_is_in_force(file, tmp_path, capsys, monkeyp
     def stop(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("surefoot.train.training._started", stop)
+    monkeypatch.setattr("surefoot.train.setup.Setup.start", stop)
     flags = ["--config.placeholder_meshes", "--config.wrappers.observation_history=2", "--trial"]
     with physics_skipped():
         assert main(["ppo", "--config", f"{file}:Plain", "--out", str(tmp_path), *flags]) == 130
@@ -99,7 +120,7 @@ def test_an_argument_reaches_the_parent_through_kwargs(file):
     file.write_text(VARIANTS + passing)
     name, overrides = f"{file}:Passing", {"task": "rough_terrain"}
     assert surefoot.envs.load(name, "jax", True, **overrides).mj_model.nhfield == 1
-    assert parent_of({"env": name, "env_overrides": overrides}) == ROUGH
+    assert rate_of(name, env_overrides=overrides) == rate_of(ROUGH)
 
 
 def test_a_files_function_that_is_for_something_else_is_named(file):

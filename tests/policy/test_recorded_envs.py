@@ -5,17 +5,16 @@ import re
 import shutil
 import warnings
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from commands import ROOT, error_of, log_of, resume, train
-from toys import keys
+from toys import keys, rollout
 
 import surefoot
 from surefoot import SurefootError, SurefootWarning
 from surefoot.cli import main
-from surefoot.envs import recipes
-from surefoot.faults.recipes import recipe_of
 from surefoot.runs import checkpoints
 
 SOURCE = """
@@ -88,6 +87,14 @@ def reward_of(env):
     return env.step(env.reset(keys(1)[0]), jnp.zeros(1)).reward
 
 
+def record_of(env, folder):
+    env = surefoot.InjectFaults(env, rate=1.0, source="obs", within=1)
+    with pytest.warns(SurefootWarning):
+        rollout(surefoot.wrap(env, 5, record_faults=folder), jnp.zeros((2, 1, 1)))
+        jax.effects_barrier()
+    return min(folder.glob("*.npz"))
+
+
 def test_changed_defaults_are_named_and_the_recorded_ones_used(run, edit, capsys):
     edit("pay=1.0", "pay=3.0")
     edit("bonus=0.0", "bonus=0.5")
@@ -110,13 +117,11 @@ def test_changed_defaults_are_named_and_the_recorded_ones_used(run, edit, capsys
 def test_a_new_default_is_taken_when_it_is_set_and_so_is_what_follows_from_it(run, edit):
     edit("pay=1.0", "pay=3.0")
     edit("bonus=0.0", "bonus=0.5")
-    snapshot = checkpoints.find(run).header.snapshots["env"]
-    recipe = {"env": snapshot["env"], "snapshot": snapshot}
     with pytest.warns(SurefootWarning):
-        assert reward_of(recipes.build(recipe | {"overrides": {"bonus": 0.5}})) == 1.5
+        assert surefoot.evaluate(run, env_overrides={"bonus": 0.5})["return_mean"] == 15
     edit("pay=3.0", "pay=1.0")
     with pytest.warns(SurefootWarning):
-        assert reward_of(recipes.build(recipe | {"overrides": {"reward": {"pay": 4.0}}})) == 4
+        assert surefoot.evaluate(run, env_overrides={"reward": {"pay": 4.0}})["return_mean"] == 40
 
 
 def test_only_a_change_gets_a_warning_also_in_a_file_that_the_env_imports(run, edit):
@@ -143,11 +148,14 @@ def test_an_older_run_is_held_to_its_env_config_json(run, edit):
     assert len(caught) == 1
 
 
-def test_what_cannot_be_set_back_is_named(run, trained, edit):
-    recipe = recipe_of(surefoot.envs.load(f"{trained}/paid.py:Fixed"))  # As a fault record has it.
+def test_what_cannot_be_set_back_is_named(run, trained, edit, tmp_path):
+    record = record_of(surefoot.envs.load(f"{trained}/paid.py:Fixed"), tmp_path / "faults")
     edit("pay=1.0", "pay=3.0")
     given = surefoot.envs.load(f"{trained}/paid.py:Paid")
-    for build in (lambda: recipes.build(recipe), lambda: surefoot.load_policy(run).make_env(given)):
+    for build in (
+        lambda: surefoot.explain(record),
+        lambda: surefoot.load_policy(run).make_env(given),
+    ):
         with pytest.warns(SurefootWarning) as caught:
             build()
         assert re.search(

@@ -9,7 +9,6 @@ from commands import arguments, error_of, resume
 
 import surefoot
 from surefoot.cli import main
-from surefoot.core import trust
 from surefoot.diagnose import rebuilding
 from surefoot.faults import records
 
@@ -87,7 +86,7 @@ def test_python_runs_it_only_once_it_is_trusted_and_that_lasts(project, stranger
             call()
     assert not stranger.exists()
     surefoot.trust(project / "robots/bot.py")
-    monkeypatch.setattr(trust, "_in_this_process", set())
+    monkeypatch.setattr("surefoot.core.python_files._markers_of_this_process", set())
     with pytest.warns(surefoot.SurefootWarning, match="has changed"):
         assert policy.make_env().action_size == 1 and stranger.exists()
 

@@ -1,15 +1,23 @@
-"""Lays new settings, and the objects that a program hands over, on top of a run's own."""
+"""Lays new settings and a program's objects over a run's own, and vets the files that it names."""
 
+import filecmp
 import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 from surefoot.config import limits, wrappers
+from surefoot.config.keys import SHARED
 from surefoot.config.sources import of_python, parsed
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.envs import added_wrappers, objects
+from surefoot.core.python_files import require_trusted, shown, source_file
+from surefoot.envs import building, objects
 from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.faults.env_spec import loaded_spec
 from surefoot.upstream import envs
 
 _BUILT_IN_TO_AN_ENV = ("env", "impl", "placeholder_meshes", "assets", "env_overrides")
@@ -50,7 +58,7 @@ def keys_of(own: Objects) -> Settings:
 
 def _with_wrappers_as_keys(env: Env, given: Settings) -> tuple[Env, Settings]:
     """So that the run can build them again, and an evaluation can change them."""
-    inner, added = added_wrappers.peeled(env)
+    inner, added = building.peeled(env)
     keys = wrappers.as_settings(added)
     return (inner, given | keys) if keys else (env, given)
 
@@ -58,7 +66,7 @@ def _with_wrappers_as_keys(env: Env, given: Settings) -> tuple[Env, Settings]:
 def _refuse_keys_of_wrappers(env: Env, given: Settings) -> None:
     """Such a key would add a second wrapper, and leave the first as it is."""
     for layer in envs.layers(env):
-        keys = wrappers.as_settings(added_wrappers.peeled(layer)[1][-1:]) or ()
+        keys = wrappers.as_settings(building.peeled(layer)[1][-1:]) or ()
         for name in given:
             if any(f"{name}.".startswith(f"{key}.") for key in keys):
                 raise SurefootError(f"{name} is also set by a wrapper around the env. Remove one.")
@@ -109,14 +117,14 @@ def _unsettled(stored: Settings, given: Settings) -> list[str]:
 
 def _described(env: Env) -> Settings:
     """The keys that say what an env object is."""
-    recipe = objects.loaded_recipe(env)
+    spec = loaded_spec(env)
     described: Settings = {"env": objects.env_label(env), "impl": envs.impl_of(env)}
-    if recipe is None:
+    if not spec:
         return described
-    described |= {"placeholder_meshes": recipe["placeholder_meshes"], "assets": recipe["assets"]}
-    overrides = nested.flatten(recipe["overrides"], "env_overrides.")
+    described |= {"placeholder_meshes": spec["placeholder_meshes"], "assets": spec["assets"]}
+    overrides = nested.flatten(spec["overrides"], "env_overrides.")
     if objects.is_as_loaded(env) and _is_json(overrides):
-        return described | overrides | {"env": recipe["env"]}
+        return described | overrides | {"env": spec["env"]}
     return described
 
 
@@ -139,3 +147,71 @@ def _is_json(value: object) -> bool:
     except TypeError:
         return False
     return True
+
+
+CODE_KEYS = ("env", "eval_env", "randomization_fn", "wrappers.own")
+_FILES_OF_AN_ENV = (
+    *(".py", ".xml", ".mjcf", ".urdf", ".stl", ".obj", ".msh", ".png"),
+    *(".npy", ".npz", ".csv", ".json", ".yaml", ".yml", ".toml"),
+)
+
+
+class Move(NamedTuple):
+    """Of a run's folder."""
+
+    trained_in: Path
+    now_in: Path
+
+
+def require_known(settings: Settings, given: Settings, move: Move | None = None) -> None:
+    """Checks the names in `settings` that come from a run, and not from the user's `given`."""
+    named_now = {
+        source_file(name.rpartition(":")[0]).resolve()
+        for key in given.keys() & CODE_KEYS
+        for name in _names(key, settings.get(key))
+    }
+    for key in (x for x in CODE_KEYS if x not in given):
+        for name in _names(key, settings.get(key)):
+            path, _, attribute = name.rpartition(":")
+            try:
+                file = source_file(path).resolve()
+            except SurefootError as error:
+                raise SurefootError(
+                    f"This run's {key} is {shown(name)}, and there is no such file. If it "
+                    f"has moved, name it: --config.{key}=path/to/file.py:{shown(attribute)}"
+                ) from error
+            if move and (twin := _changed_twin(file, move)):
+                ours, theirs = (shown(f"{x}:{attribute}") for x in (twin, file))
+                raise SurefootError(
+                    f"This run was copied with its project, and the two now differ. Choose "
+                    f"--config.{key}={ours} for the copy, or --config.{key}={theirs}."
+                )
+            is_one_of_several = len(_names(key, settings[key])) > 1
+            require_trusted(name, None if is_one_of_several else f"--config.{key}", named_now)
+
+
+def _names(key: str, value: object) -> list[str]:
+    checked = None if value is None else SHARED[key].checked(key, value)
+    names = [checked] if isinstance(checked, str) else checked or ()
+    return [name for name in names if ":" in name]
+
+
+def _changed_twin(file: Path, move: Move) -> Path | None:
+    """The file that is to the run now what `file` was, unless its project is just the same."""
+    project = Path(os.path.commonpath([file, move.trained_in.absolute()]))
+    copy = Path(os.path.normpath(move.now_in / os.path.relpath(project, move.trained_in)))
+    twin = copy / file.relative_to(project)
+    if not twin.is_file() or twin.samefile(file):
+        return None
+    originals = ((path, project / path.relative_to(copy)) for path in _files_of_envs(copy))
+    is_same = all(filecmp.cmp(*pair, shallow=False) for pair in originals if pair[1].is_file())
+    return None if is_same else twin
+
+
+def _files_of_envs(project: Path) -> Iterator[Path]:
+    for folder, inner, names in os.walk(project):
+        if "pyvenv.cfg" in names or "metrics.jsonl" in names:  # Packages, or a run.
+            inner[:], names = [], []
+        inner[:] = [x for x in inner if not x.startswith(".")]
+        paths = (Path(folder, name) for name in names if name.lower().endswith(_FILES_OF_AN_ENV))
+        yield from filter(Path.is_file, paths)

@@ -1,27 +1,39 @@
-"""Finds and runs users' Python files: their configs and their envs."""
+"""Users' Python files: finding them, running them, and knowing which ones to trust.
 
+An env, a wrapper or a randomizer is named as `path/to/file.py:Class` or `package.module:Class`.
+A stored run or record may run only those that this user has named. Each of them has an empty marker
+in `$XDG_STATE_HOME/surefoot/trusted`: whoever made the run could have written anything inside it.
+"""
+
+import ast
 import contextlib
 import hashlib
 import importlib.machinery
 import importlib.util
+import inspect
 import itertools
+import os
+import shlex
 import sys
+import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from surefoot.core.errors import SurefootError, one_line, suggest
 
+_NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
+_markers_of_this_process: set[Path] = set()  # Their folder may be read-only.
+
 
 def found_path(name: str) -> Path:
-    """Reads `~`, and backslashes in a path that was written on Windows."""
-    path = Path(name).expanduser()
-    return path if path.exists() else Path(name.replace("\\", "/")).expanduser()
+    return Path(name).expanduser()
 
 
 def existing_file(name: str) -> Path:
-    if (path := found_path(name)).is_file():
+    if (path := Path(name).expanduser()).is_file():
         return path
     siblings = [str(other) for other in path.parent.glob(f"*{path.suffix}")]
     hint = suggest(name, siblings) if siblings else f"The working folder is {Path.cwd()}."
@@ -31,7 +43,11 @@ def existing_file(name: str) -> Path:
 def source_file(name: str) -> Path:
     """Finds a file by its path, or a module such as `robots.joystick` by its name. Runs nothing."""
     parts = name.split(".")
-    if found_path(name).is_file() or parts[-1] == "py" or not all(map(str.isidentifier, parts)):
+    if (
+        Path(name).expanduser().is_file()
+        or parts[-1] == "py"
+        or not all(map(str.isidentifier, parts))
+    ):
         return existing_file(name)
     finder = importlib.machinery.PathFinder
     spec = finder.find_spec(parts[0], [str(Path.cwd())])
@@ -95,3 +111,117 @@ def explained(problem: str, file: str) -> Iterator[None]:
         lines = [frame.lineno for frame in frames if Path(frame.filename).name == Path(file).name]
         place = f", line {lines[-1]}" if lines else ""
         raise SurefootError(f"{problem}{place}: {one_line(error)}") from error
+
+
+def is_file_name(name: str) -> bool:
+    return ":" in name or name.endswith(".py")
+
+
+def absolute_name(name: str) -> str:
+    """Makes a file's name hold from any working folder; other names pass unchanged."""
+    file, colon, attribute = name.rpartition(":")
+    return f"{source_file(file).resolve()}:{attribute}" if colon else name
+
+
+def module_of(name: str) -> ModuleType:
+    """A name from a stored run or record must first pass `require_trusted`."""
+    file, _, attribute = name.rpartition(":")
+    note_as_named(path := source_file(file), attribute)
+    return import_file(path)
+
+
+def find_class(name: str) -> Callable[..., Any]:
+    """The class or function with this name, as for `module_of`."""
+    if ":" not in name or name.endswith(":"):
+        raise SurefootError(f"Name the env's class too, as in {name.removesuffix(':')}:MyEnv.")
+    file, _, attribute = name.rpartition(":")
+    module = module_of(name)
+    if not callable(getattr(module, attribute, None)):
+        classes = [key for key, value in vars(module).items() if inspect.isclass(value)]
+        raise SurefootError(f"{file} has no class {attribute!r}. {suggest(attribute, classes)}")
+    return getattr(module, attribute)
+
+
+def name_of(cls: type) -> str | None:
+    """None where importing its file would not give the class, or would run a script again."""
+    module = inspect.getmodule(cls)
+    is_found = cls.__module__ != "__main__" and getattr(module, cls.__name__, None) is cls
+    if not (is_found and (file := getattr(module, "__file__", None))):
+        return None
+    note_as_named(Path(file), cls.__name__)
+    return f"{file}:{cls.__name__}"
+
+
+def trust(file: str | os.PathLike[str]) -> None:
+    """Lets runs and fault records from elsewhere import this Python file, and call into it."""
+    name = os.fspath(file)
+    note_as_named(source_file(name if name.endswith(".py") else name.rpartition(":")[0] or name))
+
+
+def note_as_named(file: Path, attribute: str = "") -> None:
+    marker = _marker(file, attribute)
+    _markers_of_this_process.add(marker)
+    with contextlib.suppress(OSError):
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+
+
+def require_trusted(name: str, flag: str | None = None, named_now: Collection[Path] = ()) -> None:
+    """Refuses a stored `file.py:attribute`, unless the user has loaded it or trusted its file."""
+    stored, _, attribute = name.rpartition(":")
+    file = source_file(stored).resolve()
+    markers = {_marker(file, attribute), _marker(file, "")}
+    if file in named_now or markers & _markers_of_this_process or any(map(os.path.exists, markers)):
+        return
+    naming = f"{flag}={shown(f'{file}:{attribute}')} or " if flag else ""
+    raise SurefootError(
+        f"This would run {shown(f'{file}:{attribute}')}, which you have not named on this machine. "
+        f"If you trust that file, add {naming}--trust {shown(file)}, or from Python call "
+        "surefoot.trust with it."
+    )
+
+
+def shown(name: object) -> str:
+    """Safe to print on one line, and to paste into a shell."""
+    return shlex.quote("".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(name)))
+
+
+def _marker(file: Path, attribute: str) -> Path:
+    home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
+    digest = hashlib.sha256(bytes(file.resolve()) + b"\0" + ascii(attribute).encode()).hexdigest()
+    return home / "surefoot" / "trusted" / digest
+
+
+def files_of(definitions: Iterable[object]) -> set[Path]:
+    """The user's files that define these classes or functions, and the user's that they import."""
+    files: set[Path] = set()
+    pending = [getattr(x, "__module__", "") for x in definitions]
+    while pending:
+        module = sys.modules.get(pending.pop())
+        if module is None or not isinstance(file := getattr(module, "__file__", None), str):
+            continue
+        if (path := Path(file).resolve()) not in files and is_the_users(path):
+            files.add(path)
+            with contextlib.suppress(OSError, SyntaxError, ValueError, ImportError):
+                pending += _imports(path, module.__package__)
+    return files
+
+
+def is_the_users(path: Path) -> bool:
+    is_installed = {"site-packages", "dist-packages"} & set(path.parts)
+    return not (is_installed or any(path.is_relative_to(x) for x in _NOT_THE_USERS))
+
+
+def digests(files: Iterable[Path]) -> dict[str, str]:
+    """The SHA-256 of each that can be read."""
+    readable = (x for x in sorted(files) if os.path.isfile(x) and os.access(x, os.R_OK))
+    return {str(path): hashlib.sha256(path.read_bytes()).hexdigest() for path in readable}
+
+
+def _imports(file: Path, package: str | None) -> Iterator[str]:
+    for node in ast.walk(ast.parse(file.read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))

@@ -4,16 +4,15 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from surefoot.core import storage, trust
+from surefoot.core import storage
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError
-from surefoot.core.python_files import source_file
-from surefoot.core.recipe import AddedWrapper
+from surefoot.core.python_files import require_trusted, source_file
 from surefoot.diagnose import c_mujoco
 from surefoot.diagnose.recorded_model import RecordedModel
-from surefoot.envs import recipes
+from surefoot.envs import building
 from surefoot.faults import records
-from surefoot.faults.recipes import recipe_of
+from surefoot.faults.env_spec import AddedWrapper, from_format_1, spec_of
 from surefoot.faults.recorder import model_file
 from surefoot.upstream import envs
 from surefoot.wrappers.in_c import on_backend
@@ -30,30 +29,31 @@ def env_of(record: records.FaultRecord, given: Env | str | None, notes: list[str
 
 
 def _with_additions(record: records.FaultRecord, given: Env) -> Env:
-    if "added_by_config" in recipe_of(given):
+    if "added_by_config" in spec_of(given):
         return given
     # As `fit` was given it.
     additions = record.header.recipe.get("added_by_config", {})
     known = _known_wrappers(additions.get("wrappers", []))
-    inner, wrappers = recipes.without_repeats(given, {**additions, "wrappers": known})
-    return recipes.with_additions(inner, {**additions, "wrappers": wrappers})
+    inner, wrappers = building.without_repeats(given, {**additions, "wrappers": known})
+    return building.with_additions(inner, {**additions, "wrappers": wrappers})
 
 
 def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:
-    recipe = record.header.recipe.copy()
+    recorded = from_format_1(dict(record.header.recipe))
+    spec = recorded.copy()
     named_now = [source_file(name.rpartition(":")[0]).resolve()] if name and ":" in name else []
-    recipe["env"] = name or (recipe["env"] and _known(recipe["env"], "--env"))
-    recipe["wrappers"] = _known_wrappers(recipe.get("wrappers", []), named_now)
-    if wrappers := recipe["unknown_wrappers"]:
+    spec["env"] = name or (spec["env"] and _known(spec["env"], "--env"))
+    spec["wrappers"] = _known_wrappers(spec.get("wrappers", []), named_now)
+    if wrappers := spec["unknown_wrappers"]:
         notes.append(
             f"Your wrappers ({', '.join(wrappers)}) were left out. To include them, call "
             "surefoot.explain(record, env=your_env)."
         )
     try:
-        env = recipes.build(recipe)
+        env = building.build(spec, recorded)
         if not name and _has_another_model(env, record):
             raise SurefootError("its model is not the one that was recorded")
-        if not name and recipe.get("is_guess"):
+        if not name and spec.get("is_guess"):
             notes.append(
                 "The env was made again from its class alone. If its constructor was given "
                 f"arguments, that is another env. {_HOW_TO_GIVE_IT}"
@@ -66,7 +66,7 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
             f"Only the saved model was replayed, because the env could not be rebuilt ({error}). "
             f"To replay its code too: {_HOW_TO_GIVE_IT}"
         )
-        return recipes.with_additions(RecordedModel(record), {"physics": recipe.get("physics", {})})
+        return building.with_additions(RecordedModel(record), {"physics": spec.get("physics", {})})
 
 
 def _known_wrappers(
@@ -87,7 +87,7 @@ def _known(name: str, flag: str | None, named_now: Collection[Path] = ()) -> str
         found = f"{source_file(file).resolve()}:{attribute}"
     except SurefootError:
         return f"{os.path.join(os.getcwd(), file)}:{attribute}"
-    trust.require(found, flag, named_now)
+    require_trusted(found, flag, named_now)
     return found
 
 

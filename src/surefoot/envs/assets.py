@@ -1,96 +1,73 @@
-"""The robots' meshes: downloaded, from the user's folder, or stand-ins."""
+"""The robots' meshes: MuJoCo Menagerie's, or placeholders that the physics is shown to ignore."""
 
 import contextlib
-import os
+import copy
+import io
 import re
+import struct
+import subprocess
+import sys
+import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from mujoco_playground import MjxEnv
+import mujoco
+import numpy as np
+from PIL import Image
 
+from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
-from surefoot.envs import menagerie, stand_ins
-from surefoot.envs.stand_ins import require_visual_only
+from surefoot.faults.env_spec import loaded_spec
 from surefoot.upstream import envs, playground
 
+# By Playground's package: Menagerie's folder, and the size of a placeholder in its meshes' units.
+WITH_PLACEHOLDERS = {
+    "locomotion.apollo": ("apptronik_apollo", 0.01),
+    "locomotion.berkeley_humanoid": ("berkeley_humanoid", 0.01),
+    "locomotion.g1": ("unitree_g1", 0.01),
+    "locomotion.go1": ("unitree_go1", 0.01),
+    "locomotion.h1": ("unitree_h1", 0.01),
+    "locomotion.op3": ("robotis_op3", 1),
+    "locomotion.spot": ("boston_dynamics_spot", 0.01),
+    "locomotion.t1": ("booster_t1", 0.01),
+    "manipulation.aero_hand": ("tetheria_aero_hand_open", 0.01),
+    "manipulation.aloha": ("aloha", 1),
+    "manipulation.leap_hand": ("leap_hand", 0.01),
+}
+_WITHOUT_PLACEHOLDERS = {
+    "locomotion.barkour": "its XML is in Menagerie",
+    "manipulation.franka_emika_panda": "its XML is in Menagerie",
+    "manipulation.franka_emika_panda_robotiq": "two of its bodies take their inertia from meshes",
+}
+
+_CORNERS = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [0, 0, 1]])
+_FACES = ((0, 2, 1), (0, 1, 3), (0, 3, 2), (1, 2, 3))
+# The assets themselves, and the trees of boxes around geoms, which only save time.
+_OF_ASSETS = ("mesh_", "tex_", "bvh_", "body_bvh", "oct_")
+_HIDDEN_GROUP, _SHAPE_COLOUR = 5, (0.85, 0.55, 0.2, 1)  # MuJoCo shows groups 0 to 2.
 _NOT_FOUND = re.compile("Error opening file|could not open|resource not found", re.IGNORECASE)
 
 
-class _LacksAssets(SurefootError):
-    pass
-
-
-def robot_with_placeholders(name: str) -> str | None:
-    """Returns the robot of an env whose meshes are known to be visual only."""
-    registered = playground.registrations().get(name)
-    robot = playground.robot_of(registered.cls) if registered else None
-    return robot.partition(".")[2] if robot in stand_ins.ROBOTS else None
-
-
-def build_variant(
-    name: str,
-    robot: str | None,
-    build: Callable[[], MjxEnv],
-    placeholder_meshes: bool,
-    folder: str | os.PathLike | None,
-) -> MjxEnv:
-    """Builds a user's env, which may use a robot's assets or bring its own."""
-    if placeholder_meshes:
-        return _on_stand_ins(name, robot, build)
-    if folder is None:
-        try:
-            return build()
-        except (FileNotFoundError, ValueError) as error:
-            if robot is None or not _is_missing_file(error):
-                raise
-    return build_with_assets(name, build, folder)
-
-
-def for_looking_up(robot: str | None, folder: str | None) -> AbstractContextManager[None]:
-    """Lets a randomizer load its robot again, as the hands' do to find bodies by name."""
-    if folder is not None:
-        return playground.menagerie_at(Path(folder).expanduser().absolute())
-    known = stand_ins.ROBOTS.get(robot or "")
-    if known is None or (playground.menagerie_folder() / known.folder).is_dir():
-        return contextlib.nullcontext()
-    return stand_ins.in_place()
-
-
-def build_with_assets(
-    name: str, build: Callable[[], MjxEnv], folder: str | os.PathLike | None
-) -> MjxEnv:
-    """Builds a robot on Menagerie's real assets, which are downloaded unless `folder` has them."""
-    if folder is not None:
-        return _build_from(Path(folder).expanduser(), name, build)
-    path = playground.menagerie_folder()
-    if not menagerie.is_unfinished(path):
-        try:
-            return _build_from(path, name, build)
-        except _LacksAssets:
-            if menagerie.is_pinned(path):
-                raise
-    try:
-        menagerie.download(path, name)
-    except playground.DOWNLOAD_ERRORS as error:
-        message = f"Could not download MuJoCo Menagerie ({one_line(error)}). {_ways_out()}"
-        raise SurefootError(message) from error
-    return _build_from(path, name, build)
-
-
-def _build_from(path: Path, name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
-    if not path.is_dir():
+def on_menagerie(name: str, build: Callable[[], Env], folder: str | None) -> Env:
+    """Builds an env on the clone in `folder`, or else on Playground's, downloaded if need be."""
+    path = Path(folder) if folder else playground.menagerie_folder()
+    if folder and not path.is_dir():
         raise SurefootError(f"The assets folder {path} does not exist. {_ways_out()}")
     try:
-        with playground.menagerie_at(path.absolute()):
+        with playground.menagerie_at(path):
             env = build()
     except (FileNotFoundError, ValueError) as error:
         if not _is_missing_file(error):
             raise
-        message = f"{path} lacks assets that {name} needs ({one_line(error)}). {_ways_out()}"
-        raise _LacksAssets(message) from error
-    if menagerie.commit_of(path) not in (None, pinned := playground.menagerie_commit()):
+        if not (folder or any(path.glob("*"))):
+            _download(path, name)
+            return on_menagerie(name, build, str(path))
+        again = "" if folder else "If its download was cut short, delete it and try again. "
+        raise SurefootError(
+            f"{path} lacks assets that {name} needs ({one_line(error)}). {again}{_ways_out()}"
+        ) from error
+    if _commit_of(path) not in ("", pinned := playground.menagerie_commit()):
         warnings.warn(
             f"{path} is not at the commit of Menagerie that Playground pins, so the robot may "
             f"differ. Run `git checkout {pinned}` there.",
@@ -98,6 +75,89 @@ def _build_from(path: Path, name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
             stacklevel=1,
         )
     return env
+
+
+def on_placeholders(name: str, build: Callable[[], Env], robot: str | None) -> Env:
+    """Builds an env with a tetrahedron for each mesh, and checks that its physics ignores them."""
+    if robot in _WITHOUT_PLACEHOLDERS:
+        raise SurefootError(
+            f"{name} cannot load with placeholder_meshes: {_WITHOUT_PLACEHOLDERS[robot]}. Turn it "
+            "off to download the real assets, or name their folder as `assets`."
+        )
+    with _placeholders():
+        env = build()
+    model = envs.mj_model_of(env)
+    if model is None or not model.nmesh:
+        return env
+    with _placeholders(scale=3):
+        other = envs.mj_model_of(build())
+    if other is None or np.array_equal(model.mesh_vert, other.mesh_vert):  # It has its own meshes.
+        return env
+    _require_visual_only(model, other)
+    if envs.config_of(env).get("vision"):
+        raise SurefootError(
+            f"With vision=True, the policy would see the placeholder meshes of {name}. Use the "
+            "real assets."
+        )
+    warnings.warn(
+        f"{name} is using placeholder meshes. The physics is exact, and a video shows the "
+        "collision shapes.",
+        SurefootWarning,
+        stacklevel=1,
+    )
+    return env
+
+
+def for_looking_up(robot: str, folder: str | None) -> contextlib.AbstractContextManager[None]:
+    """Lets a randomizer load its robot again, as the hands' do to find bodies by name."""
+    if folder is not None:
+        return playground.menagerie_at(Path(folder).expanduser())
+    known = WITH_PLACEHOLDERS.get(robot)
+    if known is None or (playground.menagerie_folder() / known[0]).is_dir():
+        return contextlib.nullcontext()
+    return _placeholders()
+
+
+def for_rendering(env: Env, model: mujoco.MjModel) -> mujoco.MjModel:
+    """`model`, or for an env on placeholders a copy that shows what collides in their place."""
+    return as_collision_shapes(model) if loaded_spec(env).get("placeholder_meshes") else model
+
+
+def as_collision_shapes(model: mujoco.MjModel) -> mujoco.MjModel:
+    is_mesh = model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH)
+    tetrahedra = np.flatnonzero(model.mesh_vertnum == len(_CORNERS))
+    hidden = is_mesh & np.isin(model.geom_dataid, tetrahedra) & ~_matters(model)
+    model = copy.copy(model)
+    robots = np.isin(model.body_rootid, model.body_rootid[model.geom_bodyid[hidden]])
+    is_shape = robots[model.geom_bodyid] & (model.geom_bodyid > 0) & ~hidden
+    model.geom_group[hidden] = _HIDDEN_GROUP
+    revealed = is_shape & (model.geom_group > 2)
+    model.geom_group[revealed], model.geom_matid[revealed] = 0, -1
+    model.geom_rgba[revealed] = _SHAPE_COLOUR
+    return model
+
+
+def _download(folder: Path, needed_by: str) -> None:
+    """Clones beside `folder` and then renames, so that a clone under its name is whole."""
+    print(f"{needed_by} needs MuJoCo Menagerie: downloading it into {folder}.", file=sys.stderr)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+            playground.clone_menagerie(clone := Path(scratch, folder.name))
+            clone.rename(folder)
+    except (OSError, subprocess.CalledProcessError) as error:
+        if not any(folder.glob("*")):  # Otherwise another process was first.
+            message = f"Could not download MuJoCo Menagerie ({one_line(error)}). {_ways_out()}"
+            raise SurefootError(message) from error
+
+
+def _commit_of(folder: Path) -> str:
+    """Empty if it is no clone, or if there is no git."""
+    command = ["git", f"--git-dir={folder / '.git'}", "rev-parse", "--verify", "HEAD"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    except OSError:
+        return ""
 
 
 def _is_missing_file(error: Exception) -> bool:
@@ -113,35 +173,72 @@ def _ways_out() -> str:
     )
 
 
-def build_with_placeholders(name: str, build: Callable[[], MjxEnv]) -> MjxEnv:
-    """Builds a robot with a tetrahedron for each mesh, and checks that physics ignores them."""
-    return _on_stand_ins(name, playground.robot_of(playground.registrations()[name].cls), build)
+@contextlib.contextmanager
+def _placeholders(scale: float = 1) -> Iterator[None]:
+    """In a block, Playground finds a tetrahedron for each mesh that it would have downloaded."""
+    with tempfile.TemporaryDirectory() as root, playground.menagerie_at(Path(root)):
+        for robot, (name, size) in WITH_PLACEHOLDERS.items():
+            (folder := Path(root, name, "assets")).mkdir(parents=True)
+            for file in _missing_files(robot):
+                (folder / file).write_bytes(_placeholder(file, scale * size))
+        yield
 
 
-def _on_stand_ins(name: str, robot: str | None, build: Callable[[], MjxEnv]) -> MjxEnv:
-    if robot in stand_ins.WHY_NOT:
+def _require_visual_only(model: mujoco.MjModel, with_other_meshes: mujoco.MjModel) -> None:
+    """Compares every array of the two models, but for the geoms that nothing touches or senses."""
+    changed_geoms = np.zeros(model.ngeom, bool)
+    sleeps = model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_SLEEP)
+    ignored = ("_", *_OF_ASSETS, *([] if sleeps else ["dof_length"]))  # Only sleep reads it.
+    fields = []
+    for name in dir(model):
+        ours, theirs = getattr(model, name), getattr(with_other_meshes, name)
+        if not isinstance(ours, np.ndarray) or name.startswith(ignored):
+            continue
+        if name.startswith("geom_") and ours.size:
+            changed_geoms |= (ours != theirs).reshape(model.ngeom, -1).any(axis=1)
+        elif not np.array_equal(ours, theirs):
+            fields.append(name)
+    geoms = np.flatnonzero(changed_geoms & _matters(model))
+    if culprits := [*(f"geom {model.geom(i).name or i}" for i in geoms), *fields]:
         raise SurefootError(
-            f"{name} cannot load with placeholder_meshes: {stand_ins.WHY_NOT[robot]}. Turn it off "
-            "to download the real assets, or name their folder as `assets`."
+            f"Placeholder meshes would change the physics, through {', '.join(culprits)}. "
+            "Use the real assets."
         )
-    with stand_ins.in_place():
-        env = build()
-    model = envs.mj_model_of(env)
-    if model is None or not model.nmesh:
-        return env
-    with stand_ins.in_place(scale=3):
-        other = envs.mj_model_of(build())
-    if stand_ins.are_used(model, other):
-        require_visual_only(model, other)
-        if envs.config_of(env).get("vision"):
-            raise SurefootError(
-                f"With vision=True, the policy would see the placeholder meshes of {name}. Use "
-                "the real assets."
-            )
-        warnings.warn(
-            f"{name} is using placeholder meshes. The physics is exact, and a video shows the "
-            "collision shapes.",
-            SurefootWarning,
-            stacklevel=1,
-        )
-    return env
+
+
+def _matters(model: mujoco.MjModel) -> np.ndarray:
+    """For each geom, whether it collides, guides a tendon, meets a fluid or is sensed."""
+    kinds, geom = mujoco.mjtWrap, int(mujoco.mjtObj.mjOBJ_GEOM)
+    is_wrapped = np.isin(model.wrap_type, [int(kinds.mjWRAP_SPHERE), int(kinds.mjWRAP_CYLINDER)])
+    matters = ((model.geom_contype | model.geom_conaffinity) != 0) | (model.geom_fluid[:, 0] != 0)
+    for used in (
+        model.pair_geom1,
+        model.pair_geom2,
+        model.wrap_objid[is_wrapped],
+        model.sensor_objid[model.sensor_objtype == geom],
+        model.sensor_refid[model.sensor_reftype == geom],
+    ):
+        matters[used] = True
+    # A ray stops at whatever is visible.
+    return matters | (model.sensor_type == int(mujoco.mjtSensor.mjSENS_RANGEFINDER)).any()
+
+
+def _missing_files(robot: str) -> set[str]:
+    """Those that its XML names and Playground does not ship, which must not be shadowed."""
+    files = [path for path in playground.xml_folder(robot).rglob("*") if path.is_file()]
+    xml = "".join(path.read_text() for path in files if path.suffix == ".xml")
+    named = re.findall(r'file="([^"]+\.(?:stl|obj|png))"', xml, re.IGNORECASE)
+    return {Path(file).name for file in named} - {path.name for path in files}
+
+
+def _placeholder(name: str, size: float) -> bytes:
+    corners, kind = size * _CORNERS, Path(name).suffix.lower()
+    if kind == ".stl":
+        rows = (struct.pack("<12fH", 0, 0, 0, *corners[list(face)].flat, 0) for face in _FACES)
+        return bytes(80) + struct.pack("<I", len(_FACES)) + b"".join(rows)
+    if kind == ".obj":
+        lines = ["v {} {} {}".format(*corner) for corner in corners]
+        return "\n".join(lines + ["f {} {} {}".format(*np.add(x, 1)) for x in _FACES]).encode()
+    grey = io.BytesIO()
+    Image.new("RGB", (2, 2), "grey").save(grey, format="png")
+    return grey.getvalue()

@@ -1,12 +1,14 @@
-"""Builds an env from its name."""
+"""Builds an env from its name and its arguments, and writes its env spec."""
 
 import contextlib
 import copy
 import functools
 import inspect
 import os
+import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,7 +17,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from mujoco_playground import registry
 
-from surefoot.core import nested
+from surefoot.core import nested, python_files
 from surefoot.core.env import Env
 from surefoot.core.errors import (
     SurefootError,
@@ -25,21 +27,12 @@ from surefoot.core.errors import (
     suggest,
 )
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import explained
-from surefoot.core.recipe import Snapshot
-from surefoot.envs import assets as robot_assets
-from surefoot.envs import (
-    constructors,
-    objects,
-    parents,
-    reference_robots,
-    snapshots,
-    source_files,
-    user_files,
-)
-from surefoot.envs.catalogue import REFERENCE_ENVS, look_up
+from surefoot.envs import objects
+from surefoot.envs.assets import on_menagerie, on_placeholders
+from surefoot.envs.catalogue import Builder, class_of, look_up, parents_of
+from surefoot.faults.env_spec import EnvSpec, plain
 from surefoot.physics import buffers, c_backend
-from surefoot.upstream import aero, brax_envs, envs, patches, playground, warp
+from surefoot.upstream import envs, patches, playground, warp
 
 
 def default_impl() -> str:
@@ -62,7 +55,7 @@ def load(
             given only the arguments that its constructor takes.
         impl: "jax", "warp", or "c" for C MuJoCo. By default, Warp on a GPU or for `vision=True`,
             and JAX otherwise.
-        placeholder_meshes: load a robot offline, with stand-ins for its visual meshes.
+        placeholder_meshes: load a robot offline, with placeholders for its visual meshes.
         assets: a clone of MuJoCo Menagerie. Without it, the first robot downloads one.
         num_envs: how many envs will share a device. It sizes the Warp contact buffer of an env
             from the catalogue or a variant of one, unless it or `overrides` sets `naconmax`. It
@@ -79,111 +72,82 @@ def load(
         raise SurefootError(c_backend.NO_VISION)
     patches.place_models_locally()
 
-    # For C, the env is built as for JAX, whose `Model` and `Data` then only hold the numbers.
+    if isinstance(name, type):
+        cls: Builder = name
+        text = python_files.name_of(name) or objects.label(name)
+    else:
+        cls, text = class_of(name), name
+    spec = EnvSpec(
+        env=None if objects.is_label(text) else python_files.absolute_name(text),
+        impl="jax" if impl == "c" else impl,  # For C, `Model` and `Data` only hold the numbers.
+        placeholder_meshes=placeholder_meshes
+        or (assets is None and getattr(cls, "_loads_offline", False)),
+        assets=os.path.abspath(os.path.expanduser(assets)) if assets else None,
+        num_envs=num_envs,
+        overrides=overrides,
+    )
     with c_backend.building() if impl == "c" else contextlib.nullcontext():
-        env, name, cls, placeholder_meshes = _built(
-            name, "jax" if impl == "c" else impl, placeholder_meshes, assets, num_envs, overrides
-        )
-
+        env = _built(text, cls, spec)
     if not (hasattr(env, "reset") and hasattr(env, "step")):
-        raise SurefootError(f"{name} is not an env: it needs reset and step methods.")
-    aero.move_to_warp(env)
-    envs.repair(env)
-    if impl == "c":
-        c_backend.move_to_c(env)
-    actual = envs.impl_of(env)
-    if impl not in (None, actual) and envs.model_of(env) is not None:
-        message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
-        warnings.warn(message, SurefootWarning, stacklevel=2)
-    if actual == "warp":
-        envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
-    vars(env)["surefoot_recipe"] = {
-        "env": None if objects.is_label(name) else user_files.absolute_name(name),
-        "impl": actual,
-        "placeholder_meshes": placeholder_meshes,
-        "assets": assets and os.path.abspath(os.path.expanduser(assets)),
-        "num_envs": num_envs,
-        "overrides": overrides,
-        "snapshot": _snapshot(env, name, cls, overrides),
-    }
-    if not objects.is_label(name):
+        raise SurefootError(f"{text} is not an env: it needs reset and step methods.")
+    _size_contacts(env, name, spec)
+    _put_on_backend(env, text, impl)
+
+    arguments = {key: overrides.get(key, p.default) for key, p in _parameters(cls)[0].items()}
+    if text in playground.registrations():  # Its name stands for its arguments.
+        arguments = {}
+    arguments.pop("config_overrides", None)
+    vars(env)["surefoot_recipe"] = spec | EnvSpec(
+        impl=envs.impl_of(env),
+        settings=plain(arguments | nested.flatten(envs.config_of(env))),
+        sources=sources_of(env, cls),
+    )
+    if spec["env"]:
         objects.note_as_loaded(env)
     return env
 
 
-def _built(
-    name: str | type[Env],
-    impl: str | None,
-    placeholder_meshes: bool,
-    assets: str | os.PathLike[str] | None,
-    num_envs: int | None,
-    overrides: Settings,
-) -> tuple[Env, str, Callable[..., Env] | None, bool]:
-    """Returns the env, its name as text, its class if known, and whether it has placeholders."""
-    cls: Callable[..., Env] | None = None
-    if isinstance(name, type):
-        cls, name = name, user_files.name_of(name) or objects.label(name)
-    elif user_files.is_file_name(name):
-        cls = user_files.find_class(name)
-    elif name in reference_robots.MODULES:
-        cls = reference_robots.class_named(name)
+def sources_of(env: Env, *others: object) -> dict[str, str]:
+    """Digests of the user's files that define an env, its wrappers and `others`, and of its XML."""
+    classes = (cls for layer in envs.layers(env) for cls in type(layer).__mro__)
+    files = python_files.files_of([*classes, *others])
+    with contextlib.suppress(AttributeError, NotImplementedError, TypeError, OSError):
+        files.add(Path(envs.innermost(env).xml_path).resolve())  # type: ignore[attr-defined]
+    return python_files.digests(filter(python_files.is_the_users, files))
 
-    if cls is not None:
-        placeholder_meshes |= assets is None and reference_robots.derives_from_one(cls)
-        build = functools.partial(_construct, cls, impl, overrides, num_envs)
-        with explained(f"Could not build {name}", name.rpartition(":")[0]):
-            env = robot_assets.build_variant(
-                objects.short_name(name),
-                playground.robot_of(cls),
-                build,
-                placeholder_meshes,
-                assets,
-            )
-        if (parent := parents.of_class(cls, overrides)) and _has_buffer_of(parent, env):
-            _size_as_tuned(env, parent, num_envs, overrides)
-    elif (entry := look_up(name)).suite == "brax":
+
+def _built(name: str, cls: Builder, spec: EnvSpec) -> Env:
+    """Calls the constructor, with the meshes that the spec asks for."""
+    impl, overrides, num_envs = spec["impl"], spec["overrides"], spec["num_envs"]
+    is_listed = not (python_files.is_file_name(name) or objects.is_label(name))
+    entry = look_up(name) if is_listed else None
+    if entry and entry.suite == "brax":
         if impl == "warp":
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
-        cls = brax_envs.class_named(name)
-        env = _construct(cls, "jax", {"backend": "mjx"} | overrides)
-    elif entry.suite == "surefoot":
-        reference = REFERENCE_ENVS[name]
-        env = reference(_configured(reference.default_config(), impl, overrides))
-        _size_contacts(env, reference.contacts_per_env, num_envs, overrides)
-    else:
+        return _construct(cls, "jax", {"backend": "mjx"} | overrides)
+    if entry and entry.suite != "surefoot":
         build = functools.partial(_from_playground, name, impl, overrides, num_envs)
-        if not entry.needs_assets:
-            env = build()
-        elif placeholder_meshes:
-            env = robot_assets.build_with_placeholders(name, build)
-        else:
-            env = robot_assets.build_with_assets(name, build, assets)
-        if (parent := parents.of_name(name, overrides)) == name or _has_buffer_of(parent, env):
-            _size_as_tuned(env, str(parent), num_envs, overrides)
-        if kept := envs.kept_by(env):
-            vars(env)["keep"] = tuple(kept)
-    return env, name, cls, placeholder_meshes
+    else:
+        build = functools.partial(_construct, cls, impl, overrides, num_envs)
 
-
-def _snapshot(env: Env, name: str, cls: Callable[..., Env] | None, overrides: Settings) -> Snapshot:
-    named = constructors.parameters(cls)[0] if cls else {}
-    arguments = {key: overrides.get(key, p.default) for key, p in named.items()}
-    arguments.pop("config_overrides", None)
-    return Snapshot(
-        env=user_files.absolute_name(name),
-        overrides=overrides,
-        settings=snapshots.plain(arguments | nested.flatten(envs.config_of(env))),
-        sources=source_files.of_env(env) | source_files.of_code([cls]),
-    )
+    robot, short = playground.robot_of(cls), objects.short_name(name)
+    is_robot = robot or (entry and entry.needs_assets)
+    explained = python_files.explained(f"Could not build {name}", name.rpartition(":")[0])
+    with contextlib.nullcontext() if entry else explained:
+        if entry and not is_robot:
+            return build()
+        if spec["placeholder_meshes"]:
+            return on_placeholders(short, build, robot)
+        return on_menagerie(short, build, spec["assets"]) if is_robot or spec["assets"] else build()
 
 
 def _from_playground(name: str, impl: str | None, overrides: Settings, num_envs: int | None) -> Env:
-    config = registry.get_default_config(name)
-    aero.add_backend_keys(playground.registrations()[name].cls, config)
+    config, registered = registry.get_default_config(name), playground.registrations()[name]
+    playground.add_backend_keys(registered.cls, config)
     config = _configured(config, impl, overrides, num_envs)
     # Given twice, because some constructors write over their config before they apply overrides.
     try:
-        return registry.load(name, config, _flat_overrides(config, overrides))
+        return registered.make(config=config, config_overrides=_flat_overrides(config, overrides))
     except NotImplementedError as error:
         if not config.get("vision"):
             raise
@@ -193,30 +157,35 @@ def _from_playground(name: str, impl: str | None, overrides: Settings, num_envs:
         ) from error
 
 
-def _has_buffer_of(parent: str | None, env: Env) -> bool:
-    """A variant that sets a size of its own keeps it."""
-    if parent is None:
-        return False
-    config = parents.config_as_built(parent)
-    aero.add_backend_keys(type(env), config)
-    return envs.config_of(env).get("naconmax") == config.get("naconmax")
-
-
-def _size_as_tuned(env: Env, name: str, num_envs: int | None, overrides: Settings) -> None:
-    """Playground sizes the buffer for the thousands of envs that it was tuned with."""
-    tuned_envs = playground.tuned("ppo", name)["num_envs"]
-    per_env = -(-(envs.config_of(env).get("naconmax") or 0) // tuned_envs)
-    _size_contacts(env, per_env, num_envs, overrides)
-
-
-def _size_contacts(env: Env, per_env: int, num_envs: int | None, overrides: Settings) -> None:
-    config = envs.config_of(env)
+def _size_contacts(env: Env, name: str | type[Env], spec: EnvSpec) -> None:
+    """Playground sizes Warp's buffer for the thousands of envs that it was tuned with."""
+    config, overrides = envs.config_of(env), spec["overrides"]
+    size = config.get("naconmax") or 0
+    parents = parents_of(name, overrides)
+    # A variant that sets a size of its own keeps it.
+    if parent := next((x for x in parents if x == name or playground.naconmax_of(x) == size), None):
+        per_env = -(-size // playground.tuned("ppo", parent)["num_envs"])
+    elif not (per_env := getattr(env, "contacts_per_env", 0)) or name != type(env).__name__:
+        return
     if per_env and "naconmax" not in overrides:
-        if num_envs:
-            config.naconmax = per_env * num_envs + buffers.SPARE_CONTACTS
+        if spec["num_envs"]:
+            config.naconmax = per_env * spec["num_envs"] + buffers.SPARE_CONTACTS
         vars(env)["surefoot_contacts"] = (config.naconmax, per_env)  # For a larger batch.
     if config.get("naccdmax") and "naccdmax" not in overrides:
         config.naccdmax = config.naconmax
+
+
+def _put_on_backend(env: Env, name: str, impl: str | None) -> None:
+    playground.move_aero_to_warp(env)
+    envs.repair(env)
+    if impl == "c":
+        c_backend.move_to_c(env)
+    actual = envs.impl_of(env)
+    if impl not in (None, actual) and envs.model_of(env) is not None:
+        message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
+        warnings.warn(message, SurefootWarning, stacklevel=3)
+    if actual == "warp":
+        envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
 
 
 def _configured(
@@ -266,13 +235,13 @@ def _like(default: object, value: object) -> object:
 
 
 def _construct(
-    cls: Callable[..., Env], impl: str | None, overrides: Settings, num_envs: int | None = None
+    cls: Builder, impl: str | None, overrides: Settings, num_envs: int | None = None
 ) -> Env:
     signature = inspect.signature(cls)
-    config = _default_config(cls, constructors.parameters(cls)[0])
-    named, takes_any = constructors.parameters(cls, overrides.keys() - set(config or ()))
+    config = _default_config(cls, _parameters(cls)[0])
+    named, takes_any = _parameters(cls, overrides.keys() - set(config or ()))
     arguments = {
-        k: _like(named[k].default, constructors.fitted(named[k], x))
+        k: _like(named[k].default, fitted_argument(named[k], x))
         for k, x in overrides.items()
         if k in named
     }
@@ -281,7 +250,7 @@ def _construct(
         arguments["impl"] = impl or default_impl()
 
     if config is not None:
-        aero.add_backend_keys(cls, config)
+        playground.add_backend_keys(cls, config)
         arguments["config"] = _configured(config, impl, rest, num_envs)
         if rest and "config_overrides" in named and playground.robot_of(cls):
             # As in `_from_playground`: its parent may write over the config.
@@ -289,7 +258,7 @@ def _construct(
     elif "config_overrides" in named:
         arguments["config_overrides"] = nested.flatten(rest)
         if "impl" not in named:
-            with constructors.defaults_copied(cls):
+            with _defaults_copied(cls):
                 return _with_impl_override(cls, arguments, impl or default_impl())
     elif takes_any:
         arguments |= rest
@@ -300,13 +269,11 @@ def _construct(
         signature.bind(**arguments)
     except TypeError as error:
         raise SurefootError(f"{cls.__name__} is {error}. Give it as an override.") from error
-    with constructors.defaults_copied(cls):
+    with _defaults_copied(cls):
         return cls(**arguments)
 
 
-def _default_config(
-    cls: Callable[..., Env], parameters: dict[str, inspect.Parameter]
-) -> ConfigDict | None:
+def _default_config(cls: Builder, parameters: dict[str, inspect.Parameter]) -> ConfigDict | None:
     """A copy, because Playground's envs write their overrides into the shared default."""
     if "config" not in parameters:
         return None
@@ -318,7 +285,7 @@ def _default_config(
     return copy.deepcopy(config) if isinstance(config, ConfigDict) else None
 
 
-def _with_impl_override(cls: Callable[..., Env], arguments: Settings, impl: str) -> Env:
+def _with_impl_override(cls: Builder, arguments: Settings, impl: str) -> Env:
     """Builds a class whose config cannot be seen beforehand, and so may have no `impl`."""
     overrides = arguments.pop("config_overrides")
     build = functools.partial(cls, **arguments)
@@ -330,3 +297,54 @@ def _with_impl_override(cls: Callable[..., Env], arguments: Settings, impl: str)
         except (KeyError, AttributeError) as error:
             message = f"{cls.__name__} refused its overrides: {' '.join(str(error).split())}"
             raise SurefootError(message) from error
+
+
+def _parameters(
+    cls: Builder, asked_for: Collection[str] = ()
+) -> tuple[dict[str, inspect.Parameter], bool]:
+    """The arguments that a class takes, through `**kwargs` too, and whether it takes any at all.
+
+    Of a base class's, only a default config is sure not to be passed by the subclass itself. So
+    the others are left out unless they are `asked_for`.
+    """
+    named: dict[str, inspect.Parameter] = {}
+    for owner in getattr(cls, "__mro__", (cls, object))[:-1]:
+        listed = inspect.signature(owner).parameters.values()
+        starred = (inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL)
+        own = {p.name: p for p in listed if p.kind not in starred}
+        inherited = {
+            k: p for k, p in own.items() if k in asked_for or isinstance(p.default, ConfigDict)
+        }
+        named = (own if owner is cls else inherited) | named
+        if not any(p.kind == p.VAR_KEYWORD for p in listed):
+            return named, owner is not cls
+    return named, True
+
+
+def fitted_argument(parameter: inspect.Parameter, value: object) -> object:
+    """To Python, the text "no" is true."""
+    stated = re.findall(r"\w+", str(parameter.annotation))
+    is_switch = (isinstance(parameter.default, bool) or "bool" in stated) and not any(
+        kind in stated for kind in ("str", "Literal")
+    )
+    return (
+        nested.fitted(parameter.name, value, False)
+        if is_switch and isinstance(value, str)
+        else value
+    )
+
+
+@contextlib.contextmanager
+def _defaults_copied(cls: Builder) -> Iterator[None]:
+    """Playground's envs keep the config that is their default argument, and write into it."""
+    inits = (vars(owner).get("__init__") for owner in getattr(cls, "__mro__", ()))
+    shared = {x: x.__defaults__ for x in inits if inspect.isfunction(x) and x.__defaults__}
+    for init, defaults in shared.items():
+        init.__defaults__ = tuple(
+            copy.deepcopy(x) if isinstance(x, ConfigDict) else x for x in defaults
+        )
+    try:
+        yield
+    finally:
+        for init, defaults in shared.items():
+            init.__defaults__ = defaults

@@ -10,13 +10,13 @@ from typing import NamedTuple
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
-from surefoot.core.recipe import Recipe
+from surefoot.faults.env_spec import loaded_spec
 from surefoot.upstream import envs
 from surefoot.upstream.envs import traits_of
 
 
 class Objects(NamedTuple):
-    """Each stands in for the config key of its name."""
+    """Each takes the place of the config key of its name."""
 
     env: Env | None = None
     eval_env: Env | None = None
@@ -24,11 +24,6 @@ class Objects(NamedTuple):
 
 
 NO_OBJECTS = Objects()
-
-
-class _AsLoaded(NamedTuple):
-    attributes: dict[str, object]
-    config: str
 
 
 def label(value: object) -> str:
@@ -39,8 +34,8 @@ def label(value: object) -> str:
 def env_label(env: Env) -> str:
     """Such as "<object Delay(CartpoleBalance)>", for a user's wrapper around a loaded env."""
     *outer, base = envs.layers(env)
-    names = [*(type(layer).__name__ for layer in outer), short_name(loaded_name(base) or "")]
-    names[-1] = names[-1] or type(base).__name__
+    own = short_name(loaded_spec(base).get("env") or type(base).__name__)
+    names = [*(type(layer).__name__ for layer in outer), own]
     return f"<object {'('.join(names)}{')' * len(outer)}>"
 
 
@@ -80,29 +75,19 @@ def require_single_env(name: str, env: Env) -> None:
 
 
 def note_as_loaded(env: Env) -> None:
-    vars(env)["_surefoot_as_loaded"] = _AsLoaded(dict(vars(env)), _config_text(env))
-
-
-def loaded_recipe(env: Env) -> Recipe | None:
-    """How the env beneath all wrappers was loaded, if it was."""
-    recipes = (envs.attributes_of(x).get("surefoot_recipe", {}) for x in envs.layers(env))
-    return next((recipe for recipe in recipes if "env" in recipe), None)
-
-
-def loaded_name(env: Env) -> str | None:
-    recipe = loaded_recipe(env)
-    return recipe["env"] if recipe else None
+    vars(env)["_surefoot_as_loaded"] = (dict(vars(env)), _config_text(env))
 
 
 def is_as_loaded(env: Env) -> bool:
     """Whether `load` made this very env, and its attributes and config are still those."""
-    attributes = dict(envs.attributes_of(env))
-    loaded = attributes.pop("_surefoot_as_loaded", None)
-    if loaded is None or attributes.keys() != loaded.attributes.keys():
-        return False
-    is_same = all(value is loaded.attributes[name] for name, value in attributes.items())
-    return is_same and _config_text(env) == loaded.config
+    now = dict(envs.attributes_of(env))
+    loaded, config = now.pop("_surefoot_as_loaded", ({}, None))
+    is_same = now.keys() == loaded.keys() and all(x is loaded[name] for name, x in now.items())
+    return is_same and _config_text(env) == config
 
 
 def _config_text(env: Env) -> str:
     return repr(nested.flatten(envs.config_of(env)))
+
+
+loaded_recipe = loaded_spec

@@ -1,22 +1,52 @@
 """What a robot's controller must know in order to run a policy, as checkpoints record it."""
 
 import math
+from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+from jax.typing import ArrayLike
 from ml_collections import ConfigDict
+from mujoco import mjx
 
-from surefoot.core.env import Env
+from surefoot.core.env import Env, State, physics_of
+from surefoot.core.errors import warn_of
 from surefoot.core.nested import Settings
-from surefoot.envs import actuation, added_wrappers
-from surefoot.upstream import envs
-from surefoot.wrappers import ActionDelay, InjectFaults, ObservationDelay, ObservationHistory
+from surefoot.core.trees import PyTree
+from surefoot.envs.building import peeled
+from surefoot.upstream import envs, stepping
+from surefoot.wrappers import (
+    ActionDelay,
+    InjectFaults,
+    ObservationDelay,
+    ObservationHistory,
+    Wrapper,
+)
 from surefoot.wrappers.in_c import InC
+
+_STEPS = 32  # Long enough for an action to pass through any latency of the env's own.
+_JOINTS = [int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT)]
+# The attribute that states the controls of a zero action, and Playground's names for it.
+_POSES = ("default_pose", "_default_ctrl", "_default_tendon", "_default_pose")
+
+
+class _Rollout(NamedTuple):
+    """Of random actions, with the physics left out. Each array has a row for each step."""
+
+    actions: np.ndarray
+    qpos: np.ndarray  # Before the step.
+    previous_ctrl: np.ndarray
+    ctrl: np.ndarray
+    drives: np.ndarray  # Whether each action moves each control.
+    seconds: float  # Of one step.
 
 
 def describe(env: Env, config: ConfigDict, obs_key: str | None) -> Settings:
     """`env` is single, with the config's wrappers. `obs_key` is None for a flat observation."""
     env = env.env if isinstance(env, InC) else env
-    bare, _ = added_wrappers.peeled(env.env if isinstance(env, InjectFaults) else env)
-    facts = actuation.describe(bare)
+    facts = _actuation(peeled(env.env if isinstance(env, InjectFaults) else env)[0])
     if config.action_repeat > 1:
         facts["action_repeat"] = config.action_repeat
         if "control_period" in facts:
@@ -36,3 +66,131 @@ def describe(env: Env, config: ConfigDict, obs_key: str | None) -> Settings:
     if (length := math.prod(x.length for x in stacks)) > 1:
         facts["observation_history"] = length
     return facts
+
+
+def _actuation(env: Env) -> Settings:
+    """What the actions drive. Each list has one item for each action."""
+    facts: Settings = {}
+    if isinstance(dt := getattr(env, "dt", None), float | jax.Array | np.ndarray):
+        facts["control_period"] = _rounded(dt)
+    names, model = envs.mj_model_of(env), envs.model_of(env)
+    if names is None or not isinstance(model, mjx.Model) or not model.nu or names.nu != model.nu:
+        return facts
+    if (rollout := _rolled_out(env)) is None:
+        return facts
+    if rollout.seconds > 0:
+        facts["control_period"] = _rounded(rollout.seconds)
+    if (rollout.drives.sum(axis=1) != 1).any() or (rollout.drives.sum(axis=0) > 1).any():
+        return facts
+    actuators = rollout.drives.argmax(axis=1)
+    joints = np.where(np.isin(names.actuator_trntype, _JOINTS), names.actuator_trnid[:, 0], -1)
+    facts |= _of_model(names, model, actuators, joints[actuators])
+    return facts | _rule(env, rollout, model, actuators, joints[actuators], "kp" in facts)
+
+
+def _rolled_out(env: Env) -> _Rollout | None:
+    def drifting(_physics: stepping.PhysicsFn, m: mjx.Model, d: mjx.Data) -> mjx.Data:
+        """The joints move, or their positions could not be told from a fixed pose."""
+        time = d.time + jnp.asarray(m.opt.timestep).reshape(())
+        return d.replace(time=time, qpos=d.qpos + 2**-10)
+
+    def step(state: State, action: jax.Array) -> tuple[State, tuple[jax.Array, ...]]:
+        before, after = physics_of(state), physics_of(state := wrapped.step(state, action))
+        return state, (before.qpos, before.ctrl, after.ctrl, after.time - before.time)
+
+    def run(actions: jax.Array) -> tuple[jax.Array, ...]:
+        return jax.lax.scan(step, wrapped.reset(key), actions)[1]
+
+    wrapped, size, key = Wrapper(env), env.action_size, jax.random.PRNGKey(0)
+    actions = np.random.default_rng(0).uniform(-1, 1, (_STEPS, size)).astype(np.float32)
+    masks = 1 - np.eye(size + 1, size, k=-1, dtype=np.float32)  # All, then each one left out.
+    with (
+        stepping.around("step", drifting),
+        stepping.around("forward", lambda _physics, _m, d: d),
+        jax.default_matmul_precision("highest"),
+    ):
+        try:
+            if not isinstance(physics_of(jax.eval_shape(wrapped.reset, key)), mjx.Data):
+                return None
+            runs = jax.jit(jax.vmap(run))(masks[:, None] * actions)
+        except (AttributeError, TypeError, ValueError) as error:
+            warn_of(error, "An exported policy will not say what its actions drive")
+            return None
+    qpos, previous, ctrl, seconds = jax.device_get(runs)
+    drives = (ctrl[1:] != ctrl[0]).any(axis=1)
+    rollout = _Rollout(actions, qpos[0], previous[0], ctrl[0], drives, float(seconds[0, 0]))
+    return rollout if np.isfinite(ctrl).all() else None
+
+
+def _rule(
+    env: Env,
+    rollout: _Rollout,
+    model: mjx.Model,
+    actuators: np.ndarray,
+    joints: np.ndarray,
+    has_servos: bool,
+) -> Settings:
+    """The rule, if any, that gives the env's own controls from the constants that it states."""
+    stated = getattr(env, "action_scale", envs.config_of(env).get("action_scale"))
+    scale = 1 if stated is None else stated
+    pose = next((x for name in _POSES if (x := getattr(env, name, None)) is not None), ())
+    if np.shape(scale) not in ((), joints.shape) or np.asarray(scale).dtype.kind not in "iuf":
+        return {}
+    pose_name = "default_pose" if has_servos else "action_offset"
+    bases = {"": np.zeros(()), "previous_ctrl": rollout.previous_ctrl[:, actuators]}
+    if has_pose := np.shape(pose) == joints.shape:
+        bases[pose_name] = np.asarray(pose)
+    if (joints >= 0).all():
+        bases["joint_position"] = rollout.qpos[:, model.jnt_qposadr[joints]]
+
+    # MuJoCo clips a control to its range, whether or not the env has.
+    limited = np.asarray(model.actuator_ctrllimited, bool)[:, None]
+    low, high = np.where(limited, model.actuator_ctrlrange, [-np.inf, np.inf])[actuators].T
+    actual = np.clip(rollout.ctrl[:, actuators], low, high)
+    ruled = {
+        k: np.clip(x + np.asarray(scale) * rollout.actions, low, high) for k, x in bases.items()
+    }
+    name = next((k for k, x in ruled.items() if np.allclose(x, actual, rtol=1e-4, atol=1e-4)), None)
+    if name is None:
+        return {}
+    term = "action" if np.all(np.equal(scale, 1)) else "action_scale * action"
+    facts: Settings = {"ctrl": f"{name} + {term}" if name else term}
+    if stated is not None:
+        facts["action_scale"] = _rounded(stated)
+    # Beside a relative rule the pose is unchecked, and Playground's is in the joints' order.
+    if name == pose_name or (name and has_pose and has_servos and (np.diff(joints) > 0).all()):
+        facts[pose_name] = _rounded(bases[pose_name])
+    return facts
+
+
+def _of_model(
+    names: mujoco.MjModel, model: mjx.Model, actuators: np.ndarray, joints: np.ndarray
+) -> Settings:
+    """The numbers are those of the model that is stepped, or None where one does not apply."""
+
+    def of(field: str) -> np.ndarray:
+        return np.asarray(getattr(model, f"actuator_{field}"))[actuators]
+
+    gain, bias, gear = of("gainprm")[:, 0], of("biasprm"), of("gear")[:, 0]
+    is_affine = of("biastype") == int(mujoco.mjtBias.mjBIAS_AFFINE)
+    is_servo = is_affine & (bias[:, 1] == -gain) & (gain != 0)
+    damping = np.asarray(model.dof_damping)[names.jnt_dofadr[joints]] if names.njnt else gain
+    columns = {
+        "actuator_names": [names.actuator(i).name or None for i in actuators],
+        "joint_names": [(i >= 0 and names.joint(i).name) or None for i in joints],
+        "kp": _where(is_servo, gain),
+        "kv": _where(is_affine, 0 - bias[:, 2]),
+        "joint_damping": _where(joints >= 0, damping),
+        "gear": _where(np.full(len(gear), (gear != 1).any()), gear),
+        "control_range": _where(of("ctrllimited"), of("ctrlrange")),
+    }
+    return {name: x for name, x in columns.items() if any(item is not None for item in x)}
+
+
+def _where(applies: np.ndarray, values: np.ndarray) -> list[PyTree]:
+    return [_rounded(x) if known else None for known, x in zip(applies, values, strict=True)]
+
+
+def _rounded(values: ArrayLike) -> PyTree:
+    """Without the digits that only float32 put there."""
+    return np.vectorize(lambda x: float(f"{x:.6g}"))(np.asarray(values, float)).tolist()

@@ -1,32 +1,59 @@
-"""The envs of a run: built from its config, or handed over as objects, and then wrapped."""
+"""The envs of a run: built from its config as they were in training, and then wrapped."""
 
-from collections.abc import Mapping
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 from ml_collections import ConfigDict
 
 from surefoot.config import sizes, wrappers
 from surefoot.config.resolution import randomizer_of
+from surefoot.core import nested, strict_json
 from surefoot.core.env import Env, Observation, Shapes
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.core.recipe import Recipe
-from surefoot.envs import recipes
+from surefoot.envs import building, objects
+from surefoot.envs.catalogue import parents_of
 from surefoot.envs.loading import default_impl
 from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.faults.env_spec import EnvSpec
 from surefoot.physics.precision import matmul_precision
-from surefoot.wrappers import Bounds, wrap
-from surefoot.wrappers.in_c import on_backend
+from surefoot.physics.support import ignored_on_jax
+from surefoot.runs import checkpoints, run_folder
+from surefoot.upstream import envs
+from surefoot.wrappers import Batch, Bounds, Episode, TunePhysics, wrap
+from surefoot.wrappers.in_c import InC, on_backend
 from surefoot.wrappers.velocity_tracking import MeasureTracking, ShapeReward
 
+Recorded = dict[str, EnvSpec]  # In a checkpoint: of "env", and of any "eval_env".
+_FEW_JOINTS = 3
 
-def recipe(config: ConfigDict, num_envs: int) -> Recipe:
+
+def build(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env, str | None]:
+    """The single envs to train and to evaluate on, and why `impl="auto"` left them on JAX."""
+
+    def singles() -> list[Env]:
+        env = single(spec(config, sizes.envs_per_device(config)), own.env, before)
+        # Warp's contact buffer is sized by the batch.
+        if own.eval_env is None and (config.eval_env or envs.uses_warp(env)):
+            return [env, single_for_evaluation(config, own, before)]
+        return [env]
+
+    built, why_not_c = on_fastest(singles, config, own)
+    if own.eval_env is not None:  # An object stays on the backend that it was built for.
+        built.append(single_for_evaluation(config, own, before))
+    return built[0], built[-1], why_not_c
+
+
+def spec(config: ConfigDict, num_envs: int) -> EnvSpec:
     """For `num_envs` envs on one device."""
     if config.faults.inject.growth and not config.faults.inject.rate:
         raise SurefootError("faults.inject.growth does nothing until faults.inject.rate is set.")
-    return Recipe(
+    return EnvSpec(
         env=config.env,
         impl=default_impl() if config.impl == "auto" else config.impl,
         placeholder_meshes=config.placeholder_meshes,
@@ -40,12 +67,120 @@ def recipe(config: ConfigDict, num_envs: int) -> Recipe:
     )
 
 
-def single(recipe: Recipe, env: Env | None) -> Env:
-    """The env that was handed over, or else the one that is named, with the recipe's additions."""
+recipe = spec
+
+
+def single(spec: EnvSpec, env: Env | None, recorded: Recorded | None = None) -> Env:
+    """The env that was handed over, or else the one that is named, with the spec's wrappers."""
+    name = spec["env"] or ""
+    before = next((x for x in (recorded or {}).values() if building.is_of(x, name)), None)
     if env is None:
-        return on_backend(recipes.build(recipe))
-    env = recipes.with_additions(env, recipe)
-    return on_backend(env, "c") if recipe["impl"] == "c" else env
+        return on_backend(building.build(spec, before))
+    if before:
+        building.warn_if_changed(before, env)
+    env = building.with_additions(env, spec)
+    return on_backend(env, "c") if spec["impl"] == "c" else env
+
+
+def single_for_evaluation(config: ConfigDict, own: Objects, recorded: Recorded) -> Env:
+    role, env = ("eval_env", own.eval_env) if config.eval_env else ("env", own.env)
+    if env is None:
+        objects.refuse(config[role], role)
+    wanted = spec(config, config.num_eval_envs) | {"env": config[role]}
+    if role == "eval_env" and env is not None:  # It is scored on the backend that it was built for.
+        wanted["impl"] = None
+    its_own_first = dict(sorted(recorded.items(), key=lambda item: item[0] != role))
+    return single(wanted, env, its_own_first)
+
+
+def record(config: ConfigDict, own: Objects, env: Env, eval_env: Env) -> Recorded:
+    """For the checkpoints of a run that has these single envs. The config holds their wrappers."""
+    randomizer = None if config.randomization == "off" else randomizer_of(config, own)
+    recorded = {}
+    for role, built in {"env": env, "eval_env": eval_env}.items():
+        if name := config[role]:
+            overrides = {} if objects.is_label(name) else config.env_overrides.to_dict()
+            resolved = building.as_it_is(built, getattr(randomizer, "func", randomizer))
+            recorded[role] = EnvSpec(env=name, overrides=overrides) | resolved
+    return recorded
+
+
+def recorded_in(checkpoint: checkpoints.Checkpoint) -> Recorded:
+    """A checkpoint with no env spec gets one from `env_config.json`, which is of the latest."""
+    if checkpoint.header.snapshots:
+        return checkpoint.header.snapshots
+    try:
+        stored = strict_json.decoded((checkpoint.run / run_folder.ENV_CONFIG).read_bytes())
+        config = checkpoints.find(checkpoint.run).header.config
+    except (OSError, ValueError):
+        return {}
+    flat = nested.flatten(stored) if isinstance(stored, dict) else {}
+    # That file has an array as the text that NumPy prints, from which it cannot be restored.
+    settings = {
+        key: x
+        for key, x in flat.items()
+        if not (isinstance(x, str) and re.fullmatch(r"(?s)[\[<].*|[-+.\de]+", x))
+    }
+    overrides = config.get("env_overrides", {})
+    return {"env": EnvSpec(env=config["env"], overrides=overrides, settings=settings)}
+
+
+def for_resuming(checkpoint: checkpoints.Checkpoint, config: ConfigDict) -> Recorded:
+    """A resumed run's env is the same env, also if it is now named in a copy of its file."""
+    recorded = {role: before.copy() for role, before in recorded_in(checkpoint).items()}
+    for role, before in recorded.items():
+        if objects.short_name(config.get(role) or "") == objects.short_name(before["env"] or ""):
+            before["env"] = config[role]
+    return recorded
+
+
+def on_fastest(
+    build: Callable[[], list[Env]], config: ConfigDict, own: Objects
+) -> tuple[list[Env], str | None]:
+    """Returns the single envs that `build` makes of the config, and why if they stay on JAX."""
+    try:
+        singles = build()
+    except (NotImplementedError, SurefootError) as error:
+        if config.impl != "auto" or not isinstance(error.__cause__ or error, NotImplementedError):
+            raise
+        config.impl = "c"  # MJX refuses the model.
+        return build(), None
+    if config.impl != "auto":
+        return singles, None
+    try:
+        return [_in_c(env, config, own) for env in singles], None
+    # Where the env itself is at fault, that shows again on JAX.
+    except (AttributeError, KeyError, TypeError, ValueError, SurefootWarning) as reason:
+        return singles, str(reason)
+
+
+def is_faster_in_c(model: mujoco.MjModel) -> bool:
+    """MJX vectorizes a few joints well, and contacts badly. `benchmarks/c_physics.py` shows it."""
+    switched_off = model.opt.disableflags & int(
+        mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
+    )
+    collides = model.npair or (model.geom_contype.any() and model.geom_conaffinity.any())
+    return bool(collides and not switched_off) or model.nv > _FEW_JOINTS
+
+
+def _in_c(env: Env, config: ConfigDict, own: Objects) -> Env:
+    if envs.uses_warp(env):
+        raise SurefootError("The env chooses its own backend.")
+    model = envs.mj_model_of(env)
+    if model is not None and not (is_faster_in_c(model) or any(ignored_on_jax(model))):
+        raise SurefootError("A model this small is slower in C MuJoCo.")
+    with warnings.catch_warnings():
+        # With MJX working beside it, C is no faster.
+        warnings.filterwarnings("error", "The env reads private fields", SurefootWarning)
+        env = on_backend(env, "c")
+    if randomize := task_options(config, own).get("randomization_fn"):
+        batch, size = (
+            Batch(Episode(env), randomize, config.randomization),
+            sizes.envs_per_device(config),
+        )
+        state = jax.eval_shape(batch.reset, jax.ShapeDtypeStruct((size, 2), jnp.uint32))
+        jax.eval_shape(batch.step, state, jnp.zeros((size, env.action_size)))
+    return env
 
 
 def observation_types(env: Env, precision: str = "default") -> Observation:
@@ -101,3 +236,39 @@ def for_evaluation(env: Env, config: ConfigDict, own: Objects, **options: Any) -
     env = MeasureTracking(env)
     # Only each env's first episode counts, so later starts need not be made.
     return wrap(env, config.episode_length, starts="cached", metrics_by_source=True, **options)
+
+
+def describe(config: ConfigDict, own: Objects, env: Env) -> dict[str, str]:
+    """For a run's first lines. A text is empty where there is nothing to say."""
+    named = config.env if own.env is None else own.env
+    parents = " or ".join(
+        x for x in parents_of(named, config.env_overrides.to_dict()) if x != config.env
+    )
+    randomization = "off"
+    if config.randomization != "off":
+        randomize = randomizer_of(config, own)
+        module = getattr(getattr(randomize, "func", randomize), "__module__", None) or ""
+        whose = "Playground's " if module.startswith("mujoco_playground") else ""
+        when = "every episode" if config.randomization == "episode" else "once for each env"
+        randomization = f"{when}, by {whose}{objects.short_name(objects.label(randomize))}"
+    return {
+        "variant of" if own.env is None else "tuned as": parents,
+        "randomization": randomization,
+        "wrappers": ", ".join(reversed(list(_wrappers(env)))) or "none",
+    }
+
+
+def _wrappers(env: Env) -> Iterator[str]:
+    """Outermost first. Warp's buffers are sized by a `TunePhysics` that nobody asked for."""
+    layers = iter(list(envs.layers(env))[:-1])
+    for layer in layers:
+        attributes = envs.attributes_of(layer)
+        for _ in range(attributes.get("surefoot_own_layers", 0)):
+            next(layers)
+        part: EnvSpec = attributes.get("surefoot_recipe", {})
+        name, arguments = type(layer).__name__, part.get("physics") or part.get("inject", {})
+        for added in part.get("wrappers", ()):
+            name, arguments = objects.short_name(added["name"]), added["arguments"]
+        given = ", ".join(f"{key}={x!r}" for key, x in arguments.items() if x not in (None, {}))
+        if given or not isinstance(layer, TunePhysics | InC):
+            yield f"{name}({given})" if given else name

@@ -1,16 +1,21 @@
-"""Playground's registry, tuned settings and robot assets."""
+"""Playground's registry, tuned settings and robot assets, and a backend for its Aero hand."""
 
 import contextlib
+import dataclasses
 import functools
+import glob
 import io
 import math
 import re
-import subprocess
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
+import mujoco
 from etils import epath
+from ml_collections import ConfigDict
+from mujoco import mjx
 from mujoco_playground import dm_control_suite, locomotion, manipulation, registry
 from mujoco_playground.config import (
     dm_control_suite_params,
@@ -18,11 +23,10 @@ from mujoco_playground.config import (
     manipulation_params,
 )
 
-from surefoot.core.env import Env, RandomizationFn
+from surefoot.core.env import Env, RandomizationFn, State, physics_of, with_physics
 from surefoot.core.nested import Settings
-from surefoot.upstream import rsl
+from surefoot.upstream import envs, rsl, stepping
 from surefoot.upstream.patching import private, replaced
-from surefoot.upstream.paths import plainly_named
 
 _SOURCE = "mujoco_playground._src"
 _ASSETS = f"{_SOURCE}.mjx_env"
@@ -32,10 +36,11 @@ _SUITES = {
     "manipulation": (manipulation, manipulation_params),
 }
 MENAGERIE_URL = "https://github.com/google-deepmind/mujoco_menagerie.git"
-DOWNLOAD_ERRORS = (OSError, subprocess.CalledProcessError)
+_NACONMAX_SET_BY_CONSTRUCTOR = {"Go1JoystickRoughTerrain": 8 * 8192}
 
 
 class Registration(NamedTuple):
+    make: Callable[..., Env]  # Unlike `registry.load`, it downloads nothing.
     cls: Callable[..., Env]
     arguments: Settings  # Those that tell it from other envs of its class.
     is_stock: bool  # Playground's own, not one that a user has registered.
@@ -47,7 +52,7 @@ def registrations() -> dict[str, Registration]:
         for name, made in private(f"{_SOURCE}.{suite}:_envs", "variants of its envs").items():
             is_partial = isinstance(made, functools.partial)
             cls, arguments = (made.func, made.keywords) if is_partial else (made, {})
-            found[name] = Registration(cls, arguments, name in registry.ALL_ENVS)
+            found[name] = Registration(made, cls, arguments, name in registry.ALL_ENVS)
     return found
 
 
@@ -90,6 +95,13 @@ def ppo_steps_spent(settings: Settings) -> int:
     return -(-settings["num_timesteps"] // unit) * unit
 
 
+def naconmax_of(name: str) -> int | None:
+    """The size of an env's contact buffer, for the number of envs that PPO is tuned with."""
+    config = registry.get_default_config(name)
+    add_backend_keys(registrations()[name].cls, config)
+    return _NACONMAX_SET_BY_CONSTRUCTOR.get(name, config.get("naconmax"))
+
+
 def has_vision_switch(name: str | None) -> bool:
     return name in suites() and "vision" in registry.get_default_config(name)
 
@@ -115,7 +127,8 @@ def clone_menagerie(folder: Path) -> None:
 def menagerie_at(folder: Path) -> Iterator[None]:
     menagerie_folder()  # Setting a name that has moved would go unnoticed.
     owner = private(_ASSETS, "robots' assets")
-    with plainly_named(folder) as path, replaced(owner, "MENAGERIE_PATH", epath.Path(path)):
+    # Playground takes the whole path for a pattern.
+    with replaced(owner, "MENAGERIE_PATH", epath.Path(glob.escape(str(folder.absolute())))):
         yield
 
 
@@ -125,3 +138,51 @@ def xml_folder(package: str) -> Path:
 
 def _of_assets(name: str) -> Any:
     return private(f"{_ASSETS}:{name}", "robots' assets")
+
+
+_AERO_BUFFERS = {"naconmax": 30 * 8192, "njmax": 220}
+
+
+def add_backend_keys(cls: object, config: ConfigDict) -> None:
+    """The Aero hand has no `impl`: it puts its model and makes its data for JAX alone."""
+    if robot_of(cls) == "manipulation.aero_hand" and "impl" not in config:
+        with config.unlocked():
+            config.update(impl="jax", **_AERO_BUFFERS)
+
+
+def move_aero_to_warp(env: Env) -> None:
+    """Where its config asks for that. The repair of `reset` lasts, and leaves JAX's envs alone."""
+    is_aero = robot_of(type(env)) == "manipulation.aero_hand"
+    if not is_aero or envs.config_of(env).get("impl") != "warp" or envs.uses_warp(env):
+        return
+    envs.set_model(env, mjx.put_model(envs.mj_model_of(env), impl="warp"))
+    if not hasattr(reset := type(env).reset, "on_own_backend"):
+        type(env).reset = _on_own_backend(reset)  # type: ignore[method-assign]
+
+
+def _on_own_backend(reset: Callable[[Env, jax.Array], State]) -> Callable[..., State]:
+    @functools.wraps(reset)
+    def repaired(self: Env, rng: jax.Array) -> State:
+        if not envs.uses_warp(self):
+            return reset(self, rng)
+        config = envs.config_of(self)
+        with stepping.around("make_data", _OnWarp(config.naconmax, config.njmax)):
+            state = reset(self, rng)
+        data = physics_of(state)
+        mocap_pos = data.mocap_pos.astype(data.qpos.dtype)  # It is given as integers.
+        return with_physics(state, data.replace(mocap_pos=mocap_pos))
+
+    vars(repaired)["on_own_backend"] = True
+    return repaired
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnWarp:
+    naconmax: int
+    njmax: int
+
+    def __call__(
+        self, make: stepping.PhysicsFn, model: mujoco.MjModel, **given: object
+    ) -> mjx.Data:
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return make(model, **{"impl": "warp", **dataclasses.asdict(self), **chosen})

@@ -31,6 +31,8 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
     the plain sum of its terms: Playground's clip at zero would have no gradient.
     """
 
+    variant_of = _PARENT
+    _loads_offline = True  # On placeholder meshes, unless `assets` names the real ones.
     scales: ClassVar[dict[str, float]] = {
         "alive": 2.0,
         "tracking_lin_vel": 1.0,
@@ -138,3 +140,37 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
 def smooth_norm(error: jax.Array, rounding: float = 0.1) -> jax.Array:
     """Below `rounding` an error costs its square, and above it its size."""
     return jnp.sqrt(jnp.square(error).sum() + rounding**2)
+
+
+_LEG_LENGTH = 0.426  # Thigh and calf are half of it each.
+_THIGH_AND_KNEE = np.array([0, 1, -2], np.float32)  # Bent so, the foot stays beneath the hip.
+
+
+class Go1Trot(Go1Gait):
+    """Trot on the spot. `reward/gait_distance` is minus the twelve joints' distance in radians."""
+
+    scales: ClassVar[dict[str, float]] = {
+        "alive": 2.0,
+        "gait_distance": -1.0,
+        "tracking_lin_vel": 0.2,
+        "orientation": -5.0,
+        "height": -10.0,
+        "action_rate": -0.02,
+    }
+
+    @classmethod
+    def default_config(cls) -> ConfigDict:
+        config = super().default_config()
+        config.command_config.a = [0.0, 0.0, 0.0]
+        return config
+
+    def _terms(self, data: mjx.Data, action: jax.Array, info: Info) -> Terms:
+        distance = smooth_norm(data.qpos[7:] - self._reference(data), rounding=0.01)
+        return super()._terms(data, action, info) | {"gait_distance": distance}
+
+    def _reference(self, data: mjx.Data) -> jax.Array:
+        """The standing pose, with each swinging foot drawn straight up."""
+        standing = self._default_pose.reshape(4, 3)
+        lift = self._config.gait_config.step_height * self._lifts(data)
+        thighs = jnp.arccos(jnp.cos(standing[:, 1]) - lift / _LEG_LENGTH)
+        return (standing + (thighs - standing[:, 1])[:, None] * _THIGH_AND_KNEE).ravel()
