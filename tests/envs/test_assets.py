@@ -118,5 +118,5 @@ def test_a_constructors_own_error_is_not_taken_for_a_missing_mesh():
         def __init__(self):
             raise ValueError("unknown gait profile")
 
-    with pytest.raises(SurefootError, match="ValueError: unknown gait profile$"):
+    with pytest.raises(SurefootError, match=r"ValueError: unknown gait profile$"):
         load(Failing)

@@ -47,18 +47,23 @@ def test_the_tuned_settings_and_the_randomizer_are_the_parents(file):
     assert resolved(f"{file}:Steady").randomization == "off"
 
 
-def rate_of(env, own=NO_OBJECTS, **given):
+def length_of(env, own=NO_OBJECTS, **given):
     """Playground tunes RSL-RL's differently for Go1's two terrains."""
-    return resolved(env, own, "rsl", **given).learning_rate
+    return resolved(env, own, "rsl", **given).max_iterations
 
 
 def test_the_parent_is_stated_or_follows_from_the_arguments(file):
-    assert rate_of(f"{file}:Plain") == rate_of(FLAT) != rate_of(ROUGH) == rate_of(f"{file}:Rough")
-    assert rate_of(f"{file}:Plain", env_overrides={"task": "rough_terrain"}) == rate_of(ROUGH)
+    assert (
+        length_of(f"{file}:Plain")
+        == length_of(FLAT)
+        != length_of(ROUGH)
+        == length_of(f"{file}:Rough")
+    )
+    assert length_of(f"{file}:Plain", env_overrides={"task": "rough_terrain"}) == length_of(ROUGH)
     built = surefoot.envs.load(f"{file}:Rough", "jax", True)
     del built.surefoot_recipe  # As if its constructor had been called by hand.
     own = Objects(surefoot.Wrapper(built))
-    assert rate_of("<object Rough>", own, impl="jax") == rate_of(ROUGH)
+    assert length_of("<object Rough>", own, impl="jax") == length_of(ROUGH)
     assert resolved("<object Rough>", own, impl="jax").randomization == "episode"
     file.write_text(VARIANTS.replace("RoughTerrain", "Rough"))
     with pytest.raises(surefoot.SurefootError, match=f"variant_of.*Did you mean '{ROUGH}'"):
@@ -72,8 +77,8 @@ def test_a_variant_that_does_not_say_inherits_only_what_its_class_s_envs_share(f
         flat, rough = (f"{robot}Joystick{x}Terrain" for x in ("Flat", "Rough"))
         assert surefoot.envs.randomizer(flat) is surefoot.envs.randomizer(rough) is not None
     with pytest.raises(surefoot.SurefootError, match=f"{FLAT} and {ROUGH}.*variant_of"):
-        rate_of(name)
-    assert rate_of(name, learning_rate=0.1, schedule="fixed", max_iterations=3) == 0.1
+        length_of(name)
+    assert length_of(name, max_iterations=3) == 3
 
 
 def test_a_function_in_the_file_replaces_the_parents_randomizer(file):
@@ -120,7 +125,7 @@ def test_an_argument_reaches_the_parent_through_kwargs(file):
     file.write_text(VARIANTS + passing)
     name, overrides = f"{file}:Passing", {"task": "rough_terrain"}
     assert surefoot.envs.load(name, "jax", True, **overrides).mj_model.nhfield == 1
-    assert rate_of(name, env_overrides=overrides) == rate_of(ROUGH)
+    assert length_of(name, env_overrides=overrides) == length_of(ROUGH)
 
 
 def test_a_files_function_that_is_for_something_else_is_named(file):

@@ -50,6 +50,7 @@ class Paid(Slider):
 
 class Fixed(Slider):
     def __init__(self):
+        super().__init__()
         self._config = default_config()
 """
 NAMES = {"x_per_step": 3.0, "fault_tolerance": 2.0, "fault/mine": 0.0, "x": 4.0, "x_std": 5.0}
