@@ -1,32 +1,40 @@
 """The least that the training loop needs of an algorithm. It compiles in a moment."""
 
+from dataclasses import dataclass, field
+from typing import Annotated
+
 import jax
 import jax.numpy as jnp
 from brax.training.agents.apg.networks import make_apg_networks
 
 from surefoot.algorithms import networks
 from surefoot.algorithms.base import Algorithm, Budget, Trainer, TrainState
-from surefoot.config import keys, sizes
-from surefoot.config.schema import COUNT, Key, Schema
+from surefoot.config import keys, resolution
+from surefoot.config.schema import SHAPES_POLICY, Count, Finite
 
-OWN_KEYS = {
-    "num_timesteps": Key(1280, "Env steps to train for.", COUNT),
-    "num_envs": keys.num_envs(16),
-    "learning_rate": Key(0.3, "Of the gradient ascent."),
-    "stagger": keys.STAGGER,
-}
-NETWORK_KEYS = {
-    "hidden_layer_sizes": networks.layer_sizes((2,), "the policy"),
-    "activation": networks.activation("tanh"),
-    "policy_obs_key": networks.POLICY_OBS_KEY,
-}
+
+@dataclass(frozen=True)
+class Networks(networks.NetworkConfig):
+    activation: networks.Activation = "tanh"
+    hidden_layer_sizes: networks.Layers = (2,)
+    """The hidden layers of the policy."""
+
+
+@dataclass(frozen=True)
+class GreedyConfig(keys.Staggering, keys.Config):
+    num_timesteps: Count = 1280
+    """Env steps to train for."""
+    num_envs: keys.NumEnvs = 16
+    """Training envs, over all devices."""
+    learning_rate: Finite = 0.3
+    """Of the gradient ascent."""
+    network_factory: Annotated[Networks, SHAPES_POLICY] = field(default_factory=Networks)
 
 
 class Greedy(Algorithm):
     """Climbs the gradient of the very next reward, with momentum. It is made for `Slider`."""
 
-    schema = Schema("toy", keys.SHARED | OWN_KEYS | networks.section(NETWORK_KEYS), keys.TRIAL)
-    budget_key = "num_timesteps"
+    name, Config, budget_key = "toy", GreedyConfig, "num_timesteps"
 
     def budget(self, config):
         return Budget(config.num_timesteps, config.num_envs * config.action_repeat)
@@ -52,7 +60,7 @@ class Greedy(Algorithm):
             policy = jax.tree.map(lambda x: jnp.full(x.shape, 0.3), blank["policy"])
             params = {"normalizer": normalizer, "policy": policy}
             learner = {"params": params, "momentum": jax.tree.map(jnp.zeros_like, policy)}
-            envs = job.env.reset(jax.random.split(key, sizes.envs_per_device(job.config)))
+            envs = job.env.reset(jax.random.split(key, resolution.envs_per_device(job.config)))
             return TrainState(jax.tree.map(lambda x: x + jnp.zeros_like(x), learner), envs, key)
 
         def update(state, _):
@@ -65,9 +73,9 @@ class Greedy(Algorithm):
                 envs = job.env.step(state.envs, action)
                 return envs.reward.mean(), envs
 
-            slope, envs = jax.grad(reward, has_aux=True)(params["policy"])
-            slope = jax.lax.pmean(jax.tree.map(jnp.nan_to_num, slope), "i")
-            momentum = jax.tree.map(lambda m, g: 0.8 * m + g, state.learner["momentum"], slope)
+            gradient, envs = jax.grad(reward, has_aux=True)(params["policy"])
+            gradient = jax.lax.pmean(jax.tree.map(jnp.nan_to_num, gradient), "i")
+            momentum = jax.tree.map(lambda m, g: 0.8 * m + g, state.learner["momentum"], gradient)
             rate = job.config.learning_rate
             policy = jax.tree.map(lambda x, m: x + rate * m, params["policy"], momentum)
             learner = {"params": params | {"policy": policy}, "momentum": momentum}
@@ -75,7 +83,9 @@ class Greedy(Algorithm):
 
         epoch = jax.pmap(lambda x: jax.lax.scan(update, x, length=job.updates_per_epoch), "i")
         key = jax.random.fold_in(jax.random.PRNGKey(job.seed), jax.process_index())
-        state = jax.pmap(initial, "i")(jax.random.split(key, sizes.local_device_count(job.config)))
+        state = jax.pmap(initial, "i")(
+            jax.random.split(key, resolution.local_device_count(job.config))
+        )
         return Trainer(state, lambda state, _step: epoch(state))
 
     def params(self, learner):

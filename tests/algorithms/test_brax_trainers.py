@@ -47,11 +47,13 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("name", BRAX)
 def test_every_argument_is_a_key_or_says_what_takes_its_place(name):
-    schema, (train, factory) = algorithms.named(name).schema, BRAX[name]
-    unknown = set(inspect.signature(train).parameters) - {*schema.keys, *schema.not_keys}
+    algorithm, (train, factory) = algorithms.named(name), BRAX[name]
+    unknown = set(inspect.signature(train).parameters) - {*algorithm.keys, *algorithm.not_keys}
     assert unknown == {"network_factory"}
     _, _, _, *options = inspect.signature(factory).parameters
-    assert {x for x in options if f"network_factory.{x}" not in schema.keys} <= set(schema.keys)
+    assert {x for x in options if f"network_factory.{x}" not in algorithm.keys} <= set(
+        algorithm.keys
+    )
 
 
 @pytest.mark.parametrize("name", ["ppo", "apg", pytest.param("sac", marks=pytest.mark.slow)])

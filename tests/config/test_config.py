@@ -1,22 +1,22 @@
+"""Configs and flags, as the commands and `fit` take them."""
+
 import codecs
 import json
 import math
+import re
+import shutil
 
 import jax.monitoring
+import numpy as np
 import pytest
 from commands import ROOT, SLIDER, error_of
-from hypothesis import example, given
+from hypothesis import given
 from hypothesis import strategies as st
-from toys import Slider
 
 import surefoot
 from surefoot import algorithms
+from surefoot.algorithms.base import Algorithm
 from surefoot.cli import main
-from surefoot.config.resolution import settle_from_env
-from surefoot.config.sources import Text, read_source, split_overrides
-from surefoot.core.nested import flatten
-from surefoot.runs import run_folder
-from surefoot.train.schedule import Schedule
 from surefoot.upstream import playground
 
 ADAPTIVE = "--config.learning_rate_schedule=ADAPTIVE_KL"
@@ -24,10 +24,33 @@ HUGE_BATCH = f"--config.batch_size={2**24} --config.num_minibatches={2**24}"
 MANY_ENVS = "--config.num_envs=1e6 --config.batch_size=1e6"
 
 
+class Resolved(Exception):
+    pass
+
+
+def config_of(call):
+    """Stops a command or `fit` once it has its config, before it builds an env."""
+
+    def resolve(*args, **kwargs):
+        raise Resolved(plain(*args, **kwargs))
+
+    plain = Algorithm.resolve
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Resolved) as stop:
+        patch.setattr(Algorithm, "resolve", resolve)
+        call()
+    return stop.value.args[0]
+
+
 def resolved(source, *flags, algorithm="ppo"):
-    return algorithms.named(algorithm).resolve(
-        read_source(str(source)) | split_overrides(list(flags))[0]
-    )
+    return config_of(lambda: main([algorithm, "--config", str(source), *flags]))
+
+
+def fitted(algorithm="ppo", **settings):
+    return config_of(lambda: surefoot.fit("BoxDrop", algorithm, out="unused", **settings))
+
+
+def refusal(source, *flags, capsys, algorithm="ppo"):
+    return error_of([algorithm, "--config", source, *flags], capsys)
 
 
 def test_an_envs_name_brings_playgrounds_tuned_settings():
@@ -45,13 +68,13 @@ def test_an_envs_name_brings_playgrounds_tuned_settings():
 def test_a_tuned_budget_is_what_playground_really_spends():
     def last_step(name):
         config = resolved(name)
-        return Schedule(algorithms.named("ppo").budget(config), config.num_evals).last_step
+        update = config.batch_size * config.num_minibatches * config.unroll_length
+        assert config.num_timesteps % (update * config.action_repeat) == 0, name
+        return config.num_timesteps
 
     assert (last_step("HumanoidRun"), last_step("WalkerRun")) == (88_473_600, 176_947_200)
     for name in playground.suites():
-        tuned = playground.tuned("ppo", name)
-        assert tuned["num_timesteps"] <= resolved(name).num_timesteps
-        assert last_step(name) == pytest.approx(resolved(name).num_timesteps, rel=0.01), name
+        assert playground.tuned("ppo", name)["num_timesteps"] <= last_step(name)
     assert resolved("HumanoidRun", "--config.num_timesteps=1e6").num_timesteps == 10**6
 
 
@@ -107,7 +130,7 @@ def test_overrides_take_their_keys_types():
         (f"--config {SLIDER} --config.bootstrap_on_timeout", 'needs info["time_out"]'),
         (f"--config {SLIDER} --config.augment_pixels", "needs an observation named pixels/"),
         (f"--config {SLIDER} --config.clipping_epsilon=-0.2", "must be 0 or more; got -0.2"),
-        (f"--config {SLIDER} --config.learning_rate=inf", "must be above zero; got inf"),
+        (f"--config {SLIDER} --config.learning_rate=inf", "must be finite; got inf"),
         (f"--config {SLIDER} --config.use_distributional_critic", "needs clipping_epsilon_value"),
         (f"--config {SLIDER} --config.learning_rate_schedule_max_lr=1", "=ADAPTIVE_KL, or leave"),
         (f"--config {SLIDER} --config.restore_value_fn=false", "without init_from"),
@@ -125,6 +148,13 @@ def test_overrides_take_their_keys_types():
         (f"--config {SLIDER} --config.seed={10**400}", "too large"),
         ("--config BoxDrop --config.env_overrides.a=1 --config.env_overrides.a.b=1", "a section"),
         (f"--config BoxDrop --config.env_overrides{'.a' * 2000}=1", "nested more than 64"),
+        ("--config BoxDrop --config.network_factory.init_noise_std=2", "does nothing with"),
+        ("--config BoxDrop --config.shaping.alive=2", "until shaping.steps is set"),
+        (
+            "--config BoxDrop --config.shaping.steps=9 --config.num_resets_per_eval=1",
+            "shaping over",
+        ),
+        ("--config BoxDrop --config.keep a b", "--config.keep=a,b"),
         ("", "Give --config"),
     ],
     ids=lambda text: text.replace(str(ROOT), "")[:120],
@@ -168,71 +198,69 @@ def test_a_replay_buffer_that_cannot_fill_is_refused(flag, expected, tmp_path, c
     assert expected in error_of(command, capsys)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac"])
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac", "shac", "rsl"])
 def test_help_shows_every_key_and_its_default_is_within_its_range(algorithm, capsys):
     with pytest.raises(SystemExit):
         main([algorithm, "--help"])
-    text = " ".join(capsys.readouterr().out.split())
-    for name, key in algorithms.named(algorithm).schema.keys.items():
-        assert f"--config.{name}" in text and key.help in text
-        assert key.default == {} or key.checked(name, key.default) == key.default
-    assert (
-        "--config.faults.inject.rate (default: 0.0) Plant" in text and "Takes: from 0 to 1" in text
-    )
+    text, keys = " ".join(capsys.readouterr().out.split()), algorithms.reference(algorithm)
+    for key, _, _, meaning in keys:
+        assert f"--config.{key}" in text and meaning in text
+        assert meaning[0].isupper(), key
+    assert "inject.rate (default: 0.0) Plant" in text and "Takes: from 0 to 1" in text
+    defaults = {x.key: x.default for x in keys if x.key != "env"}
+    assert fitted(algorithm, **defaults) == fitted(algorithm)
 
 
 @given(st.floats() | st.integers(-3, 3))
 def test_a_number_means_the_same_typed_or_given_and_is_taken_only_within_its_range(number):
-    key = algorithms.named("ppo").schema.keys["discounting"]
-    for value in (number, Text(number)):
-        if 0 <= number <= 1:
-            assert key.checked("discounting", value) == number
-        else:
-            with pytest.raises(surefoot.SurefootError, match="discounting must be"):
-                key.checked("discounting", value)
+    flag = f"--config.discounting={number}"
+    if 0 <= number <= 1:
+        assert resolved("BoxDrop", flag).discounting == number
+        assert fitted(discounting=number).discounting == number
+    else:
+        assert main(["ppo", "--config", "BoxDrop", flag]) == 2
+        with pytest.raises(surefoot.SurefootError, match="discounting must be"):
+            fitted(discounting=number)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac"])
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac", "shac", "rsl"])
 def test_every_number_has_a_range(algorithm):
-    def takes(name, value):
-        try:
-            keys[name].checked(name, value)
-        except surefoot.SurefootError as error:
-            assert name in str(error)
-            return False
-        return True
-
-    keys = algorithms.named(algorithm).schema.keys
-    numbers = [name for name in keys if takes(name, 1.0) or takes(name, 0.5)]
-    numbers = [name for name in numbers if not isinstance(keys[name].default, bool | dict)]
-    assert {name for name in numbers if takes(name, -1)} <= {"entropy_cost", "target_return"}
-    assert len(numbers) > 30 and not any(takes(name, math.nan) for name in numbers)
-    for name, value in (("reward_scaling", 0), ("tau", 0), ("tau", 2), ("schedule_decay", 9.97)):
-        assert name not in keys or not takes(name, value)
+    keys = algorithms.reference(algorithm)
+    numbers = {x.key for x in keys if {"int", "float"} & {*x.type.split()}}
+    cases = [(key, -1) for key in numbers - {"entropy_cost", "target_return"}]
+    cases += [(key, math.nan) for key in numbers]
+    cases += [("reward_scaling", 0), ("tau", 0), ("tau", 2), ("schedule_decay", 9.97)]
+    assert len(numbers) > 30
+    for key, value in (case for case in cases if case[0] in numbers):
+        with pytest.raises(surefoot.SurefootError, match=f"{key} must be"):
+            fitted(algorithm, **{key: value})
 
 
-def test_settings_that_are_probably_not_meant_get_a_warning():
-    with pytest.warns(surefoot.SurefootWarning, match="penalizes exploration"):
-        resolved("cartpole_ppo", "--config.entropy_cost=-0.01")
-    config = resolved("cartpole_ppo", "--config.env_overrides.episode_length=50")
-    with pytest.warns(surefoot.SurefootWarning, match="Set episode_length=50 too"):
-        settle_from_env(config, Slider())
+def test_settings_that_are_probably_not_meant_get_a_warning(tmp_path, capsys):
+    resolved("cartpole_ppo", "--config.entropy_cost=-0.01")
+    assert "penalizes exploration" in capsys.readouterr().err
+    flags = ["--config.env_overrides.episode_length=50", "--config.episode_length=9"]
+    main(["ppo", "--config", "BoxDrop", *flags, "--config.augment_pixels", "--out", str(tmp_path)])
+    assert "Set episode_length=50 too" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
-    ("command", "expected"),
+    ("command", "key", "expected"),
     [
-        ("--config.placeholder_meshes Go1Getup", {"placeholder_meshes": True}),
-        ("--config.seed 3 --config.stagger false Go1Getup", {"seed": "3", "stagger": "false"}),
-        ("--config.env_overrides.noisy Go1Getup --json", {"env_overrides.noisy": True}),
-        ("Go1Getup --config.env_overrides.mode fast", {"env_overrides.mode": "fast"}),
+        ("--config.placeholder_meshes BoxDrop", "placeholder_meshes", True),
+        ("--config.seed 3 --config.stagger false BoxDrop", "stagger", False),
+        ("--config.stagger off BoxDrop", "stagger", False),
+        ("BoxDrop --config.env_overrides.noisy --json", "env_overrides.noisy", True),
+        ("BoxDrop --config.env_overrides.mode fast", "env_overrides.mode", "fast"),
     ],
 )
-def test_a_switch_leaves_the_next_word_to_the_command(command, expected, monkeypatch):
-    seen = []
-    monkeypatch.setattr("surefoot.cli.actions.check", seen.append)
-    assert main(["check", *command.split()]) == 0
-    assert (seen[0].env, seen[0].overrides) == ("Go1Getup", expected)
+def test_a_switch_leaves_the_next_word_to_the_command(command, key, expected):
+    config = config_of(lambda: main(["check", *command.split()]))
+    assert (config.env, config[key]) == ("BoxDrop", expected)
+
+
+def test_check_refuses_sizes_past_the_limit(capsys):
+    assert "--steps must be at most" in error_of(["check", SLIDER, "--steps", 2**25], capsys)
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac"])
@@ -241,38 +269,49 @@ def test_no_resets_between_evaluations_is_accepted(algorithm):
     assert config.get("num_resets_per_eval", 0) == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*single backslash")
-@given(st.text() | st.floats() | st.lists(st.floats() | st.sampled_from(["NaN", '\\"Infinity'])))
-@example("a\n\tb")
-@example([math.inf, -math.inf, math.nan, "caf\udce9"])
-def test_a_runs_config_is_strict_json_and_reads_back_the_same(tmp_path_factory, value):
-    folder = tmp_path_factory.getbasetemp()
-    given = {"env": SLIDER, "env_overrides.defect": value, "faults.bounds.obs": math.inf}
-    config = algorithms.named("ppo").resolve(given)
-    run_folder.write_config(folder, config.to_dict(), {"defect": value})
-    for name in ("config.json", "env_config.json"):
-        json.loads((folder / name).read_text(), parse_constant=pytest.fail)
-    again = resolved(folder / "config.json")
-    assert repr(sorted(flatten(again).items())) == repr(sorted(flatten(config).items()))
+def test_a_runs_config_is_strict_json_and_reads_back_the_same(tmp_path):
+    odd = [
+        "a\n\tb",
+        math.inf,
+        -math.inf,
+        math.nan,
+        "caf\udce9",
+        "NaN",
+        '\\"Infinity',
+        "é€😀",
+        1e-320,
+    ]
+    settings = {"env_overrides": {"defect": odd}, "faults": {"bounds": {"obs": np.inf}}}
+    settings |= {"num_timesteps": 16, "num_evals": 1, "episode_length": 2}
+    run = surefoot.fit(SLIDER, "toy", out=tmp_path, **settings)
+    for path in run.glob("*.json"):
+        json.loads(path.read_text(), parse_constant=pytest.fail)
+    again = resolved(run / "config.json", algorithm="toy")
+    assert repr(again.env_overrides.defect) == repr(odd) and again.faults.bounds.obs == math.inf
 
 
-def test_a_backslash_in_an_override_that_looks_like_a_path_gets_a_warning(tmp_path):
-    (tmp_path / "a.json").write_text(r'{"env": "BoxDrop", "env_overrides": {"x": "a\robot.xml"}}')
-    with pytest.warns(surefoot.SurefootWarning, match="single backslash"):
-        resolved(tmp_path / "a.json")
+def test_a_resumed_run_keeps_values_that_a_new_one_may_not_have(tmp_path, capsys):
+    run = shutil.copytree(ROOT / "tests/fixtures/run_v1_apg", tmp_path / "run")
+    for path in (run / "config.json", *run.glob("checkpoints/*/checkpoint.json")):
+        idle = '"use_schedule": false, "schedule_decay": 1.9'
+        path.write_text(path.read_text().replace('"schedule_decay": 0.9', idle))
+    command = ["apg", "--resume", "--out", str(run), f"--config.env={SLIDER}"]
+    assert config_of(lambda: main(command)).schedule_decay == 1.9
+    assert "from 0 to 1" in error_of([*command, "--config.schedule_decay=1.8"], capsys)
+    assert "does nothing" in error_of([*command, "--config.schedule_decay=0.8"], capsys)
 
 
-def test_an_idle_key_that_released_configs_may_set_only_warns():
-    with pytest.warns(surefoot.SurefootWarning, match="schedule_decay does nothing"):
-        config = resolved("cartpole_apg", "--noconfig.use_schedule", algorithm="apg")
-    assert not config.use_schedule
+def test_impossible_backends_are_refused(capsys):
+    warp = "--config.impl=warp"
+    assert "float32 only" in refusal("BoxDrop", warp, "--config.precision=float64", capsys=capsys)
+    assert 'Use impl="jax"' in refusal("CartpoleBalance", warp, algorithm="apg", capsys=capsys)
 
 
-def test_impossible_backends_are_refused():
-    with pytest.raises(surefoot.SurefootError, match="float32 only"):
-        resolved("cartpole_ppo", "--config.impl=warp", "--config.precision=float64")
-    with pytest.raises(surefoot.SurefootError, match='Use impl="jax"'):
-        resolved("CartpoleBalance", "--config.impl=warp", algorithm="apg")
+def test_apg_needs_a_multiple_of_the_devices_on_each(monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 4)
+    with pytest.raises(surefoot.SurefootError, match="num_envs=32, or set max_devices_per_host=1"):
+        fitted("apg", num_envs=28)
+    assert fitted("apg", num_envs=28, max_devices_per_host=1).num_envs == 28
 
 
 @pytest.mark.parametrize(
@@ -304,7 +343,6 @@ def test_json_as_windows_saves_it(encode, tmp_path):
     ],
     ids=lambda text: text[:50],
 )
-def test_broken_json_is_explained(text, expected, tmp_path):
+def test_broken_json_is_explained(text, expected, tmp_path, capsys):
     (tmp_path / "config.json").write_text(text)
-    with pytest.raises(surefoot.SurefootError, match=expected):
-        resolved(tmp_path / "config.json")
+    assert re.search(expected, refusal(tmp_path / "config.json", capsys=capsys))

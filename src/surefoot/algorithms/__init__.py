@@ -14,6 +14,13 @@ class Entry(NamedTuple):
     summary: str
 
 
+class KeyDoc(NamedTuple):
+    key: str
+    type: str
+    default: object
+    help: str
+
+
 ALGORITHMS = {
     "ppo": Entry("surefoot.algorithms.ppo:PPO", "Train with Brax's PPO."),
     "apg": Entry("surefoot.algorithms.apg:APG", "Train with Brax's APG."),
@@ -27,3 +34,8 @@ def named(name: str) -> "Algorithm":
     require_choice("algorithm", name, ALGORITHMS)
     module, _, cls = ALGORITHMS[name].path.partition(":")
     return getattr(importlib.import_module(module), cls)()
+
+
+def reference(name: str) -> list[KeyDoc]:
+    """Every config key of an algorithm, for `--help` and the manual."""
+    return [KeyDoc(key, x.type_name, x.default, x.help) for key, x in named(name).keys.items()]

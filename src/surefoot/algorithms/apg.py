@@ -1,74 +1,95 @@
 """Brax's APG, which follows the gradient of the reward through the physics."""
 
-import math
+from dataclasses import dataclass, field, fields
+from typing import Annotated
 
 import numpy as np
 from brax.training.agents.apg import train as apg
 from brax.training.agents.apg.networks import APGNetworks, make_apg_networks
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import brax_trainers, horizons, networks
-from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
+from surefoot.algorithms import brax_trainers, networks
+from surefoot.algorithms.base import (
+    Algorithm,
+    Budget,
+    HorizonAlgorithm,
+    HorizonConfig,
+    Job,
+    Metrics,
+    Trainer,
+    TrainState,
+)
 from surefoot.algorithms.networks import Params
-from surefoot.config import keys, sizes
-from surefoot.config.schema import COUNT, LIMIT, POSITIVE, Key, Needs, Schema
-from surefoot.core.env import Env, Shapes
-from surefoot.core.nested import Settings
+from surefoot.config import keys, resolution
+from surefoot.config.schema import (
+    ABOVE_ZERO,
+    SHAPES_POLICY,
+    Count,
+    Fraction,
+    Limit,
+    OnlyWith,
+    Positive,
+)
+from surefoot.core.env import Shapes
+from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
 from surefoot.upstream import trainers
 
-# These go to Brax as they are.
-_ARGUMENTS = {
-    "learning_rate": Key(2e-3, "Adam's, at the first update.", POSITIVE),
-    "use_schedule": Key(True, "Let the learning rate decay."),
-    "schedule_decay": Key(
-        0.997,
-        "Its factor for each update.",
-        POSITIVE,
-        only_with=("use_schedule", True),
-        only_warns=True,
-    ),
-    "max_gradient_norm": Key(1.0, "Clip the gradient to this norm.", LIMIT),
-}
 
-_OWN_KEYS = {
-    "policy_updates": Key(200, "Updates to train for.", COUNT),
-    "num_envs": keys.num_envs(32),
-    **horizons.KEYS,
-}
+@dataclass(frozen=True)
+class _Arguments:
+    """These go to Brax as they are."""
 
-_NETWORK_KEYS = {
-    "hidden_layer_sizes": networks.layer_sizes((32, 32), "the policy"),
-    "activation": networks.activation("elu"),
-    "layer_norm": Key(True, "After each hidden layer."),
-    "policy_obs_key": networks.POLICY_OBS_KEY,
-}
+    learning_rate: Positive = 2e-3
+    """Adam's, at the first update."""
+    use_schedule: bool = True
+    """Let the learning rate decay."""
+    schedule_decay: Annotated[Fraction, ABOVE_ZERO, OnlyWith("use_schedule", True)] = 0.997
+    """Its factor for each update."""
+    max_gradient_norm: Limit = 1.0
+    """Clip the gradient to this norm."""
 
 
-class APG(Algorithm):
-    schema = Schema(
-        "apg",
-        keys.SHARED | _OWN_KEYS | _ARGUMENTS | networks.section(_NETWORK_KEYS),
-        trial=keys.TRIAL | {"policy_updates": 4, "horizon_length": 8},
-        needs=Needs(gradients=True, one_host=True),
-        not_keys=brax_trainers.NOT_KEYS,
-    )
-    budget_key = "policy_updates"
-    short_run = math.inf  # Compiling sooner does not slow a gradient through the physics.
+@dataclass(frozen=True)
+class _Networks(networks.NetworkConfig):
+    hidden_layer_sizes: networks.Layers = (32, 32)
+    """The hidden layers of the policy."""
+    layer_norm: bool = True
+    """After each hidden layer."""
 
-    def settle(self, config: ConfigDict) -> None:
-        horizons.require_two_decay_rates(config)
 
-    def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
-        horizons.require_whole_actions(config)
+@dataclass(frozen=True)
+class APGConfig(_Arguments, HorizonConfig, keys.Config):
+    policy_updates: Count = 200
+    """Updates to train for."""
+    num_envs: keys.NumEnvs = 32
+    """Training envs, over all devices. Brax staggers their episodes."""
+    network_factory: Annotated[_Networks, SHAPES_POLICY] = field(default_factory=_Networks)
+
+
+_ARGUMENTS = [x.name for x in fields(_Arguments)]
+
+
+class APG(HorizonAlgorithm):
+    name, Config, budget_key = "apg", APGConfig, "policy_updates"
+    trial = Algorithm.trial | {"policy_updates": 4, "horizon_length": 8}
+    not_keys = brax_trainers.NOT_KEYS
+    needs_one_host = True
+
+    def check_training(self, config: ConfigDict) -> None:
+        """Brax runs its `num_envs` on each device, and also asserts that the devices divide it."""
+        devices = resolution.device_count(config)
+        if config.num_envs % devices**2:
+            nearest = resolution.nearest_multiple(config.num_envs, devices**2)
+            raise SurefootError(
+                f"num_envs={config.num_envs} does not divide among {devices} devices: Brax's APG "
+                f"needs a multiple of {devices} on each. The nearest that works is "
+                f"num_envs={nearest}, or set max_devices_per_host=1."
+            )
 
     def budget(self, config: ConfigDict) -> Budget:
         per_update = config.num_envs * config.horizon_length
         return Budget(config.policy_updates * per_update, per_update)
-
-    def wrap_options(self, config: ConfigDict) -> Settings:
-        # Brax's APG staggers the clocks itself.
-        return horizons.wrap_options(config)
 
     def make_networks(
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int
@@ -88,7 +109,7 @@ class APG(Algorithm):
             brax_trainers.OneObservation(job),
             job.programs,
             policy_updates=job.updates_per_epoch,
-            num_envs=trainers.PerDevice(sizes.envs_per_device(job.config)),
+            num_envs=resolution.envs_per_device(job.config),
             **brax_trainers.arguments(job, [*_ARGUMENTS, "horizon_length", "adam_b"]),
         )
 

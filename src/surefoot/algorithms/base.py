@@ -1,16 +1,18 @@
 """What the training loop, the checkpoints and the policies need of an algorithm."""
 
 import abc
-from collections.abc import Callable, Collection
-from typing import ClassVar, NamedTuple
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 from ml_collections import ConfigDict
 
 from surefoot.algorithms import ALGORITHMS
 from surefoot.algorithms.networks import Networks, Params
-from surefoot.config import resolution, sizes
-from surefoot.config.schema import Schema
+from surefoot.config import keys, resolution, schema, sources, wrappers
+from surefoot.config.schema import Keys, Must, Positive, Size
 from surefoot.core import nested
 from surefoot.core.env import Env, Shapes, State
 from surefoot.core.errors import SurefootError, require_choice
@@ -69,45 +71,98 @@ class Trainer(NamedTuple):
 class Algorithm(abc.ABC):
     """It has no state of its own. `learner` below is one device's, without the device axis."""
 
-    schema: ClassVar[Schema]
+    name: ClassVar[str]
+    Config: ClassVar[type]  # A dataclass that extends `keys.Config`.
+    trial: ClassVar[Settings] = {  # What `--trial` sets, for a few updates of any env on a CPU.
+        "num_envs": 8,
+        "num_eval_envs": 8,
+        "num_evals": 2,
+        "episode_length": 20,
+        "train_episode_length": 20,
+    }
+    not_keys: ClassVar[Mapping[str, str]] = {}  # Its library's arguments, and what replaces them.
+    needs_gradients: ClassVar[bool] = False
+    needs_one_host: ClassVar[bool] = False
     budget_key: ClassVar[str]  # The key that makes a run longer.
     short_run: ClassVar[float] = 10_000  # The largest value of that key for which `is_short`.
 
+    @property
+    def keys(self) -> Keys:
+        return schema.keys_of(self.Config)
+
+    @property
+    def defaults(self) -> Settings:
+        return {name: key.default for name, key in self.keys.items()}
+
     def is_short(self, given: Settings) -> bool:
         """Whether these settings make a run that gains more from compiling soon than it loses."""
-        key, tuned = self.budget_key, playground.tuned(self.schema.algorithm, str(given.get("env")))
-        own = self.schema.keys[key]
-        return own.checked(key, given.get(key, tuned.get(key, own.default))) <= self.short_run
+        key, tuned = self.budget_key, playground.tuned(self.name, str(given.get("env")))
+        return self.keys[key].checked(key, (self.defaults | tuned | given)[key]) <= self.short_run
 
     def resolve(
         self,
         given: Settings,
         own: Objects = NO_OBJECTS,
         trains: bool = True,
+        stored: Mapping[str, Any] | None = None,
         as_trained: Collection[str] = (),
     ) -> ConfigDict:
         """Returns the checked config. Sizes need only fit the devices if it `trains`.
 
-        The keys in `as_trained` have a resumed run's own values, which an earlier release accepted.
+        `stored` is the config of the run that it resumes, which may keep any value that it has.
         """
-        require_choice("algorithm", given.get("algorithm", self.schema.algorithm), ALGORITHMS)
-        config = resolution.resolve(self.schema.without_ranges(as_trained), given, own)
-        self.settle(config)
-        resolution.refuse_idle_keys(self.schema, config)
+        before = nested.flatten(stored or {})
+        kept = {name for name, x in before.items() if sources.parsed(given.get(name)) == x}
+        kept |= {*as_trained}
+        config = self._resolve(given, own, self.needs_gradients, unbounded=kept)
+        needs = {name: key.only_with.key for name, key in self.keys.items() if key.only_with}
+        new = [name for name, other in needs.items() if not {name, other} <= kept]
+        schema.refuse_idle(self.keys, self.filled(config.to_dict()), new)
         if trains:
-            if self.schema.needs.one_host and jax.process_count() > 1:
-                name = self.schema.algorithm.upper()
+            if self.needs_one_host and jax.process_count() > 1:
+                name = self.name.upper()
                 raise SurefootError(f"{name} runs on one host only. Start a single process.")
-            sizes.require_shared_evenly(config, "num_envs")
             self.check_training(config)
-            self.check_sizes(config)
         return config
 
+    def resolve_evaluation(self, settings: Settings, given: Settings, own: Objects) -> ConfigDict:
+        """Of a run's `settings`, with the user's `given` changes among them.
+
+        An evaluation needs no gradients, and takes whatever numbers the run was trained with.
+        """
+        config = self._resolve(settings, own, False, unbounded=self.keys.keys() - keys.SHARED)
+        wrappers.refuse_idle(config, given)
+        return config
+
+    def _resolve(
+        self, given: Settings, own: Objects, needs_gradients: bool, unbounded: Collection[str]
+    ) -> ConfigDict:
+        sources.require_small(given)
+        given = dict(given)
+        require_choice("algorithm", written_for := given.pop("algorithm", self.name), ALGORITHMS)
+        if written_for != self.name:
+            raise SurefootError(f"This config is for {written_for}. Run `surefoot {written_for}`.")
+        if sources.parsed(given.get("num_resets_per_eval")) == 0:
+            del given["num_resets_per_eval"]  # The default, and what those without the key do.
+        for name in (x for x in given if x in self.not_keys and x not in self.keys):
+            raise SurefootError(f"Remove {name}: {self.not_keys[name]}.")
+        config = resolution.resolved(self.name, self.keys, given, own, needs_gradients, unbounded)
+        self.settle(config)
+        return config
+
+    def filled(self, stored: Mapping[str, Any]) -> Settings:
+        """A stored config by dotted key, with defaults for the keys that were added since."""
+        values = schema.grouped(self.keys, nested.flatten(stored))
+        return self.defaults | {k: (*x,) if isinstance(x, list) else x for k, x in values.items()}
+
     def stored(self, config: Settings) -> ConfigDict:
-        """Opens a checkpoint's config, with the keys that were added since at their defaults."""
+        """Opens a checkpoint's config, whose numbers need not be within the keys' ranges."""
         try:
-            values = self.schema.filled(config)
-            self.schema.require_types(values)
+            values = self.filled(config)
+            known = {name.partition(".")[0] for name in self.keys}
+            for name, value in values.items():
+                if name.partition(".")[0] in known:
+                    resolution.checked(self.keys, name, value, bounded=False)
         except SurefootError as error:
             raise SurefootError(
                 f"The config in this checkpoint.json is damaged: {error} Move the checkpoint out "
@@ -117,14 +172,17 @@ class Algorithm(abc.ABC):
         self.settle(opened)
         return opened
 
+    @property
+    def schema(self) -> Any:
+        """Forwards to the members above, for callers that have not switched."""
+        return schema.Schema(self, self.name, schema.Needs(self.needs_gradients))
+
     def settle(self, config: ConfigDict) -> None:  # noqa: B027
         """Settles and checks the keys that depend on each other."""
 
-    def check_training(self, config: ConfigDict) -> None:  # noqa: B027
-        """Refuses settings with which it cannot learn. A run that had them still opens."""
-
-    def check_sizes(self, config: ConfigDict) -> None:  # noqa: B027
-        """Refuses batch sizes that do not fit each other or the devices."""
+    def check_training(self, config: ConfigDict) -> None:
+        """Refuses settings with which it cannot train here. A run that had them still opens."""
+        resolution.require_shared_evenly(config, "num_envs")
 
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:  # noqa: B027
         """Refuses settings that this single env cannot honour."""
@@ -134,7 +192,7 @@ class Algorithm(abc.ABC):
 
     @abc.abstractmethod
     def wrap_options(self, config: ConfigDict) -> Settings:
-        """Its own arguments of `wrap`, for the training envs, beside those that `needs` implies."""
+        """Its own arguments of `wrap`, for the training envs, beside `differentiable`."""
 
     @abc.abstractmethod
     def make_networks(
@@ -168,3 +226,37 @@ class Algorithm(abc.ABC):
     ) -> dict[str, bytes]:
         """Copies for other programs, by name, to go in each checkpoint. They are never read."""
         return {}
+
+
+@dataclass(frozen=True)
+class HorizonConfig:
+    horizon_length: Size = 32
+    """Env steps that each gradient passes through."""
+    adam_b: tuple[Annotated[float, Must("from 0 up to 1", lambda x: 0 <= x < 1)], ...] = (0.7, 0.95)
+    """Adam's two decay rates."""
+    max_cotangent_norm: Positive | None = None
+    """Bound each env's cotangent at every step."""
+    remat: bool = False
+    """Recompute steps in the backward pass, to save memory."""
+
+
+class HorizonAlgorithm(Algorithm):
+    """One that follows a gradient through a horizon of steps. It has a `HorizonConfig`."""
+
+    needs_gradients = True
+    short_run = math.inf  # Compiling sooner does not slow a gradient through the physics.
+
+    def settle(self, config: ConfigDict) -> None:
+        if len(config.adam_b) != 2:
+            raise SurefootError(f"adam_b must be two numbers; got {config.adam_b}.")
+
+    def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
+        if config.horizon_length % config.action_repeat:
+            nearest = resolution.nearest_multiple(config.horizon_length, config.action_repeat)
+            raise SurefootError(
+                f"action_repeat={config.action_repeat} must divide horizon_length="
+                f"{config.horizon_length}. The nearest that works is horizon_length={nearest}."
+            )
+
+    def wrap_options(self, config: ConfigDict) -> Settings:
+        return {"max_cotangent_norm": config.max_cotangent_norm, "remat": config.remat}

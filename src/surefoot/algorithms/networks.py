@@ -1,9 +1,9 @@
 """What the algorithms' networks share: their keys, their inputs and how a policy acts."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,12 @@ from brax.training.distribution import ParametricDistribution
 from brax.training.networks import FeedForwardNetwork
 from ml_collections import ConfigDict
 
-from surefoot.config.schema import COUNT, POSITIVE, Key
+from surefoot.config.schema import (
+    OneOf,
+    OnlyWith,
+    Positive,
+    Size,
+)
 from surefoot.core.env import Observation, Shapes
 from surefoot.core.errors import SurefootError, one_line, suggest
 from surefoot.core.nested import Settings
@@ -27,30 +32,41 @@ ACTIVATIONS = (  # `export` knows each.
     *("log_sigmoid", "mish", "relu", "relu6", "selu", "sigmoid", "soft_sign", "softplus"),
     *("swish", "tanh", "silu", "hard_silu"),
 )
-UNSQUASHED = ("network_factory.distribution_type", "normal")
+_SCALINGS = ("lecun", "glorot", "xavier", "he", "kaiming")
 _INITIALIZERS = (
-    *(
-        f"{x}_{y}"
-        for x in ("lecun", "glorot", "xavier", "he", "kaiming")
-        for y in ("uniform", "normal")
-    ),
+    *(f"{x}_{y}" for x in _SCALINGS for y in ("uniform", "normal")),
     *("orthogonal", "variance_scaling", "uniform", "normal", "truncated_normal"),
 )
-POLICY_OBS_KEY = Key("state", "The entry of a dict observation that the policy reads.")
-DISTRIBUTION_KEYS = {
-    "distribution_type": Key("tanh_normal", "Of the actions.", ("tanh_normal", "normal")),
-    "noise_std_type": Key(
-        "scalar",
-        "How the spread is learned.",
-        ("scalar", "log"),
-        only_with=UNSQUASHED,
-        only_warns=True,
-    ),
-    "init_noise_std": Key(
-        1.0, "The spread at the start.", POSITIVE, only_with=UNSQUASHED, only_warns=True
-    ),
-    "state_dependent_std": Key(False, "Let the network give the spread.", only_with=UNSQUASHED),
-}
+Activation = Annotated[str, OneOf(ACTIVATIONS)]
+Initializer = Annotated[str, OneOf(_INITIALIZERS)]
+Layers = tuple[Size, ...]
+UNSQUASHED = OnlyWith("network_factory.distribution_type", "normal")
+
+
+@dataclass(frozen=True)
+class NetworkConfig:
+    """The section `network_factory`, which is where Playground's configs have these."""
+
+    activation: Activation = "elu"
+    """Of the hidden layers."""
+    policy_obs_key: str = "state"
+    """The entry of a dict observation that the policy reads."""
+
+
+@dataclass(frozen=True)
+class StochasticNetworkConfig(NetworkConfig):
+    distribution_type: Literal["tanh_normal", "normal"] = "tanh_normal"
+    """Of the actions."""
+    noise_std_type: Annotated[Literal["scalar", "log"], UNSQUASHED] = "scalar"
+    """How their std is learned."""
+    init_noise_std: Annotated[Positive, UNSQUASHED] = 1.0
+    """Their std at the start."""
+    state_dependent_std: Annotated[bool, UNSQUASHED] = False
+    """Let the network give the std."""
+    policy_network_kernel_init_fn: Initializer = "lecun_uniform"
+    """The initializer of the policy's weights."""
+    policy_network_kernel_init_kwargs: Settings = field(default_factory=dict)
+    """Its arguments, such as scale."""
 
 
 class Networks(Protocol):
@@ -61,35 +77,6 @@ class Networks(Protocol):
 
     @property
     def parametric_action_distribution(self) -> ParametricDistribution: ...
-
-
-def section(keys: Mapping[str, Key]) -> dict[str, Key]:
-    """Puts keys under `network_factory`, where Playground's configs have them."""
-    return {
-        f"network_factory.{name}": dataclasses.replace(key, shapes_policy=True)
-        for name, key in keys.items()
-    }
-
-
-def layer_sizes(default: tuple[int, ...], whose: str) -> Key:
-    return Key(default, f"The hidden layers of {whose}.", COUNT)
-
-
-def activation(default: str) -> Key:
-    return Key(default, "Of the hidden layers.", ACTIVATIONS)
-
-
-def initializer_keys(
-    prefix: str, default: str | None, only_with: tuple[str, object] | None = None
-) -> dict[str, Key]:
-    meaning = f"The initializer of the {prefix.replace('_', ' ')}'s weights."
-    kind = None if default else str
-    return {
-        f"{prefix}_kernel_init_fn": Key(default, meaning, _INITIALIZERS, kind, only_with),
-        f"{prefix}_kernel_init_kwargs": Key(
-            {}, "Its arguments, such as scale.", only_with=only_with
-        ),
-    }
 
 
 def factory_arguments(config: ConfigDict) -> Settings:

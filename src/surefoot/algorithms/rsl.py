@@ -3,8 +3,9 @@
 import importlib
 import os
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields
 from types import ModuleType
-from typing import NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,60 +19,91 @@ from surefoot.algorithms import networks
 from surefoot.algorithms.base import Algorithm, Budget, Job, Trainer
 from surefoot.algorithms.networks import Params
 from surefoot.config import keys
-from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Needs, Range, Schema
+from surefoot.config.schema import (
+    SHAPES_POLICY,
+    Count,
+    Fraction,
+    Must,
+    NonNegative,
+    OneOf,
+    OnlyWith,
+    Positive,
+    Size,
+)
 from surefoot.core.env import Env, Shapes
 from surefoot.core.errors import SurefootError, optional
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.upstream import rsl
 
-# These go to RSL-RL's PPO as they are, and have its defaults.
-_ARGUMENTS = {
-    "num_learning_epochs": Key(5, "Passes over each batch.", COUNT),
-    "num_mini_batches": Key(4, "Minibatches in each batch.", COUNT),
-    "learning_rate": Key(1e-3, "The optimizer's, at the start.", POSITIVE),
-    "schedule": Key("adaptive", "Of the learning rate.", ("adaptive", "fixed")),
-    "desired_kl": Key(
-        0.01, "The KL divergence to aim for.", POSITIVE, only_with=("schedule", "adaptive")
-    ),
-    "optimizer": Key("adam", "One of torch's.", ("adam", "adamw", "sgd", "rmsprop")),
-    "gamma": Key(0.99, "The discount for each action.", SHARE),
-    "lam": Key(0.95, "Of generalized advantage estimation.", SHARE),
-    "clip_param": Key(0.2, "How far the probability ratio may leave 1.", POSITIVE),
-    "use_clipped_value_loss": Key(True, "Let the value move no further than clip_param."),
-    "value_loss_coef": Key(1.0, "The weight of the critic's loss.", NON_NEGATIVE),
-    "entropy_coef": Key(0.01, "The weight of the entropy bonus.", NON_NEGATIVE),
-    "max_grad_norm": Key(1.0, "Clip each network's gradient to this norm.", POSITIVE),
-    "normalize_advantage_per_mini_batch": Key(False, "In place of over the whole batch."),
-    "use_mixed_precision": Key(False, "Update the networks in bfloat16."),
-}
 
-_OWN_KEYS = {
-    "max_iterations": Key(300, "Updates to train for.", COUNT),
-    "num_envs": keys.num_envs(256),
-    "num_steps_per_env": Key(24, "Actions that each env takes for an update.", COUNT),
-    "clip_actions": Key(
-        1.0,
-        "Bound each action, as Playground's wrapper does. The saved policy does so too.",
-        POSITIVE,
-        float,
-        shapes_policy=True,
-    ),
-    "stagger": keys.STAGGER,
-    "refill": keys.REFILL,
-    "max_devices_per_host": Key(1, "RSL-RL's runner has one.", Range("1", 1, 1)),
-}
+@dataclass(frozen=True)
+class _Arguments:
+    """These go to RSL-RL's PPO as they are, and have its defaults."""
 
-_NETWORK_KEYS = {
-    "policy_hidden_layer_sizes": networks.layer_sizes((128, 128), "the actor"),
-    "value_hidden_layer_sizes": networks.layer_sizes((128, 128), "the critic"),
-    "activation": Key("elu", "Of the hidden layers.", tuple(sorted(rsl.ACTIVATIONS))),
-    "policy_obs_key": networks.POLICY_OBS_KEY,
-    "value_obs_key": Key("state", "The entry that the critic reads."),
-    "init_noise_std": Key(1.0, "The spread of the actions at the start.", POSITIVE),
-    "noise_std_type": Key("scalar", "How the spread is learned.", tuple(rsl.NOISE)),
-}
+    num_learning_epochs: Size = 5
+    """Passes over each batch."""
+    num_mini_batches: Size = 4
+    """Minibatches in each batch."""
+    learning_rate: Positive = 1e-3
+    """The optimizer's, at the start."""
+    schedule: Literal["adaptive", "fixed"] = "adaptive"
+    """Of the learning rate."""
+    desired_kl: Annotated[Positive, OnlyWith("schedule", "adaptive")] = 0.01
+    """The KL divergence to aim for."""
+    optimizer: Literal["adam", "adamw", "sgd", "rmsprop"] = "adam"
+    """One of torch's."""
+    gamma: Fraction = 0.99
+    """The discount for each action."""
+    lam: Fraction = 0.95
+    """Of generalized advantage estimation."""
+    clip_param: Positive = 0.2
+    """How far the probability ratio may leave 1."""
+    use_clipped_value_loss: bool = True
+    """Let the value move no further than clip_param."""
+    value_loss_coef: NonNegative = 1.0
+    """The weight of the critic's loss."""
+    entropy_coef: NonNegative = 0.01
+    """The weight of the entropy bonus."""
+    max_grad_norm: Positive = 1.0
+    """Clip each network's gradient to this norm."""
+    normalize_advantage_per_mini_batch: bool = False
+    """In place of over the whole batch."""
+    use_mixed_precision: bool = False
+    """Update the networks in bfloat16."""
 
+
+@dataclass(frozen=True)
+class _Networks(networks.NetworkConfig):
+    activation: Annotated[str, OneOf(tuple(sorted(rsl.ACTIVATIONS)))] = "elu"
+    policy_hidden_layer_sizes: networks.Layers = (128, 128)
+    """The hidden layers of the actor."""
+    value_hidden_layer_sizes: networks.Layers = (128, 128)
+    """The hidden layers of the critic."""
+    value_obs_key: str = "state"
+    """The entry that the critic reads."""
+    init_noise_std: Positive = 1.0
+    """The std of the actions at the start."""
+    noise_std_type: Literal["scalar", "log"] = "scalar"
+    """How that is learned."""
+
+
+@dataclass(frozen=True)
+class RSLConfig(_Arguments, keys.Unrolling, keys.Config):
+    max_iterations: Count = 300
+    """Updates to train for."""
+    num_envs: keys.NumEnvs = 256
+    """Training envs."""
+    num_steps_per_env: Size = 24
+    """Actions that each env takes for an update."""
+    clip_actions: Annotated[Positive | None, SHAPES_POLICY] = 1.0
+    """Bound each action, as Playground's wrapper does. The saved policy does so too."""
+    max_devices_per_host: Annotated[int, Must("1", lambda x: x == 1)] = 1
+    """RSL-RL's runner has one."""
+    network_factory: Annotated[_Networks, SHAPES_POLICY] = field(default_factory=_Networks)
+
+
+_ARGUMENTS = [x.name for x in fields(_Arguments)]
 _OTHER_NAMES = rsl.OTHER_NAMES | {f"algorithm.{name}": name for name in _ARGUMENTS}
 _OTHER_NAMES |= {
     "num_timesteps": "max_iterations, each of num_envs * num_steps_per_env actions",
@@ -99,16 +131,15 @@ class _Twin(NamedTuple):
 class RSL(Algorithm):
     """Its `params` are torch's "actor" and "critic", and the twin's, which follow from them."""
 
-    schema = Schema(
-        "rsl",
-        keys.SHARED | _OWN_KEYS | _ARGUMENTS | networks.section(_NETWORK_KEYS),
-        trial=keys.TRIAL
-        | {"max_iterations": 4, "num_steps_per_env": 20}
-        | {"num_mini_batches": 2, "num_learning_epochs": 1},
-        needs=Needs(one_host=True),
-        not_keys={name: f"set {own}" for name, own in _OTHER_NAMES.items()},
-    )
-    budget_key = "max_iterations"
+    name, Config, budget_key = "rsl", RSLConfig, "max_iterations"
+    trial = Algorithm.trial | {
+        "max_iterations": 4,
+        "num_steps_per_env": 20,
+        "num_mini_batches": 2,
+        "num_learning_epochs": 1,
+    }
+    not_keys: ClassVar = {name: f"set {own}" for name, own in _OTHER_NAMES.items()}
+    needs_one_host = True
     short_run = 500
 
     def settle(self, config: ConfigDict) -> None:
@@ -122,16 +153,14 @@ class RSL(Algorithm):
                 "WORLD_SIZE is set, and `surefoot rsl` runs as one process. Under torchrun, give "
                 "your own runner a surefoot.adapters.RslRlEnv for each GPU."
             )
-
-    def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
-        _torch_side()  # Before anything is written. A config alone resolves without torch.
-
-    def check_sizes(self, config: ConfigDict) -> None:
         if (batch := config.num_envs * config.num_steps_per_env) < config.num_mini_batches:
             raise SurefootError(
                 f"num_mini_batches={config.num_mini_batches} is more than the batch, num_envs * "
                 f"num_steps_per_env = {batch}. Lower it."
             )
+
+    def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
+        _torch_side()  # Before anything is written. A config alone resolves without torch.
 
     def budget(self, config: ConfigDict) -> Budget:
         steps = config.num_envs * config.num_steps_per_env * config.action_repeat
@@ -210,7 +239,7 @@ def _torch_side() -> ModuleType:
 
 
 def _train_cfg(config: ConfigDict, obs_shapes: Shapes) -> Settings:
-    return rsl.train_cfg(config.to_dict(), list(_ARGUMENTS), isinstance(obs_shapes, Mapping))
+    return rsl.train_cfg(config.to_dict(), _ARGUMENTS, isinstance(obs_shapes, Mapping))
 
 
 def _input_size(config: ConfigDict, obs_shapes: Shapes, role: str) -> int:

@@ -1,6 +1,8 @@
 """Brax's SAC."""
 
 import functools
+from dataclasses import dataclass, field, fields
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +14,17 @@ from ml_collections import ConfigDict
 from surefoot.algorithms import brax_trainers, networks
 from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import Params
-from surefoot.config import keys, sizes
-from surefoot.config.schema import COUNT, NON_NEGATIVE, POSITIVE, SHARE, Key, Schema
+from surefoot.config import keys, resolution
+from surefoot.config.schema import (
+    ABOVE_ZERO,
+    FITS_INT32,
+    SHAPES_POLICY,
+    Count,
+    Fraction,
+    Natural,
+    Positive,
+    Size,
+)
 from surefoot.core.env import Env, Shapes
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
@@ -22,54 +33,72 @@ from surefoot.upstream import trainers
 
 _MAX_UPDATES_PER_EPOCH = 64  # An update is one step of the envs, so it is short.
 
-# These go to Brax as they are.
-_ARGUMENTS = {
-    "num_envs": keys.num_envs(128),
-    "batch_size": Key(512, "Transitions in each gradient step.", COUNT),
-    "grad_updates_per_step": Key(8, "Gradient steps for each step of the envs.", COUNT),
-    "learning_rate": Key(1e-3, "Adam's, for the policy and the critics.", POSITIVE),
-    "discounting": Key(0.99, "For each action.", SHARE),
-    "reward_scaling": Key(1.0, "Multiplies the rewards that the critics learn."),
-    "tau": Key(0.005, "How far the target critics move at each gradient step.", SHARE),
-    "min_replay_size": Key(8192, "Transitions to collect before learning.", NON_NEGATIVE),
-    "max_replay_size": Key(1_048_576, "Transitions that the replay buffer holds.", COUNT),
-}
 
-_OWN_KEYS = {
-    "num_timesteps": Key(1_000_000, "Env steps to train for.", COUNT),
-    "stagger": keys.STAGGER,
-}
+@dataclass(frozen=True)
+class _Arguments:
+    """These go to Brax as they are."""
 
-_NETWORK_KEYS = {
-    "hidden_layer_sizes": networks.layer_sizes((256, 256), "the policy and of each critic"),
-    "activation": networks.activation("relu"),
-    "policy_network_layer_norm": Key(False, "After each hidden layer of the policy."),
-    "q_network_layer_norm": Key(False, "After each hidden layer of the critics."),
-    "policy_obs_key": Key("state", "The entry of a dict observation that all networks read."),
-    **networks.DISTRIBUTION_KEYS,
-    **networks.initializer_keys("policy_network", "lecun_uniform"),
-    **networks.initializer_keys("q_network", "lecun_uniform"),
-}
+    num_envs: keys.NumEnvs = 128
+    """Training envs, over all devices."""
+    batch_size: Size = 512
+    """Transitions in each gradient step."""
+    grad_updates_per_step: Size = 8
+    """Gradient steps for each step of the envs."""
+    learning_rate: Positive = 1e-3
+    """Adam's, for the policy and the critics."""
+    discounting: Fraction = 0.99
+    """For each action."""
+    reward_scaling: Positive = 1.0
+    """Multiplies the rewards that the critics learn."""
+    tau: Annotated[Fraction, ABOVE_ZERO] = 0.005
+    """How far the target critics move at each gradient step."""
+    min_replay_size: Annotated[Natural, FITS_INT32] = 8192
+    """Transitions to collect before learning."""
+    max_replay_size: Annotated[Count, FITS_INT32] = 1_048_576
+    """Transitions that the replay buffer holds."""
+
+
+@dataclass(frozen=True)
+class _Networks(networks.StochasticNetworkConfig):
+    activation: networks.Activation = "relu"
+    policy_obs_key: str = "state"
+    """The entry of a dict observation that all networks read."""
+    hidden_layer_sizes: networks.Layers = (256, 256)
+    """The hidden layers of the policy and of each critic."""
+    policy_network_layer_norm: bool = False
+    """After each hidden layer of the policy."""
+    q_network_layer_norm: bool = False
+    """After each hidden layer of the critics."""
+    q_network_kernel_init_fn: networks.Initializer = "lecun_uniform"
+    """The initializer of the critics' weights."""
+    q_network_kernel_init_kwargs: Settings = field(default_factory=dict)
+    """Its arguments, such as scale."""
+
+
+@dataclass(frozen=True)
+class SACConfig(_Arguments, keys.Staggering, keys.Config):
+    num_timesteps: Count = 1_000_000
+    """Env steps to train for."""
+    network_factory: Annotated[_Networks, SHAPES_POLICY] = field(default_factory=_Networks)
+
+
+_ARGUMENTS = [x.name for x in fields(_Arguments)]
 
 
 class SAC(Algorithm):
-    schema = Schema(
-        "sac",
-        keys.SHARED | _OWN_KEYS | _ARGUMENTS | networks.section(_NETWORK_KEYS),
-        trial=keys.TRIAL
-        | {
-            "num_timesteps": 640,
-            "batch_size": 16,
-            "grad_updates_per_step": 1,
-            "min_replay_size": 64,
-            "max_replay_size": 1024,
-        },
-        not_keys=brax_trainers.NOT_KEYS,
-    )
-    budget_key = "num_timesteps"
+    name, Config, budget_key = "sac", SACConfig, "num_timesteps"
+    trial = Algorithm.trial | {
+        "num_timesteps": 640,
+        "batch_size": 16,
+        "grad_updates_per_step": 1,
+        "min_replay_size": 64,
+        "max_replay_size": 1024,
+    }
+    not_keys = brax_trainers.NOT_KEYS
 
-    def check_sizes(self, config: ConfigDict) -> None:
-        sizes.require_shared_evenly(config, "batch_size")
+    def check_training(self, config: ConfigDict) -> None:
+        super().check_training(config)
+        resolution.require_shared_evenly(config, "batch_size")
         needed = max(_prefill(config), config.num_envs)
         if config.max_replay_size < needed:
             raise SurefootError(

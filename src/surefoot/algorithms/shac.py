@@ -1,80 +1,116 @@
 """A short-horizon actor-critic (Xu et al., 2022): gradients through a window, then a critic."""
 
-import math
 from collections.abc import Mapping
-from typing import cast
+from dataclasses import dataclass, field
+from typing import Annotated, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from brax.training.distribution import NormalTanhDistribution
+from brax.training.networks import MLP, FeedForwardNetwork, normalizer_select
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import brax_trainers, horizons, networks, shac_networks
-from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
+from surefoot.algorithms import brax_trainers, networks
+from surefoot.algorithms.base import (
+    Algorithm,
+    Budget,
+    HorizonAlgorithm,
+    HorizonConfig,
+    Job,
+    Metrics,
+    Trainer,
+    TrainState,
+)
 from surefoot.algorithms.networks import Networks, Params
-from surefoot.algorithms.shac_networks import SHACNetworks
-from surefoot.algorithms.shac_update import AXIS, Learner, Scheduled, Update, read_entries
-from surefoot.config import keys, sizes
-from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, POSITIVE, SHARE, Key, Needs, Schema
-from surefoot.core.env import Env, Shapes
+from surefoot.algorithms.shac_update import (
+    AXIS,
+    Learner,
+    Scheduled,
+    SHACNetworks,
+    Update,
+    read_entries,
+)
+from surefoot.config import keys, resolution
+from surefoot.config.schema import (
+    ABOVE_ZERO,
+    SHAPES_POLICY,
+    Count,
+    Fraction,
+    Limit,
+    NonNegative,
+    Positive,
+    Size,
+)
+from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
+from surefoot.core.trees import PyTree
 
-# The gradient is divided by each observation's spread, so a constant one must not have none.
+# The gradient is divided by each observation's std, so a constant one must not have none.
 _VARIANCE_FLOOR = 1e-4
-
-_KEYS = {
-    "num_timesteps": Key(1_000_000, "Env steps to train for.", COUNT),
-    "num_envs": keys.num_envs(32),
-    "stagger": keys.STAGGER,
-    **horizons.KEYS,
-    "discounting": Key(0.99, "For each action.", SHARE),
-    "reward_scaling": Key(1.0, "Multiplies the rewards that both networks learn from."),
-    "learning_rate": Key(2e-3, "Adam's for the policy, at the first update.", POSITIVE),
-    "critic_learning_rate": Key(2e-3, "Adam's for the critic, at the first update.", POSITIVE),
-    "noise": Key(0.4, "The spread of the actions before their tanh, at first.", NON_NEGATIVE),
-    "entropy_cost": Key(
-        0.0, "Keeps actions off their limits, where they have no slope.", NON_NEGATIVE
-    ),
-    "decay_steps": Key(1_000_000, "Env steps over which the rates and the noise fall.", COUNT),
-    "final_rate_share": Key(0.05, "What is left of both learning rates by then.", SHARE),
-    "final_noise_share": Key(0.5, "What is left of the noise by then.", SHARE),
-    "clip_quantile": Key(0.5, "Clip each env's gradient to this quantile of their norms.", SHARE),
-    "max_gradient_norm": Key(1.0, "Clip each network's mean gradient to this norm.", LIMIT),
-    "critic_steps": Key(16, "Gradient steps of the critic on each window.", COUNT),
-    "td_lambda": Key(0.95, "Of the critic's targets.", SHARE),
-    "tau": Key(0.2, "How far the target critic moves at each update.", SHARE),
-}
-
-_NETWORK_KEYS = {
-    "policy_hidden_layer_sizes": networks.layer_sizes((64, 64), "the policy"),
-    "value_hidden_layer_sizes": networks.layer_sizes((64, 64), "the critic"),
-    "activation": networks.activation("elu"),
-    "layer_norm": Key(True, "After each hidden layer."),
-    "policy_obs_key": networks.POLICY_OBS_KEY,
-    "value_obs_key": Key("state", "The entry of a dict observation that the critic reads."),
-}
+_HEAD_SCALE = 0.01  # So that a robot begins near its default pose.
 
 
-class SHAC(Algorithm):
-    schema = Schema(
-        "shac",
-        keys.SHARED | _KEYS | networks.section(_NETWORK_KEYS),
-        trial=keys.TRIAL | {"num_timesteps": 256, "horizon_length": 8},
-        needs=Needs(gradients=True),
-        not_keys=brax_trainers.NOT_KEYS,
-    )
-    budget_key = "num_timesteps"
-    short_run = math.inf  # Compiling sooner does not slow a gradient through the physics.
+@dataclass(frozen=True)
+class _Networks(networks.NetworkConfig):
+    policy_hidden_layer_sizes: networks.Layers = (64, 64)
+    """The hidden layers of the policy."""
+    value_hidden_layer_sizes: networks.Layers = (64, 64)
+    """The hidden layers of the critic."""
+    layer_norm: bool = True
+    """After each hidden layer."""
+    value_obs_key: str = "state"
+    """The entry of a dict observation that the critic reads."""
 
-    def settle(self, config: ConfigDict) -> None:
-        horizons.require_two_decay_rates(config)
+
+@dataclass(frozen=True)
+class SHACConfig(HorizonConfig, keys.Staggering, keys.Config):
+    num_timesteps: Count = 1_000_000
+    """Env steps to train for."""
+    num_envs: keys.NumEnvs = 32
+    """Training envs, over all devices."""
+    discounting: Fraction = 0.99
+    """For each action."""
+    reward_scaling: Positive = 1.0
+    """Multiplies the rewards that both networks learn from."""
+    learning_rate: Positive = 2e-3
+    """Adam's for the policy, at the first update."""
+    critic_learning_rate: Positive = 2e-3
+    """Adam's for the critic, at the first update."""
+    noise: NonNegative = 0.4
+    """The std of the actions before their tanh, at first."""
+    entropy_cost: NonNegative = 0.0
+    """Keeps actions off their limits, where they have no gradient."""
+    decay_steps: Count = 1_000_000
+    """Env steps over which the rates and the noise fall."""
+    final_rate_share: Fraction = 0.05
+    """What is left of both learning rates by then."""
+    final_noise_share: Fraction = 0.5
+    """What is left of the noise by then."""
+    clip_quantile: Fraction = 0.5
+    """Clip each env's gradient to this quantile of their norms."""
+    max_gradient_norm: Limit = 1.0
+    """Clip each network's mean gradient to this norm."""
+    critic_steps: Size = 16
+    """Gradient steps of the critic on each window."""
+    td_lambda: Fraction = 0.95
+    """Of the critic's targets."""
+    tau: Annotated[Fraction, ABOVE_ZERO] = 0.2
+    """How far the target critic moves at each update."""
+    network_factory: Annotated[_Networks, SHAPES_POLICY] = field(default_factory=_Networks)
+
+
+class SHAC(HorizonAlgorithm):
+    name, Config, budget_key = "shac", SHACConfig, "num_timesteps"
+    trial = Algorithm.trial | {"num_timesteps": 256, "horizon_length": 8}
+    not_keys = brax_trainers.NOT_KEYS
 
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
-        horizons.require_whole_actions(config)
+        super().check_env(config, env, obs_shapes)
         for key in ("policy_obs_key", "value_obs_key"):
             entry = config.network_factory[key]
-            if entry != _NETWORK_KEYS[key].default and not isinstance(obs_shapes, Mapping):
+            if entry != getattr(_Networks, key) and not isinstance(obs_shapes, Mapping):
                 raise SurefootError(
                     f"network_factory.{key} is {entry!r}, but the env's observation is not a dict. "
                     "Remove that key."
@@ -84,12 +120,26 @@ class SHAC(Algorithm):
         return Budget(config.num_timesteps, config.num_envs * config.horizon_length)
 
     def wrap_options(self, config: ConfigDict) -> Settings:
-        return horizons.wrap_options(config) | {"stagger": config.stagger}
+        return super().wrap_options(config) | {"stagger": config.stagger}
 
     def make_networks(
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int
     ) -> SHACNetworks:
-        return shac_networks.make(config, obs_shapes, action_size)
+        means = _mlp(config, obs_shapes, "policy", action_size)
+        values = _mlp(config, obs_shapes, "value", 1)
+
+        def with_std(normalizer: PyTree, params: PyTree, obs: Observation) -> jax.Array:
+            mean = means.apply(normalizer, {"params": params["params"]}, obs)
+            std = params["noise"] + jnp.log(-jnp.expm1(-params["noise"]))  # Softplus, inverted.
+            return jnp.concatenate([mean, jnp.broadcast_to(std, mean.shape)], axis=-1)
+
+        return SHACNetworks(
+            FeedForwardNetwork(
+                lambda key: means.init(key) | {"noise": jnp.float32(config.noise)}, with_std
+            ),
+            FeedForwardNetwork(values.init, lambda *inputs: values.apply(*inputs)[..., 0]),
+            NormalTanhDistribution(action_size, min_std=0),
+        )
 
     def blank_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
         assert isinstance(nets, SHACNetworks)
@@ -101,7 +151,7 @@ class SHAC(Algorithm):
         }
 
     def start(self, job: Job) -> Trainer:
-        config, devices = job.config, sizes.local_device_count(job.config)
+        config, devices = job.config, resolution.local_device_count(job.config)
         nets = cast(SHACNetworks, job.networks)
         update = Update(job.env, config, nets)
 
@@ -112,7 +162,7 @@ class SHAC(Algorithm):
                 "value": nets.value_network.init(value_key),
             }
             key, env_key = jax.random.split(key)
-            envs = job.env.reset(jax.random.split(env_key, sizes.envs_per_device(config)))
+            envs = job.env.reset(jax.random.split(env_key, resolution.envs_per_device(config)))
             # A weak type would be gone after the first epoch, and the second would compile again.
             learner = jax.tree.map(
                 lambda x: jnp.array(x, jnp.result_type(x)), update.new_learner(params)
@@ -141,11 +191,31 @@ class SHAC(Algorithm):
         return learner._replace(params=params, target_value=params["value"])
 
 
+def _mlp(config: ConfigDict, obs_shapes: Shapes, whose: str, outputs: int) -> FeedForwardNetwork:
+    settings = networks.factory_arguments(config)
+    obs_key = settings[f"{whose}_obs_key"]
+    shape = networks.shape_of(obs_shapes, obs_key, f"{whose}_obs_key")
+    module = MLP(
+        layer_sizes=[*settings[f"{whose}_hidden_layer_sizes"], outputs],
+        activation=settings["activation"],
+        output_kernel_init=jax.nn.initializers.orthogonal(_HEAD_SCALE),
+        layer_norm=settings["layer_norm"],
+    )
+
+    def apply(normalizer: PyTree, params: PyTree, obs: Observation) -> jax.Array:
+        if isinstance(normalizer.mean, dict):
+            normalizer = normalizer_select(normalizer, obs_key)
+        own = networks.entry_of(obs, obs_key)
+        return module.apply(params, settings["preprocess_observations_fn"](own, normalizer))
+
+    return FeedForwardNetwork(lambda key: module.init(key, jnp.zeros(shape, jnp.float32)), apply)
+
+
 def _scheduled(config: ConfigDict, steps: np.ndarray) -> Scheduled:
     """It does not depend on `num_timesteps`, so a run that is made longer equals a longer run."""
 
-    def falling_to(share: float) -> np.ndarray:
-        return np.interp(steps, (0, config.decay_steps), (1, share)).astype(np.float32)
+    def falling_to(fraction: float) -> np.ndarray:
+        return np.interp(steps, (0, config.decay_steps), (1, fraction)).astype(np.float32)
 
     noise = config.noise * falling_to(config.final_noise_share)
     return Scheduled(falling_to(config.final_rate_share), noise)

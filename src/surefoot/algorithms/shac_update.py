@@ -9,21 +9,28 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from brax.training.acme import running_statistics
-from brax.training.distribution import TanhBijector
+from brax.training.distribution import NormalTanhDistribution, TanhBijector
+from brax.training.networks import FeedForwardNetwork
 from brax.training.types import Transition
 from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import env_gradients, windows
 from surefoot.algorithms.base import Metrics, TrainState
 from surefoot.algorithms.networks import Params
-from surefoot.algorithms.shac_networks import SHACNetworks
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.trees import PyTree, cast_floats
 from surefoot.faults import runaways
 from surefoot.upstream.normalizers import repaired_update
 
 AXIS = "i"
+
+
+class SHACNetworks(NamedTuple):
+    """Beside its weights, the policy's parameters hold the `noise` that the schedule last set."""
+
+    policy_network: FeedForwardNetwork
+    value_network: FeedForwardNetwork
+    parametric_action_distribution: NormalTanhDistribution
 
 
 class Learner(NamedTuple):
@@ -36,14 +43,24 @@ class Learner(NamedTuple):
 class Scheduled(NamedTuple):
     """What changes with the steps taken."""
 
-    rate_share: jax.Array | np.ndarray  # Of both learning rates.
+    rate_fraction: jax.Array | np.ndarray  # Of both learning rates.
     noise: jax.Array | np.ndarray
+
+
+class Window(NamedTuple):
+    """Arrays have time first, and then the envs."""
+
+    rewards: jax.Array
+    next_values: jax.Array  # Of the observation that each step led to, before any reset.
+    terminated: jax.Array
+    truncated: jax.Array
+    skipped: jax.Array  # Steps of a blow-up. The step before one counts as truncated.
 
 
 class _Rollout(NamedTuple):
     envs: State
-    obs: Observation  # With stand-ins for the skipped steps.
-    window: windows.Window
+    obs: Observation  # With placeholders for the skipped steps.
+    window: Window
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,7 +81,7 @@ class Update:
         gradient, rollout, metrics = self._policy_gradient(
             params, learner.target_value, state.envs, noise_key
         )
-        rate = now.rate_share * config.learning_rate
+        rate = now.rate_fraction * config.learning_rate
         weights, policy_optimizer = self._descended(
             params["policy"]["params"], gradient, learner.policy_optimizer, rate
         )
@@ -75,7 +92,7 @@ class Update:
             )
             normalizer = jax.tree.map(lambda x, y: x.astype(y.dtype), updated, normalizer)
         value, value_optimizer, value_metrics = self._fitted_critic(
-            learner, normalizer, rollout, now.rate_share * config.critic_learning_rate
+            learner, normalizer, rollout, now.rate_fraction * config.critic_learning_rate
         )
 
         learner = Learner(
@@ -115,50 +132,54 @@ class Update:
             return new, Transition(envs.obs, action, new.reward, 1 - new.done, new.obs, extras)
 
         def loss(nudges: jax.Array) -> tuple[jax.Array, _Rollout]:
-            last, rows = jax.lax.scan(step, envs, (nudges, jax.random.split(key, steps)))
-            rollout = self._judged(last, rows, params["normalizer"], critic)
-            returns = windows.objective(rollout.window, config.discounting)
-            # The noise is given, so only the tanh's slope can change the actions' entropy.
-            entropy = TanhBijector().forward_log_det_jacobian(rows.extras["policy_extras"]).sum(-1)
+            last, transitions = jax.lax.scan(step, envs, (nudges, jax.random.split(key, steps)))
+            rollout = self._rollout(last, transitions, params["normalizer"], critic)
+            returns = objective(rollout.window, config.discounting)
+            # The noise is given, so only the tanh's gradient can change the actions' entropy.
+            entropy = (
+                TanhBijector().forward_log_det_jacobian(transitions.extras["policy_extras"]).sum(-1)
+            )
             bonus = config.entropy_cost * jnp.where(rollout.window.skipped, 0, entropy)
             return -(returns.sum() + bonus.sum()) / steps, rollout
 
-        def of_one_env(obs: Observation, slopes: jax.Array) -> jax.Array:
-            return ravel_pytree(jax.vjp(lambda x: outputs(x, obs), weights)[1](slopes))[0]
+        def of_one_env(obs: Observation, cotangents: jax.Array) -> jax.Array:
+            return ravel_pytree(jax.vjp(lambda x: outputs(x, obs), weights)[1](cotangents))[0]
 
         weights, count = params["policy"]["params"], len(envs.done)
         nudges = jnp.zeros((steps, count, distribution.param_size), jnp.float32)
-        (total, rollout), slopes = jax.value_and_grad(loss, has_aux=True)(nudges)
-        rows = jax.vmap(of_one_env, in_axes=1)(rollout.obs, slopes)
-        mean, metrics = env_gradients.clipped_mean(rows, config.clip_quantile, AXIS)
+        (total, rollout), cotangents = jax.value_and_grad(loss, has_aux=True)(nudges)
+        per_env = jax.vmap(of_one_env, in_axes=1)(rollout.obs, cotangents)
+        mean, metrics = clipped_mean(per_env, config.clip_quantile, AXIS)
         gradient = ravel_pytree(weights)[1](mean)
         metrics |= {"grad_norm": jnp.linalg.norm(mean), "policy_loss": total / count}
         return gradient, rollout, metrics
 
-    def _judged(
-        self, last: State, rows: Transition, normalizer: PyTree, critic: PyTree
+    def _rollout(
+        self, last: State, transitions: Transition, normalizer: PyTree, critic: PyTree
     ) -> _Rollout:
-        left_out = jnp.zeros(rows.reward.shape, bool)
+        masked = jnp.zeros(transitions.reward.shape, bool)
         if runaways.MEMORY.name in last.info:
-            last, rows, left_out = runaways.filtered_with_mask(last, rows)
-        reported = rows.extras["state_extras"]
-        done, truncated = rows.discount == 0, reported["truncation"] != 0
-        window = windows.Window(
-            rewards=(self.config.reward_scaling * rows.reward).astype(jnp.float32),
+            last, transitions, masked = runaways.filtered_with_mask(last, transitions)
+        reported = transitions.extras["state_extras"]
+        done, truncated = transitions.discount == 0, reported["truncation"] != 0
+        window = Window(
+            rewards=(self.config.reward_scaling * transitions.reward).astype(jnp.float32),
             next_values=self.nets.value_network.apply(normalizer, critic, reported["final_obs"]),
             terminated=done & ~truncated,
             truncated=done & truncated,
-            skipped=left_out & truncated,
+            skipped=masked & truncated,
         )
         return _Rollout(
-            last, cast_floats(read_entries(self.config, rows.observation), jnp.float32), window
+            last,
+            cast_floats(read_entries(self.config, transitions.observation), jnp.float32),
+            window,
         )
 
     def _fitted_critic(
         self, learner: Learner, normalizer: PyTree, rollout: _Rollout, rate: jax.Array
     ) -> tuple[PyTree, optax.OptState, Metrics]:
         config, window = self.config, rollout.window
-        targets = windows.lambda_returns(window, config.discounting, config.td_lambda)
+        targets = lambda_returns(window, config.discounting, config.td_lambda)
 
         def loss(value: PyTree) -> jax.Array:
             errors = self.nets.value_network.apply(normalizer, value, rollout.obs) - targets
@@ -192,3 +213,54 @@ def read_entries(config: ConfigDict, obs: PyTree) -> PyTree:
         return obs
     settings = config.network_factory
     return {key: obs[key] for key in (settings.policy_obs_key, settings.value_obs_key)}
+
+
+def objective(window: Window, discount: float) -> jax.Array:
+    """Each env's discounted return: of the episode that it is in, plus of each that it begins."""
+    returns = lambda_returns(window, discount, 1.0)
+    begins = jnp.roll(_ends(window), 1, axis=0) & ~window.skipped
+    return jnp.where(begins, returns, 0).sum(axis=0)
+
+
+def lambda_returns(window: Window, discount: float, lambda_: float) -> jax.Array:
+    """TD(lambda). A time limit or the window's end takes the critic's value, a termination none."""
+
+    def back(later: jax.Array, step: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+        reward, value, ends = step
+        ahead = jnp.where(ends, value, (1 - lambda_) * value + lambda_ * later)
+        return (reward + discount * ahead,) * 2
+
+    values = jnp.where(window.terminated, 0, window.next_values)
+    steps = (window.rewards, values, _ends(window))
+    return jax.lax.scan(back, jnp.zeros_like(values[0]), steps, reverse=True)[1]
+
+
+def _ends(window: Window) -> jax.Array:
+    before_skipped = jnp.roll(window.skipped, -1, axis=0)
+    return (window.terminated | window.truncated | window.skipped | before_skipped).at[-1].set(True)
+
+
+def clipped_mean(
+    gradients: jax.Array, quantile: float, axis_name: str
+) -> tuple[jax.Array, Metrics]:
+    """The mean of the envs' gradients on all devices, such that no few decide its direction.
+
+    One that is not finite is dropped. The rest are scaled down to a quantile of their norms,
+    among those that are not zero: most are where the reward is sparse.
+    """
+    peaks = jnp.maximum(jnp.abs(gradients).max(axis=1), jnp.finfo(gradients.dtype).tiny)
+    own = peaks * jnp.linalg.norm(gradients / peaks[:, None], axis=1)  # Squares could overflow.
+    norms = jax.lax.all_gather(own, axis_name, tiled=True)
+    counted = jnp.where(jnp.isfinite(norms) & (norms > 0), norms, jnp.nan)
+    limit, median, largest = jnp.nan_to_num(
+        jnp.nanquantile(counted, jnp.array([quantile, 0.5, 1], norms.dtype))
+    )
+    scales = jnp.where(own > limit, limit / own, 1)
+    clipped = jnp.where(jnp.isfinite(own)[:, None], gradients * scales[:, None], 0)
+    metrics = {
+        "env_grad_norm_median": median,
+        "env_grad_norm_max": largest,
+        "clipped_env_share": (counted > limit).mean(),
+        "dropped_env_share": (~jnp.isfinite(norms)).mean(),
+    }
+    return jax.lax.pmean(clipped.mean(axis=0), axis_name), metrics

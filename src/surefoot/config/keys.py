@@ -1,12 +1,28 @@
-"""The config keys that every algorithm has. Each algorithm's own are in its file."""
+"""The config keys that every algorithm has. Its own are in its file. `schema.py` has the form."""
 
-import dataclasses
-import math
-from typing import get_args
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
 
-from surefoot.config import wrappers
-from surefoot.config.schema import COUNT, LIMIT, NON_NEGATIVE, SHARE, Key, Range
-from surefoot.physics.precision import POLICIES
+from surefoot.config.schema import (
+    FITS_FLOAT32,
+    FITS_INT32,
+    LIMIT,
+    RESTARTS_ENVS,
+    SHAPES_POLICY,
+    Count,
+    Finite,
+    Fraction,
+    Must,
+    Natural,
+    NonNegative,
+    OneOf,
+    OnlyWith,
+    Size,
+    keys_of,
+)
+from surefoot.config.wrappers import Wrappers
+from surefoot.core.nested import Settings
+from surefoot.physics.precision import PrecisionPolicy
 from surefoot.upstream.envs import IMPLS
 from surefoot.upstream.xla import AUTOTUNER_FIXES
 from surefoot.wrappers import Bounds
@@ -15,166 +31,172 @@ from surefoot.wrappers.inject import SOURCES
 from surefoot.wrappers.terminate import OnFault
 from surefoot.wrappers.tune import INTEGRATORS
 
-_ENV = {
-    "env": Key("", "A name from `surefoot envs`, or path/to/file.py:Class."),
-    "eval_env": Key(None, "Another env to evaluate on, built with the same settings.", kind=str),
-    "env_overrides": Key({}, "The env's own config, such as env_overrides.sim_dt=0.002."),
-    "impl": Key(
-        "auto",
-        "The physics backend. Warp on a GPU, and otherwise C MuJoCo where that is faster than JAX. "
-        "Gradients, float64 and Brax's envs get JAX.",
-        ("auto", *IMPLS),
-        restarts_envs=True,
-    ),
-    "placeholder_meshes": Key(False, "Load a robot offline, with stand-ins for its meshes."),
-    "assets": Key(None, "A clone of MuJoCo Menagerie. Without it, one is downloaded.", kind=str),
-    "precision": Key("float32", "Of the physics.", POLICIES, restarts_envs=True),
-    "randomization": Key(
-        "auto",
-        "When each env draws a model. For every episode, where the env has a randomizer.",
-        ("auto", "off", "once", "episode"),
-        restarts_envs=True,
-    ),
-    "randomization_fn": Key(
-        None,
-        "A randomizer in place of the env's own, as path/to/file.py:function.",
-        kind=str,
-        restarts_envs=True,
-    ),
-    "recompute": Key(
-        True,
-        "Derive the constants that follow randomized fields, as the compiler would.",
-        restarts_envs=True,
-    ),
-    "keep": Key((), "The `info` keys that survive a reset."),
-    "starts": Key(
-        "fresh",
-        "A new start for every episode, or each env's first again.",
-        get_args(Starts),
-        restarts_envs=True,
-    ),
-    "episode_length": Key(None, "Of evaluation episodes. The env's by default.", COUNT, int),
-    "train_episode_length": Key(None, "Of training episodes. The same by default.", COUNT, int),
-    "action_repeat": Key(None, "Env steps for each action. The env's by default.", COUNT, int),
-}
-
-_RUN = {
-    "seed": Key(
-        0,
-        "Of all random numbers. Several, as in 0,1,2, train one run each, in RUN/seed0 and so on.",
-        NON_NEGATIVE,
-        restarts_envs=True,
-    ),
-    "num_evals": Key(10, "Evenly spaced. With more than one, the first is before training.", COUNT),
-    "num_eval_envs": Key(128, "Episodes in each evaluation.", COUNT),
-    "deterministic_eval": Key(True, "Evaluate without exploration noise."),
-    "normalize_observations": Key(True, "By their running mean and spread.", shapes_policy=True),
-    "max_devices_per_host": Key(None, "All local devices by default.", COUNT, int),
-    "target_return": Key(None, "Stop at the first evaluation that reaches it.", kind=float),
-    "init_from": Key(None, "Start from the networks of this run or checkpoint.", kind=str),
-    "keep_checkpoints": Key(3, "How many of the latest stay, beside the best.", COUNT),
-}
-
-SHAPING = {
-    "shaping.steps": Key(
-        0,
-        "For a joystick env: train on a shaped reward, which fades into the env's own over the "
-        "second half of this many steps. Evaluations always use the env's own.",
-        NON_NEGATIVE,
-    ),
-    "shaping.alive": Key(
-        1.5, "What that reward adds for each second without a fall.", NON_NEGATIVE
-    ),
-    "shaping.speed": Key(5.0, "What it adds for each m/s less of speed error.", NON_NEGATIVE),
-    "shaping.speed_steps": Key(4_500_000, "That term fades over the second half of these.", COUNT),
-}
-
-_FAULTS = {
-    "faults.on_fault": Key(
-        "auto", "Auto truncates once an env has had a negative reward.", get_args(OnFault)
-    ),
-    "faults.max_share": Key(
-        0.25,
-        "Stop if more of the recent episodes end in a fault: of the last num_envs, or of 100.",
-        SHARE,
-    ),
-    "faults.runaways": Key(
-        True,
-        "End blow-ups while they grow, and leave their lead-up and glitches out of learning.",
-        restarts_envs=True,
-    ),
-    "faults.end_on_overflow": Key(True, "Make a step on which Warp dropped something a fault."),
-    "faults.records": Key(10, "The most fault records to save.", NON_NEGATIVE),
-    "faults.history": Key(0, "The earlier steps in each record.", NON_NEGATIVE),
-    "faults.inject.rate": Key(0.0, "Plant a NaN in this share of episodes.", SHARE),
-    "faults.inject.growth": Key(
-        None,
-        "In place of the NaN, multiply the source by this at every step from then on.",
-        Range("above 1", math.nextafter(1, 2)),
-        float,
-    ),
-    "faults.inject.source": Key("qvel", "Where it is planted.", SOURCES),
-    "faults.inject.within": Key(
-        100, "In one of this many first steps. A shorter episode can escape it.", COUNT
-    ),
-}
-
-_BOUNDS = {
-    f"faults.bounds.{name}": Key(bound, f"The largest healthy magnitude in {name}.", LIMIT)
-    for name, bound in dataclasses.asdict(Bounds()).items()
-} | {
-    "faults.bounds.runaway": Key(
-        Bounds().runaway,
-        "The speed above which steady growth is a fault.",
-        LIMIT,
-        only_with=("faults.runaways", True),
-    )
-}
-
-_PHYSICS = {
-    "physics.iterations": Key(None, "Of the solver. The env's by default.", COUNT, int),
-    "physics.ls_iterations": Key(None, "Of its line search. The env's by default.", COUNT, int),
-    "physics.integrator": Key(None, "The env's by default.", INTEGRATORS, str),
-    "physics.substeps": Key(None, "Split each physics step into this many.", COUNT, int),
-    "physics.naconmax": Key(
-        None, "Warp's contacts on a device. It follows num_envs by default.", COUNT, int
-    ),
-    "physics.njmax": Key(None, "Warp's constraint rows for each env.", COUNT, int),
-}
-
-# These concern the whole process, and are applied before the rest is resolved.
-PROCESS = {
-    "xla.autotuner_fix": Key(
-        "off",
-        'For "results do not match the reference". Each includes those before it.',
-        AUTOTUNER_FIXES,
-    ),
-    "xla.deterministic": Key(False, "Ask XLA for deterministic GPU kernels, which are slower."),
-    "xla.cache": Key(True, "Keep compiled programs: in JAX's folder, or ~/.cache/surefoot/xla."),
-}
-
-_LOG = {
-    "log.tensorboard": Key(False, "Copy the log to RUN/tensorboard."),
-    "log.wandb_project": Key(None, "Copy the log to this Weights & Biases project.", kind=str),
-}
-
-SHARED: dict[str, Key] = (
-    _ENV | wrappers.KEYS | _RUN | SHAPING | _FAULTS | _BOUNDS | _PHYSICS | PROCESS | _LOG
-)
-STAGGER = Key(True, "Cut each env's first episode at a random time.", restarts_envs=True)
-REFILL = Key(
-    "auto",
-    "Make starts and report faults in the step, or around each unroll, as on a GPU by default.",
-    get_args(Refill),
-)
-TRIAL = {
-    "num_envs": 8,
-    "num_eval_envs": 8,
-    "num_evals": 2,
-    "episode_length": 20,
-    "train_episode_length": 20,
-}
+NumEnvs = Annotated[Size, RESTARTS_ENVS]
+_SHAPED = OnlyWith("shaping.steps")
 
 
-def num_envs(default: int) -> Key:
-    return Key(default, "Training envs, over all devices.", COUNT, restarts_envs=True)
+@dataclass(frozen=True)
+class Shaping:
+    steps: Natural = 0
+    """For a joystick env: train on a shaped reward, which fades into the env's own over the second
+    half of this many steps. Evaluations always use the env's own."""
+    alive: Annotated[NonNegative, _SHAPED] = 1.5
+    """What that reward adds for each second without a fall."""
+    speed: Annotated[NonNegative, _SHAPED] = 5.0
+    """What it adds for each m/s less of speed error."""
+    speed_steps: Annotated[Count, _SHAPED] = 4_500_000
+    """That term fades over the second half of these."""
+
+
+@dataclass(frozen=True)
+class Inject:
+    rate: Fraction = 0.0
+    """Plant a NaN in this fraction of episodes."""
+    growth: Annotated[Finite, Must("above 1", lambda x: x > 1)] | None = None
+    """In place of the NaN, multiply the source by this at every step from then on."""
+    source: Annotated[str, OneOf(SOURCES)] = "qvel"
+    """Where it is planted."""
+    within: Annotated[Count, FITS_INT32] = 100
+    """In one of this many first steps. A shorter episode can escape it."""
+
+
+@dataclass(frozen=True)
+class FaultBounds(Bounds):
+    runaway: Annotated[float, OnlyWith("faults.runaways", True)] = Bounds.runaway
+    """The speed above which steady growth is a fault."""
+
+
+@dataclass(frozen=True)
+class Faults:
+    on_fault: OnFault = "auto"
+    """Auto truncates once an env has had a negative reward."""
+    max_share: Fraction = 0.25
+    """Stop if more of the recent episodes end in a fault: of the last num_envs, or of 100."""
+    runaways: Annotated[bool, RESTARTS_ENVS] = True
+    """End blow-ups while they grow, and mask their preceding steps and glitches in learning."""
+    end_on_overflow: bool = True
+    """Make a step on which Warp dropped something a fault."""
+    records: Natural = 10
+    """The most fault records to save."""
+    history: Annotated[Natural, FITS_FLOAT32] = 0
+    """The earlier steps in each record."""
+    inject: Inject = Inject()
+    bounds: Annotated[FaultBounds, LIMIT] = FaultBounds()
+    """The largest healthy magnitude."""
+
+
+@dataclass(frozen=True)
+class Physics:
+    iterations: Size | None = None
+    """Of the solver. The env's by default."""
+    ls_iterations: Size | None = None
+    """Of its line search. The env's by default."""
+    integrator: Annotated[str, OneOf(INTEGRATORS)] | None = None
+    """The env's by default."""
+    substeps: Size | None = None
+    """Split each physics step into this many."""
+    naconmax: Annotated[Count, FITS_INT32] | None = None
+    """Warp's contacts on a device. It follows num_envs by default."""
+    njmax: Size | None = None
+    """Warp's constraint rows for each env."""
+
+
+@dataclass(frozen=True)
+class XLA:
+    """These concern the whole process, and are applied before the rest is resolved."""
+
+    autotuner_fix: Annotated[str, OneOf(AUTOTUNER_FIXES)] = "off"
+    """For "results do not match the reference". Each includes those before it."""
+    deterministic: bool = False
+    """Ask XLA for deterministic GPU kernels, which are slower."""
+    cache: bool = True
+    """Keep compiled programs: in JAX's folder, or ~/.cache/surefoot/xla."""
+
+
+@dataclass(frozen=True)
+class Log:
+    tensorboard: bool = False
+    """Copy the log to RUN/tensorboard."""
+    wandb_project: str | None = None
+    """Copy the log to this Weights & Biases project."""
+
+
+@dataclass(frozen=True)
+class Config:
+    env: str = ""
+    """A name from `surefoot envs`, or path/to/file.py:Class."""
+    eval_env: str | None = None
+    """Another env to evaluate on, built with the same settings."""
+    env_overrides: Settings = field(default_factory=dict)
+    """The env's own config, such as env_overrides.sim_dt=0.002."""
+    impl: Annotated[str, OneOf(("auto", *IMPLS)), RESTARTS_ENVS] = "auto"
+    """The physics backend. Warp on a GPU, and otherwise C MuJoCo where that is faster than JAX.
+    Gradients, float64 and Brax's envs get JAX."""
+    placeholder_meshes: bool = False
+    """Load a robot offline, with placeholders for its meshes."""
+    assets: str | None = None
+    """A clone of MuJoCo Menagerie. Without it, one is downloaded."""
+    precision: Annotated[PrecisionPolicy, RESTARTS_ENVS] = "float32"
+    """Of the physics."""
+
+    randomization: Annotated[Literal["auto", "off", "once", "episode"], RESTARTS_ENVS] = "auto"
+    """When each env draws a model. For every episode, where the env has a randomizer."""
+    randomization_fn: Annotated[str | None, RESTARTS_ENVS] = None
+    """A randomizer in place of the env's own, as path/to/file.py:function."""
+    recompute: Annotated[bool, RESTARTS_ENVS] = True
+    """Derive the constants that follow randomized fields, as the compiler would."""
+
+    keep: tuple[str, ...] = ()
+    """The `info` keys that survive a reset."""
+    starts: Annotated[Starts, RESTARTS_ENVS] = "fresh"
+    """A new start for every episode, or each env's first again."""
+    episode_length: Size | None = None
+    """Of evaluation episodes. The env's by default."""
+    train_episode_length: Annotated[Count, FITS_INT32] | None = None
+    """Of training episodes. The same by default."""
+    action_repeat: Size | None = None
+    """Env steps for each action. The env's by default."""
+
+    seed: Annotated[Natural, RESTARTS_ENVS] = 0
+    """Of all random numbers. Several, as in 0,1,2, train one run each, in RUN/seed0 and so on."""
+    num_evals: Count = 10
+    """Evenly spaced. With more than one, the first is before training."""
+    num_eval_envs: Size = 128
+    """Episodes in each evaluation."""
+    deterministic_eval: bool = True
+    """Evaluate without exploration noise."""
+    normalize_observations: Annotated[bool, SHAPES_POLICY] = True
+    """By their running mean and std."""
+    max_devices_per_host: Count | None = None
+    """All local devices by default."""
+    target_return: Finite | None = None
+    """Stop at the first evaluation that reaches it."""
+    init_from: str | None = None
+    """Start from the networks of this run or checkpoint."""
+    keep_checkpoints: Count = 3
+    """How many of the latest stay, beside the best."""
+
+    wrappers: Wrappers = field(default_factory=Wrappers)
+    shaping: Shaping = Shaping()
+    faults: Faults = Faults()
+    physics: Physics = Physics()
+    xla: XLA = XLA()
+    log: Log = Log()
+
+
+@dataclass(frozen=True)
+class Staggering:
+    stagger: Annotated[bool, RESTARTS_ENVS] = True
+    """Cut each env's first episode at a random time."""
+
+
+@dataclass(frozen=True)
+class Unrolling(Staggering):
+    refill: Refill = "auto"
+    """Make starts and report faults in the step, or between unrolls. Auto does so between unrolls,
+    unless they are longer than an episode."""
+
+
+SHARED = keys_of(Config)
+PROCESS = {name: key for name, key in SHARED.items() if name.startswith("xla.")}
+SHAPING = [name for name in SHARED if name.startswith("shaping.")]

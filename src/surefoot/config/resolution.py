@@ -3,14 +3,14 @@
 import json
 import numbers
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from surefoot.config import keys, limits, wrappers
-from surefoot.config.schema import Schema
-from surefoot.config.sources import parsed
+from surefoot.config import schema, wrappers
+from surefoot.config.schema import MAX_COUNT, Keys
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
@@ -35,57 +35,55 @@ _SIZES_FOR_A_CPU = {
 _ENV_DEFAULTS = {"episode_length": 1000, "action_repeat": 1}
 
 
-def resolve(schema: Schema, given: Settings, own: Objects = NO_OBJECTS) -> ConfigDict:
-    """Lays the user's dotted settings over Playground's tuned ones and the defaults."""
-    limits.require_small(given)
-    given = schema.grouped(given)
-    if (written_for := given.pop("algorithm", schema.algorithm)) != schema.algorithm:
-        raise SurefootError(f"This config is for {written_for}. Run `surefoot {written_for}`.")
-    if "num_resets_per_eval" not in schema.keys and parsed(given.get("num_resets_per_eval")) == 0:
-        del given["num_resets_per_eval"]  # No resets is what this algorithm does anyway.
+def resolve(old: schema.Schema, given: Settings, own: Objects) -> ConfigDict:
+    """Forwards to `Algorithm.resolve_evaluation`."""
+    return old.owner.resolve_evaluation(given, {}, own)
 
+
+def resolved(
+    algorithm: str,
+    keys: Keys,
+    given: Settings,
+    own: Objects,
+    needs_gradients: bool,
+    unbounded: Collection[str],
+) -> ConfigDict:
+    """Lays the user's dotted settings over Playground's tuned ones and the defaults.
+
+    The numbers of the `unbounded` keys need not be within their ranges.
+    """
+    given = schema.grouped(keys, given)
     parent = parent_of(given, own)
-    given |= _vision_keys(schema, given, own, parent)
-    tuned = schema.grouped(_tuned(schema, given, own, parent))
+    if "vision" in keys:
+        given |= _vision_keys(keys, given, own, parent)
+    tuned = schema.grouped(keys, _tuned(algorithm, given, own, parent))
     given = tuned | {k: x for k, x in given.items() if not _yields_to_tuned(k, given)}
-    values = schema.defaults | {name: _checked(schema, name, x) for name, x in given.items()}
+    values = {name: key.default for name, key in keys.items()}
+    values |= {name: checked(keys, name, x, name not in unbounded) for name, x in given.items()}
     if not values["env"]:
         raise SurefootError("The config names no env. Set `env`; `surefoot envs` lists them.")
     _check_env_overrides(values["env_overrides"])
 
-    config = ConfigDict(nested.unflatten(values) | {"algorithm": schema.algorithm})
-    _settle_backend(config, schema)
+    config = ConfigDict(nested.unflatten(values) | {"algorithm": algorithm})
+    _settle_backend(config, needs_gradients)
     _settle_paths(config)
     wrappers.settle(config)
     _settle_randomization(config, own)
     return config.lock()
 
 
-def refuse_idle_keys(schema: Schema, config: ConfigDict) -> None:
-    """Refuses a key that was set, and that would do nothing without another."""
-    wrappers.refuse_idle(config)
-    values = schema.filled(config.to_dict())
-    _refuse_idle_shaping(schema, values)
-    for name, key in schema.keys.items():
-        if not key.only_with or values[name] == key.default:
-            continue
-        other, needed = key.only_with
-        if values[other] != needed:
-            message = (
-                f"{name} does nothing with {other}={values[other]}. Set {other}={needed}, or leave "
-                f"{name} at {key.default}."
-            )
-            if not key.only_warns:
-                raise SurefootError(message)
-            warnings.warn(message, SurefootWarning, stacklevel=1)
-
-
-def _refuse_idle_shaping(schema: Schema, values: Settings) -> None:
-    if not values["shaping.steps"]:
-        for name in (x for x in keys.SHAPING if values[x] != schema.keys[x].default):
-            raise SurefootError(f"{name} does nothing until shaping.steps is set.")
-    elif values.get("num_resets_per_eval"):
-        raise SurefootError("num_resets_per_eval would start the shaping over. Set one to 0.")
+def checked(keys: Keys, name: str, value: Any, bounded: bool = True) -> Any:
+    """Returns the value in the type of the key `name`, and refuses a name that is no key."""
+    if name in keys and keys[name].kind is dict:
+        return _storable(name, value)
+    if name in keys:
+        return keys[name].checked(name, value, bounded)
+    if inner := [key for key in keys if key.startswith(f"{name}.")]:
+        raise SurefootError(f"{name} is a section; got {value!r}. Set keys in it, like {inner[0]}.")
+    choices = list(keys)
+    if "." in name and name.split(".")[0] not in {key.split(".")[0] for key in choices}:
+        choices.append(f"env_overrides.{name.partition('.')[2]}")
+    raise SurefootError(f"The config has no key {name!r}. {suggest(name, choices)}")
 
 
 def settle_from_env(config: ConfigDict, env: Env) -> None:
@@ -126,24 +124,46 @@ def parent_of(given: Settings, own: Objects = NO_OBJECTS) -> str | None:
     return parents.of_name(name, given["env_overrides"]) if isinstance(name, str) else None
 
 
-def _count_of_env(key: str, value: float) -> int:
-    if not (isinstance(value, numbers.Real) and 1 <= value <= limits.MAXIMA[key]):
+def local_device_count(config: ConfigDict) -> int:
+    return min(jax.local_device_count(), config.max_devices_per_host or jax.local_device_count())
+
+
+def device_count(config: ConfigDict) -> int:
+    return local_device_count(config) * jax.process_count()
+
+
+def envs_per_device(config: ConfigDict) -> int:
+    return config.num_envs // device_count(config)
+
+
+def require_shared_evenly(config: ConfigDict, key: str) -> None:
+    if config[key] % (devices := device_count(config)):
         raise SurefootError(
-            f"The env's {key} is {value!r}, and must be from 1 to {limits.MAXIMA[key]:,}, the "
+            f"{key}={config[key]} does not divide among {devices} devices. The nearest that does "
+            f"is {key}={nearest_multiple(config[key], devices)}."
+        )
+
+
+def nearest_multiple(value: int, unit: int) -> int:
+    return unit * max(1, round(value / unit))
+
+
+def _count_of_env(key: str, value: float) -> int:
+    if not (isinstance(value, numbers.Real) and 1 <= value <= MAX_COUNT):
+        raise SurefootError(
+            f"The env's {key} is {value!r}, and must be from 1 to {MAX_COUNT:,}, the "
             f"limit. Set {key}."
         )
     return int(value)
 
 
-def _vision_keys(schema: Schema, given: Settings, own: Objects, parent: str | None) -> Settings:
+def _vision_keys(keys: Keys, given: Settings, own: Objects, parent: str | None) -> Settings:
     """The networks' `vision` and the env's own each turn the other on, unless that is set too."""
     overrides = given["env_overrides"]
     renders = nested.is_on(overrides.get("vision")) if own.env is None else envs.renders(own.env)
-    if "vision" not in schema.keys:
-        return {}
     if "vision" not in given:
         return {"vision": True} if renders else {}
-    vision = schema.keys["vision"].checked("vision", given["vision"])
+    vision = keys["vision"].checked("vision", given["vision"])
     if vision and own.env is None and playground.has_vision_switch(parent):
         overrides = {"vision": True} | overrides
     return {"vision": vision, "env_overrides": overrides}
@@ -155,16 +175,16 @@ def _yields_to_tuned(name: str, given: Settings) -> bool:
     return is_empty and name.replace("_kwargs", "_fn") not in given
 
 
-def _tuned(schema: Schema, given: Settings, own: Objects, parent: str | None) -> Settings:
+def _tuned(algorithm: str, given: Settings, own: Objects, parent: str | None) -> Settings:
     skipped = {*_NOT_TAKEN_FROM_PLAYGROUND}
     if own.env is not None or "action_repeat" in given["env_overrides"]:
         skipped.add("action_repeat")
-    has_vision = "vision" in schema.keys and given.get("vision")
-    trainer = f"vision_{schema.algorithm}" if has_vision else schema.algorithm
+    has_vision = given.get("vision")
+    trainer = f"vision_{algorithm}" if has_vision else algorithm
     tuned = nested.flatten(playground.tuned(trainer, str(parent)))
-    if tuned and schema.algorithm == "ppo":
+    if tuned and algorithm == "ppo":
         tuned["num_timesteps"] = playground.ppo_steps_spent(tuned)
-    sizes = _SIZES_FOR_A_CPU.get(schema.algorithm, {})
+    sizes = _SIZES_FOR_A_CPU.get(algorithm, {})
     # They must divide each other, so whoever sets one gets Playground's for the rest.
     if tuned and jax.default_backend() == "cpu" and not sizes.keys() & given.keys():
         if "max_iterations" in tuned:  # For as many steps in all.
@@ -173,20 +193,6 @@ def _tuned(schema: Schema, given: Settings, own: Objects, parent: str | None) ->
     if has_vision:  # As in Brax, such networks read nothing but the images unless they are told to.
         tuned = {f"network_factory.{x}_obs_key": "" for x in ("policy", "value")} | tuned
     return {key: value for key, value in tuned.items() if key not in skipped}
-
-
-def _checked(schema: Schema, name: str, value: Any) -> Any:
-    if name in schema.keys:
-        key = schema.keys[name]
-        return _storable(name, value) if isinstance(key.default, dict) else key.checked(name, value)
-    if name in schema.not_keys:
-        raise SurefootError(f"Remove {name}: {schema.not_keys[name]}.")
-    if inner := [key for key in schema.keys if key.startswith(f"{name}.")]:
-        raise SurefootError(f"{name} is a section; got {value!r}. Set keys in it, like {inner[0]}.")
-    choices = list(schema.keys)
-    if "." in name and name.split(".")[0] not in {key.split(".")[0] for key in choices}:
-        choices.append(f"env_overrides.{name.partition('.')[2]}")
-    raise SurefootError(f"The config has no key {name!r}. {suggest(name, choices)}")
 
 
 def _storable(name: str, entries: Settings) -> Settings:
@@ -209,21 +215,21 @@ def _check_env_overrides(overrides: Settings) -> None:
             raise SurefootError(f"Set {top_level} at the top of the config, not in env_overrides.")
 
 
-def _settle_backend(config: ConfigDict, schema: Schema) -> None:
+def _settle_backend(config: ConfigDict, needs_gradients: bool) -> None:
     """On a CPU, "auto" may remain. It is then JAX, unless training finds C MuJoCo faster."""
     of_warp = [name for name in OF_WARP if config[name] is not None]
     if config.impl == "auto" and nested.is_on(config.env_overrides.get("vision")):
         config.impl = "warp"
     elif config.impl == "auto":
-        needs_jax = schema.needs.gradients or config.precision == "float64"
+        needs_jax = needs_gradients or config.precision == "float64"
         is_brax = not user_files.is_file_name(config.env) and look_up(config.env).suite == "brax"
         if needs_jax or is_brax:
             config.impl = "jax"
         elif jax.default_backend() != "cpu" or of_warp:
             config.impl = loading.default_impl()
     require_possible(config.precision, config.impl)
-    if schema.needs.gradients and config.impl in _WITHOUT_GRADIENTS:
-        name, backend = schema.algorithm.upper(), _WITHOUT_GRADIENTS[config.impl]
+    if needs_gradients and config.impl in _WITHOUT_GRADIENTS:
+        name, backend = config.algorithm.upper(), _WITHOUT_GRADIENTS[config.impl]
         raise SurefootError(f'{name} needs gradients, and {backend} has none. Use impl="jax".')
     if config.impl == "c" and of_warp:
         raise SurefootError(f"{of_warp[0]} is for Warp, and C MuJoCo sizes its own. Remove it.")

@@ -1,201 +1,243 @@
-"""What a config key is: its default, its range and its meaning."""
+"""Reads config keys off dataclasses, and checks a value against its key.
 
+A key is one field. Its annotation gives the type and the range, and the string below it the help:
+
+    discounting: Fraction = 0.97
+    '''For each action.'''
+
+A field that is itself a dataclass is a section, and passes its annotations on to the keys in it.
+A dict takes any keys inside it.
+"""
+
+import ast
 import dataclasses
+import functools
+import inspect
+import itertools
 import math
 import textwrap
-from collections.abc import Collection, Mapping
-from typing import Any
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from surefoot.config import limits
 from surefoot.config.sources import Text, parsed
 from surefoot.core import nested
 from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.nested import Settings
 
 
-@dataclasses.dataclass(frozen=True)
-class Range:
-    """The numbers that a key takes. Its limits are included, unless they are infinite."""
+class Must(NamedTuple):
+    """A condition on a number, or on each in a list. `be` ends the sentence "It must be"."""
 
-    text: str
-    low: float = -math.inf
-    high: float = math.inf
-    takes_infinity: bool = False
+    be: str
+    holds: Callable[[float], bool]
 
-    def __contains__(self, value: float) -> bool:
-        return self.low <= value <= self.high and (self.takes_infinity or abs(value) != math.inf)
+    def require(self, subject: str, value: float) -> None:
+        if not self.holds(value):
+            raise SurefootError(f"{subject} must be {self.be}; got {value!r}.")
 
 
-ANY = Range("any number", takes_infinity=True)  # No limit holds for it.
-FINITE = Range("finite")
-COUNT = Range("1 or more", 1)
-NON_NEGATIVE = Range("0 or more", 0)
-POSITIVE = Range("above zero", math.ulp(0))
-LIMIT = Range("above zero, or inf", math.ulp(0), takes_infinity=True)
-SHARE = Range("from 0 to 1", 0, 1)
-BELOW_ONE = Range("from 0 up to 1", 0, math.nextafter(1, 0))
+class OneOf(NamedTuple):
+    """A `Literal` whose choices another module lists."""
+
+    choices: tuple[str, ...]
+
+
+class OnlyWith(NamedTuple):
+    """The key does nothing unless another has this value, or with `...` any but its default."""
+
+    key: str
+    value: object = ...
+
+
+class BareValue(NamedTuple):
+    """The entry of a dict that holds a value given with no key. Setting it whole replaces it."""
+
+    entry: str
+
+
+SHAPES_POLICY = "Saved parameters only work with the value that they were trained with."
+RESTARTS_ENVS = "Saved envs would hide a new value, so a resumed run starts its envs afresh."
+
+MAX_COUNT = 2**24  # An episode's steps are counted in float32, which stops here.
+FINITE = Must("finite", math.isfinite)
+ABOVE_ZERO = Must("above zero", lambda x: x > 0)
+LIMIT = Must("above zero, or inf", lambda x: x > 0)
+FITS_FLOAT32 = Must(f"at most {MAX_COUNT:,}", lambda x: x <= MAX_COUNT)
+FITS_INT32 = Must(f"at most {2**31 - 1:,}", lambda x: x < 2**31)
+
+Natural = Annotated[int, Must("0 or more", lambda x: x >= 0)]
+Count = Annotated[int, Must("1 or more", lambda x: x >= 1)]
+Size = Annotated[Count, FITS_FLOAT32]
+Finite = Annotated[float, FINITE]
+NonNegative = Annotated[float, Must("0 or more", lambda x: x >= 0), FINITE]
+Positive = Annotated[float, ABOVE_ZERO, FINITE]
+Limit = Annotated[float, LIMIT]
+Fraction = Annotated[float, Must("from 0 to 1", lambda x: 0 <= x <= 1)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Key:
-    """One setting.
-
-    Attributes:
-        default: it also gives the type. A dict takes any keys inside it.
-        help: what it means.
-        takes: the range of a number or of each in a list, or the choices of text.
-        kind: the type, where the default is None.
-        only_with: another key and the value that it must have, for this one to do anything.
-        only_warns: without that it is not refused, because released configs may set it.
-        shapes_policy: saved parameters only work with the value that they were trained with.
-        restarts_envs: saved envs would hide a new value, so a resumed run starts its envs afresh.
-        without_key: where a dict holds a value that is given with no key. Such a dict is replaced,
-            not added to, when it is set as a whole.
-    """
+    """A field, with its annotation taken apart."""
 
     default: Any
-    help: str
-    takes: Range | tuple[str, ...] = FINITE
-    kind: type | None = None
-    only_with: tuple[str, object] | None = None
-    only_warns: bool = False
-    shapes_policy: bool = False
-    restarts_envs: bool = False
-    without_key: str | None = None
-
-    def checked(self, name: str, value: object) -> Any:
-        """Returns the value in the key's own type, or refuses it."""
-        if self.kind and parsed(value) is None:
-            return None
-        example = self.kind() if self.kind else self.default
-        if isinstance(example, tuple) and isinstance(value, str):  # In a file, as after a flag.
-            value = Text(value)
-        try:
-            fitted = nested.fitted(name, parsed(value, example), example)
-            if not isinstance(example, tuple):
-                return self._within_range(name, fitted)
-            each, item = f"Each of {name}", (*example, "")[0]
-            return tuple(
-                self._within_range(name, nested.fitted(each, x, item), each) for x in fitted
-            )
-        except OverflowError as error:
-            raise SurefootError(f"{name} is too large: the limit is 1e308.") from error
-
-    def without_range(self) -> "Key":
-        return dataclasses.replace(self, takes=ANY) if isinstance(self.takes, Range) else self
-
-    def describe(self, name: str) -> str:
-        default = self.default if self.default not in ("", {}) else None
-        notes = [self.help]
-        if self.takes is not FINITE:
-            takes = self.takes.text if isinstance(self.takes, Range) else ", ".join(self.takes)
-            notes.append(f"Takes: {takes}.")
-        if name in limits.ABOVE_ZERO:
-            notes.append("Above zero.")
-        if name in limits.MAXIMA:
-            notes.append(f"At most {limits.MAXIMA[name]:,}.")
-        if self.only_with:
-            notes.append("Only with {}={}.".format(*self.only_with))
-        suffix = "[.KEY]" if self.without_key else ".KEY" if isinstance(self.default, dict) else ""
-        text = textwrap.indent(textwrap.fill(" ".join(notes), 94, break_on_hyphens=False), " " * 6)
-        return f"  --config.{name}{suffix}  (default: {default})\n{text}"
-
-    def _within_range(self, name: str, value: Any, subject: str | None = None) -> Any:
-        subject = subject or name
-        if not isinstance(self.takes, Range):
-            require_choice(subject, value, self.takes)
-        elif not isinstance(value, str | bool) and self.takes is not ANY:
-            if value not in self.takes:
-                raise SurefootError(f"{subject} must be {self.takes.text}; got {value!r}.")
-            limits.require_within(name, value, subject)
-        return value
-
-
-@dataclasses.dataclass(frozen=True)
-class Needs:
-    """What an algorithm asks of the physics and of the machines."""
-
-    gradients: bool = False
-    one_host: bool = False
-
-
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """All the settings of one algorithm.
-
-    Attributes:
-        algorithm: its name.
-        keys: by dotted name, the shared ones included.
-        trial: what `--trial` sets: small enough for any env to take a few updates on a CPU.
-        needs: they settle `impl="auto"`, and are checked before anything compiles.
-        not_keys: arguments of Brax's trainer that are no keys, and what takes their place.
-    """
-
-    algorithm: str
-    keys: Mapping[str, Key]
-    trial: Settings
-    needs: Needs = Needs()
-    not_keys: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    kind: type  # Of the value, or of each item in a list.
+    is_list: bool
+    is_optional: bool
+    notes: tuple[object, ...]
+    declared_in: tuple[tuple[type, str], ...]  # Its class and name, and then those of its sections.
 
     @property
-    def defaults(self) -> Settings:
-        return {name: key.default for name, key in self.keys.items()}
+    def shapes_policy(self) -> bool:
+        return SHAPES_POLICY in self.notes
 
-    def filled(self, stored: Mapping[str, Any]) -> Settings:
-        """A stored config by key, with defaults for the keys that were added since."""
-        values = self.grouped(nested.flatten(stored))
-        return self.defaults | {
-            k: tuple(v) if isinstance(v, list) else v for k, v in values.items()
-        }
+    @property
+    def restarts_envs(self) -> bool:
+        return RESTARTS_ENVS in self.notes
 
-    def without_ranges(self, names: Collection[str]) -> "Schema":
-        loose = {name: key.without_range() for name, key in self.keys.items() if name in names}
-        return dataclasses.replace(self, keys={**self.keys, **loose})
+    @property
+    def only_with(self) -> OnlyWith | None:
+        return next((x for x in self.notes if isinstance(x, OnlyWith)), None)
 
-    def require_types(self, values: Settings) -> None:
-        """Of a run's `filled` config, whose numbers need not be within today's ranges."""
-        for name, value in values.items():
-            if any(key.startswith(f"{name}.") for key in self.keys):
-                raise SurefootError(f"{name} is a section; got {value!r}.")
-            if name in self.keys and not isinstance(self.keys[name].default, dict):
-                self.keys[name].without_range().checked(name, value)
-            elif name not in self.keys and name.rpartition(".")[0] in (
-                *self.keys,
-                "network_factory",
-            ):
-                raise SurefootError(f"There is no key {name}.")
+    @property
+    def type_name(self) -> str:
+        return "list of " * self.is_list + self.kind.__name__ + " or None" * self.is_optional
 
-    def grouped(self, given: Settings) -> Settings:
-        """Gathers the dotted entries of each dict key, such as `env_overrides`, into that key."""
-        grouped = dict(given)
-        for name, key in self.keys.items():
-            if not isinstance(key.default, dict):
-                continue
-            entries: Settings = {}
-            for inner in [x for x in given if f"{x}.".startswith(f"{name}.")]:
-                value = parsed(grouped.pop(inner))
-                if inner != name:
-                    value = {inner.removeprefix(f"{name}."): value}
-                elif key.without_key:
-                    entries = {}
-                    if not isinstance(value, dict | None):
-                        value = {key.without_key: value}
-                elif not isinstance(value, dict | None):
-                    raise SurefootError(f"Name a key inside {name}, as in {name}.KEY=VALUE.")
-                entries |= nested.flatten(value or {})
-            for entry in entries:
-                if "." in entry and (parent := _first_parent_in(entries, entry)):
-                    raise SurefootError(
-                        f"{name}.{parent} is set as a value, and {name}.{entry} makes it a "
-                        "section. Remove one of them."
-                    )
-            grouped[name] = nested.unflatten(entries)
-        return grouped
+    @property
+    def help(self) -> str:
+        texts = (_docstrings(x).get(name) for cls, name in self.declared_in for x in cls.__mro__)
+        takes = [x.be for x in self.notes if isinstance(x, Must) and x is not FINITE]
+        takes += [choice for x in self.notes if isinstance(x, OneOf) for choice in x.choices]
+        text = next(filter(None, texts), "") + (f" Takes: {', '.join(takes)}." if takes else "")
+        if needed := self.only_with:
+            text += f" Only with {needed.key}{'' if needed.value is ... else f'={needed.value}'}."
+        return text
 
-    def describe(self) -> str:
-        return "\n".join(key.describe(name) for name, key in self.keys.items())
+    def checked(self, name: str, value: object, bounded: bool = True) -> Any:
+        """Returns the value in the key's own type, or refuses it. Ranges hold if `bounded`."""
+        if self.is_optional and parsed(value) is None:
+            return None
+        if not self.is_list:
+            return self._item(name, parsed(value, self.kind()), bounded)
+        listed = parsed(Text(value), ()) if isinstance(value, str) else value  # Also in a file.
+        items = nested.fitted(name, listed, ())
+        return tuple(self._item(f"Each of {name}", x, bounded) for x in items)
+
+    def without_range(self) -> "Key":
+        return dataclasses.replace(self, notes=tuple(x for x in self.notes if type(x) is not Must))
+
+    def is_set(self, value: object) -> bool:
+        """A range whose two ends are the default, as in 0,0, is no other value."""
+        return value != self.default and not (self.is_list and value == self.default * 2)
+
+    def _item(self, subject: str, value: object, bounded: bool) -> Any:
+        item = nested.fitted(subject, value, self.kind())
+        for note in self.notes:
+            if isinstance(note, OneOf):
+                require_choice(subject, item, note.choices)
+            elif isinstance(note, Must) and bounded:
+                note.require(subject, item)
+        return item
 
 
-def _first_parent_in(entries: Settings, key: str) -> str | None:
-    parents = (key[:i] for i, letter in enumerate(key) if letter == ".")
-    return next((parent for parent in parents if parent in entries), None)
+Keys = Mapping[str, Key]  # By dotted name.
+
+
+@functools.cache
+def keys_of(config: type) -> Keys:
+    return dict(_keys(config(), "", (), ()))
+
+
+def grouped(keys: Keys, given: Settings) -> Settings:
+    """Gathers the dotted entries of each dict key, such as `env_overrides`, into that key."""
+    values = dict(given)
+    for name, key in keys.items():
+        if key.kind is not dict:
+            continue
+        bare = next((x.entry for x in key.notes if isinstance(x, BareValue)), None)
+        entries: Settings = {}
+        for inner in [x for x in given if f"{x}.".startswith(f"{name}.")]:
+            value = parsed(values.pop(inner))
+            if inner != name:
+                value = {inner.removeprefix(f"{name}."): value}
+            elif bare:
+                entries, value = {}, value if isinstance(value, dict | None) else {bare: value}
+            elif not isinstance(value, dict | None):
+                raise SurefootError(f"Name a key inside {name}, as in {name}.KEY=VALUE.")
+            entries |= nested.flatten(value or {})
+        values[name] = nested.unflatten(entries, f"{name}.")
+    return values
+
+
+def refuse_idle(keys: Keys, values: Settings, names: Collection[str]) -> None:
+    """Refuses any of `names` that is set, and that would do nothing without another key."""
+    for name, key in keys.items():
+        if not (key.only_with and name in names and key.is_set(values[name])):
+            continue
+        other, needed = key.only_with
+        if needed is ... and not keys[other].is_set(values[other]):
+            raise SurefootError(f"{name} does nothing until {other} is set.")
+        if needed is not ... and values[other] != needed:
+            raise SurefootError(
+                f"{name} does nothing with {other}={values[other]}. Set {other}={needed}, or leave "
+                f"{name} at {key.default}."
+            )
+
+
+def _keys(
+    section: Any, prefix: str, notes: tuple[object, ...], outer: tuple[tuple[type, str], ...]
+) -> Iterator[tuple[str, Key]]:
+    for field in dataclasses.fields(section):
+        name, default = prefix + field.name, getattr(section, field.name)
+        declared_in = ((type(section), field.name), *outer)
+        key = _unwrapped(field.type, Key(default, object, False, False, notes, declared_in))
+        if dataclasses.is_dataclass(default):
+            yield from _keys(default, f"{name}.", key.notes, declared_in)
+        else:
+            yield name, key
+
+
+def _unwrapped(hint: Any, key: Key) -> Key:
+    origin, arguments, changed = get_origin(hint), get_args(hint), dataclasses.replace
+    if origin is Annotated:
+        return _unwrapped(arguments[0], changed(key, notes=(*arguments[1:], *key.notes)))
+    if origin in (Union, types.UnionType):
+        return _unwrapped(arguments[0], changed(key, is_optional=True))
+    if origin is tuple:
+        return _unwrapped(arguments[0], changed(key, is_list=True))
+    if origin is Literal:
+        return changed(key, kind=str, notes=(OneOf(arguments), *key.notes))
+    return changed(key, kind=origin or hint)
+
+
+@functools.cache
+def _docstrings(cls: type) -> dict[str, str]:
+    """Python keeps no string that follows a field, so this reads the source."""
+    if not dataclasses.is_dataclass(cls):
+        return {}
+    (tree,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(below.value).split())
+        for field, below in itertools.pairwise(ast.iter_child_nodes(tree))
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+# The rest forwards to `Algorithm`, for callers that have not switched.
+
+
+class Needs(NamedTuple):
+    gradients: bool = False
+
+
+@dataclasses.dataclass
+class Schema:
+    owner: Any
+    algorithm: str
+    needs: Needs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.owner, name)
+
+    def without_ranges(self, _names: Collection[str]) -> "Schema":
+        return self

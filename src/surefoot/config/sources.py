@@ -1,30 +1,23 @@
-"""Reads what the user gave: a Python or JSON config file, an env's name, and overrides."""
+"""Reads what the user gave: a Python or JSON config file, an env's name, and typed values."""
 
 import ast
 import collections
 import json
 import os
 import re
-import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
-import numpy as np
-
-from surefoot.config import limits
 from surefoot.core import nested, storage, strict_json
-from surefoot.core.errors import SurefootError, SurefootWarning
+from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import existing_file, explained, found_path, import_file
 
 FORMAT_VERSION = 1
+MAX_BYTES, MAX_KEYS, MAX_DEPTH = 2**24, 50_000, 64
 _NOT_SETTINGS = ("format_version", "versions")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _PATH_KEYS = ("env", "eval_env", "randomization_fn", "assets", "init_from", "wrappers.own")
-_ESCAPE = r"[\b\f\n\r\t]"
-_LIKE_A_PATH = rf"[A-Za-z]:{_ESCAPE}\S.*|[^ ]*\.[A-Za-z]{{2,4}}"
 
 
 class Text(str):
@@ -66,10 +59,8 @@ def is_a_runs(source: str) -> bool:
 
 def read_json(path: Path) -> Settings:
     """Reads a `config.json`, in any Unicode encoding and with any line endings."""
-    if path.stat().st_size > limits.MAX_BYTES:
-        raise SurefootError(
-            f"{path} is larger than {limits.MAX_BYTES:,} bytes, which is the limit."
-        )
+    if path.stat().st_size > MAX_BYTES:
+        raise SurefootError(f"{path} is larger than {MAX_BYTES:,} bytes, which is the limit.")
     contents = path.read_bytes()
     try:
         stored = json.loads(contents, object_pairs_hook=_without_repeats)
@@ -81,44 +72,24 @@ def read_json(path: Path) -> Settings:
             "many or too few, a comment, or a single backslash in a path (write / or \\\\)."
         ) from error
     except RecursionError as error:
-        raise limits.too_deep(str(path)) from error
+        raise _too_deep(str(path)) from error
     except SurefootError:
         raise
     except ValueError as error:
         raise SurefootError(f"{path} holds a number of thousands of digits.") from error
     if not isinstance(stored, dict):
         raise SurefootError(f"{path} must hold one JSON object, as a run's config.json does.")
-    limits.require_small(stored, str(path))
+    require_small(stored, str(path))
     storage.require_format(path, {"format_version": FORMAT_VERSION} | stored, FORMAT_VERSION)
     settings = nested.flatten({k: v for k, v in stored.items() if k not in _NOT_SETTINGS})
-    _check_backslashes(path, settings)
+    for key in _PATH_KEYS:
+        # A run writes absolute paths, whatever is in them.
+        if isinstance(name := settings.get(key), str) and re.match(r"(?!/).*[\b\f\n\r\t]", name):
+            raise SurefootError(
+                f"{path}: {key} is {name!r}, because JSON reads a single backslash as an escape. "
+                "Write / or \\\\ in paths."
+            )
     return settings
-
-
-def split_overrides(
-    arguments: list[str], is_switch: Callable[[str], bool] = lambda _key: False
-) -> tuple[Settings, list[str]]:
-    """Takes `--config.key=value` and its variants out of a command line; returns the rest too.
-
-    A key that `is_switch` takes the next word only if that is true or false.
-    """
-    overrides: Settings = {}
-    rest, pending = [], collections.deque(arguments)
-    while pending:
-        argument = pending.popleft()
-        key, equals, value = argument.removeprefix("--config.").partition("=")
-        if argument.startswith("--noconfig."):
-            overrides[argument.removeprefix("--noconfig.")] = False
-        elif not argument.startswith("--config."):
-            rest.append(argument)
-        elif equals:
-            overrides[key] = Text(value)
-        elif not pending or pending[0].startswith("--"):
-            overrides[key] = True
-        else:
-            has_value = parsed(Text(pending[0])) in (True, False) or not is_switch(key)
-            overrides[key] = Text(pending.popleft()) if has_value else True
-    return overrides, rest
 
 
 def parsed(value: object, example: object = None) -> Any:
@@ -140,27 +111,40 @@ def parsed(value: object, example: object = None) -> Any:
     return text
 
 
+def of_python(settings: Settings) -> Settings:
+    """By dotted key, with lists for arrays and text for paths."""
+    return {key: _plain(value) for key, value in nested.flatten(settings).items()}
+
+
+def require_small(settings: object, source: str = "The config") -> None:
+    """Comes before any walk that recurses. It also ends on a dict that holds itself."""
+    keys = 0
+    pending: list[tuple[Any, int]] = [(settings, 0)]
+    while pending:
+        value, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise _too_deep(source)
+        if nested.is_section(value):
+            keys += len(value)
+            if keys > MAX_KEYS:
+                raise SurefootError(
+                    f"{source} has more than {MAX_KEYS:,} keys, which is the limit. Keep large "
+                    "data in a file that the env reads."
+                )
+            pending += [(x, depth + 1 + str(key).count(".")) for key, x in value.items()]
+        elif isinstance(value, list | tuple):
+            pending += [(x, depth + 1) for x in value]
+
+
+def _too_deep(source: str) -> SurefootError:
+    return SurefootError(f"{source} is nested more than {MAX_DEPTH} deep, which is the limit.")
+
+
 def _without_repeats(pairs: list[tuple[str, object]]) -> Settings | float:
     for key, count in collections.Counter(key for key, _ in pairs).items():
         if count > 1:
             raise SurefootError(f"The config sets {key!r} twice. Remove one of them.")
     return strict_json.with_nan(dict(pairs))
-
-
-def _check_backslashes(path: Path, settings: Settings) -> None:
-    """A newline or a tab is refused only in a path. Elsewhere it may well be meant."""
-    for key, value in settings.items():
-        if not (isinstance(value, str) and re.search(_ESCAPE, value)):
-            continue
-        message = (
-            f"{path}: {key} is {value!r}, because JSON reads a single backslash as an escape. "
-            "Write / or \\\\ in paths."
-        )
-        if key not in _PATH_KEYS:
-            if re.fullmatch(_LIKE_A_PATH, value, re.DOTALL):
-                warnings.warn(message, SurefootWarning, stacklevel=1)
-        elif not value.startswith("/"):  # A run writes absolute paths, whatever is in them.
-            raise SurefootError(message)
 
 
 def _shipped(source: str) -> Path | None:
@@ -181,18 +165,13 @@ def _read_python(path: Path) -> Settings:
         config = get_config()
     if not hasattr(config, "items"):
         raise SurefootError(f"get_config() in {path} must return a ConfigDict; got {config!r}.")
-    limits.require_small(config, str(path))
+    require_small(config, str(path))
     return of_python(config)
-
-
-def of_python(settings: Settings) -> Settings:
-    """By dotted key, with lists for arrays and text for paths."""
-    return {key: _plain(value) for key, value in nested.flatten(settings).items()}
 
 
 def _plain(value: object) -> object:
     if isinstance(value, list | tuple):
         return [*map(_plain, value)] if isinstance(value, list) else (*map(_plain, value),)
-    if isinstance(value, np.ndarray | np.generic | jax.Array):
+    if hasattr(value, "tolist"):  # NumPy's or JAX's.
         return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value

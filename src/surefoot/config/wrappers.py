@@ -1,54 +1,67 @@
 """The `wrappers` section of a config, and the wrappers that it stands for."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, get_args
 
 from ml_collections import ConfigDict
 
-from surefoot.config.schema import COUNT, NON_NEGATIVE, Key
-from surefoot.core import nested
+from surefoot.config import schema
+from surefoot.config.schema import (
+    SHAPES_POLICY,
+    BareValue,
+    Count,
+    Natural,
+    NonNegative,
+    OnlyWith,
+    keys_of,
+)
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
 from surefoot.core.recipe import AddedWrapper
 from surefoot.envs import objects, user_files
 from surefoot.wrappers import sim_to_real
 
-_ORDER = ("delay", "noise", "history")
-_DRAWN = "Two numbers, as in 0,3, are the least and the most,"
-_KEYS = {
-    "action_delay": Key((0,), f"In env steps. {_DRAWN} drawn for each episode.", NON_NEGATIVE),
-    "observation_delay": Key((0,), "The same for the policy's observation.", NON_NEGATIVE),
-    "observation_delay_keys": Key((), "The entries to delay, in place of the policy's."),
-    "observation_noise": Key(
-        {},
-        "A standard deviation for the policy's observation. KEY chooses an entry or a slice, as "
-        "in state[3:6].",
-        without_key=sim_to_real.WHOLE,
-    ),
-    "observation_bias": Key(
-        {},
-        "The same for an offset of up to this much, for an episode.",
-        without_key=sim_to_real.WHOLE,
-    ),
-    "observation_history": Key(
-        1, "The policy reads this many observations, oldest first.", COUNT, shapes_policy=True
-    ),
-    "observation_history_keys": Key(
-        (), "The entries to stack, in place of the policy's.", shapes_policy=True
-    ),
-    "observation_order": Key(_ORDER, "Of those three, innermost first.", _ORDER),
-    "push_strength": Key((0.0,), f"In m/s. {_DRAWN} drawn for each push.", NON_NEGATIVE),
-    "push_interval": Key(sim_to_real.INTERVAL, "The env steps between pushes.", COUNT),
-    "push_body": Key(None, "The first that has a joint by default.", kind=str),
-    "own": Key((), "Your wrappers, innermost first, each as path/to/file.py:Class."),
-    "own_arguments": Key({}, "Their arguments, as in wrappers.own_arguments.Class.gain=2."),
-}
-KEYS = {f"wrappers.{name}": key for name, key in _KEYS.items()}
-_ONLY_WITH = {
-    "observation_delay_keys": "observation_delay",
-    "observation_history_keys": "observation_history",
-    "push_interval": "push_strength",
-    "push_body": "push_strength",
-}
+_Kind = Literal["delay", "noise", "history"]
+_Levels = Annotated[Settings, BareValue(sim_to_real.WHOLE)]
+_ORDER = get_args(_Kind)
+_PUSHED = OnlyWith("wrappers.push_strength")
+
+
+@dataclass(frozen=True)
+class Wrappers:
+    action_delay: tuple[Natural, ...] = (0,)
+    """In env steps. Two numbers, as in 0,3, are the least and the most, drawn for each episode."""
+    observation_delay: tuple[Natural, ...] = (0,)
+    """The same for the policy's observation."""
+    observation_delay_keys: Annotated[tuple[str, ...], OnlyWith("wrappers.observation_delay")] = ()
+    """The entries to delay, in place of the policy's."""
+    observation_noise: _Levels = field(default_factory=dict)
+    """A standard deviation for the policy's observation. To choose an entry or a slice, add it to
+    the key, as in observation_noise.state[3:6]."""
+    observation_bias: _Levels = field(default_factory=dict)
+    """The same for an offset of up to this much, for an episode."""
+    observation_history: Annotated[Count, SHAPES_POLICY] = 1
+    """The policy reads this many observations, oldest first."""
+    observation_history_keys: Annotated[
+        tuple[str, ...], OnlyWith("wrappers.observation_history"), SHAPES_POLICY
+    ] = ()
+    """The entries to stack, in place of the policy's."""
+    observation_order: tuple[_Kind, ...] = _ORDER
+    """Of those three, innermost first."""
+    push_strength: tuple[NonNegative, ...] = (0.0,)
+    """In m/s. Two numbers, as in 0,3, are the least and the most, drawn for each push."""
+    push_interval: Annotated[tuple[Count, ...], _PUSHED] = sim_to_real.INTERVAL
+    """The env steps between pushes."""
+    push_body: Annotated[str | None, _PUSHED] = None
+    """The first that has a joint by default."""
+    own: tuple[str, ...] = ()
+    """Your wrappers, innermost first, each as path/to/file.py:Class."""
+    own_arguments: Settings = field(default_factory=dict)
+    """Their arguments, as in wrappers.own_arguments.Class.gain=2."""
+
+
+_KEYS = keys_of(Wrappers)
 # Each wrapper's arguments, by the keys that hold them.
 _ARGUMENTS = {
     "Pushes": {"push_strength": "strength", "push_interval": "interval", "push_body": "body"},
@@ -85,16 +98,6 @@ def settle(config: ConfigDict) -> None:
             )
 
 
-def refuse_idle(config: ConfigDict, changed: Collection[str] | None = None) -> None:
-    """Of an evaluation's `changed` keys, one may turn its wrapper off, as a sweep's first does."""
-    for name, needed in _ONLY_WITH.items():
-        is_judged = changed is None or (
-            f"wrappers.{name}" in changed and f"wrappers.{needed}" not in changed
-        )
-        if is_judged and _is_set(config, name) and not _is_set(config, needed):
-            raise SurefootError(f"wrappers.{name} does nothing until wrappers.{needed} is set.")
-
-
 def without_stale_arguments(stored: Settings, own: object) -> Settings:
     """Drops a run's arguments for those of its own wrappers that are no longer in `own`."""
     names = map(objects.short_name, _KEYS["own"].checked("wrappers.own", own))
@@ -113,7 +116,8 @@ def listed(config: ConfigDict) -> list[AddedWrapper]:
     of_observations = [f"Observation{kind.title()}" for kind in section["observation_order"]]
     policys = config.network_factory.policy_obs_key
     for name in ("Pushes", "ActionDelay", *of_observations):
-        if any(_is_set(config, key) for key in _ARGUMENTS[name] if key not in _ONLY_WITH):
+        switches = [key for key in _ARGUMENTS[name] if not _KEYS[key].only_with]
+        if any(_KEYS[key].is_set(section[key]) for key in switches):
             arguments = {argument: section[key] for key, argument in _ARGUMENTS[name].items()}
             if name in of_observations and not arguments.get("keys"):
                 arguments["keys"] = None if policys in ("", sim_to_real.POLICY_KEY) else [policys]
@@ -145,8 +149,9 @@ def _keys_of(added: AddedWrapper) -> Iterator[tuple[str, object]]:
             yield key, value
 
 
-def _is_set(config: ConfigDict, name: str) -> bool:
-    value, default = config.wrappers[name], _KEYS[name].default
-    if isinstance(value, ConfigDict):
-        return bool(nested.flatten(value))
-    return any(value) if default in ((0,), (0.0,)) else value != default
+def refuse_idle(config: ConfigDict, changed: Collection[str]) -> None:
+    """Of an evaluation's `changed` keys, one may turn its wrapper off, as a sweep's first does."""
+    keys = {f"wrappers.{name}": key for name, key in _KEYS.items()}
+    judged = [x for x, key in keys.items() if key.only_with and key.only_with.key not in changed]
+    values = {name: config[name] for name in keys}
+    schema.refuse_idle(keys, values, [name for name in judged if name in changed])

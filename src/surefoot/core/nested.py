@@ -1,6 +1,7 @@
 """Dotted keys over nested mappings, and values that must fit a default's type."""
 
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,27 +13,40 @@ _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
 )
 
 
+def is_section(value: object) -> bool:
+    return isinstance(value, Mapping) or hasattr(value, "to_dict")  # Or a `ConfigDict`.
+
+
 def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Settings:
-    """Turns `{"a": {"b": 1}}`, or the same as a `ConfigDict`, into `{"a.b": 1}`."""
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`."""
     flat: Settings = {}
-    for key, value in mapping.items():
-        is_section = isinstance(value, Mapping) or hasattr(value, "to_dict")
-        entries = flatten(value, f"{prefix}{key}.") if is_section else {f"{prefix}{key}": value}
-        for name in (x for x in entries if x in flat):
+    for key, x in mapping.items():
+        entries = flatten(x, f"{prefix}{key}.") if is_section(x) else {f"{prefix}{key}": x}
+        for name in (name for name in entries if name in flat):
             raise SurefootError(f"The config sets {name!r} twice, once nested. Remove one of them.")
         flat |= entries
     return flat
 
 
-def unflatten(flat: Mapping[str, Any]) -> Settings:
+def unflatten(flat: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Undoes `flatten`. `prefix` goes before the keys in an error."""
     nested: Settings = {}
     for key, value in flat.items():
         *parents, name = key.split(".")
-        level = nested
+        level, path = nested, ""
         for parent in parents:
-            level = level.setdefault(parent, {})
+            if path + parent in flat and not is_section(flat[path + parent]):
+                raise SurefootError(
+                    f"{prefix}{path}{parent} is set as a value, and {prefix}{key} makes it a "
+                    "section. Remove one of them."
+                )
+            level, path = level.setdefault(parent, {}), f"{path}{parent}."
         level[name] = value
     return nested
+
+
+def is_switch(value: object) -> bool:
+    return _as_switch(value) in (True, False)
 
 
 def is_on(value: object) -> bool:
@@ -47,6 +61,8 @@ def _as_switch(value: object) -> object:
 def fitted(key: str, value: Any, example: Any) -> Any:
     """Converts `value` to the type of `example` where nothing is lost, and refuses it otherwise."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if is_number and isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise SurefootError(f"{key} is too large: the limit is 1e308.")
     if isinstance(example, bool):
         value = _as_switch(value)
         kind, fits = "true or false", value in (True, False)

@@ -108,8 +108,11 @@ def explain(options: Namespace) -> None:
 
 def check(options: Namespace) -> int:
     from surefoot.config import sources, stored_code
+    from surefoot.config.schema import FITS_FLOAT32
     from surefoot.train import preflight, runtime
 
+    for flag, count in (("--num-envs", options.num_envs), ("--steps", options.steps)):
+        FITS_FLOAT32.require(flag, count)
     _compile_sooner()
     settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides

@@ -5,17 +5,17 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surefoot.algorithms import env_gradients, windows
+from surefoot.algorithms import shac_update
 
 STEPS, ENVS, DISCOUNT = 6, 5, 0.9
-objective, lambda_returns = jax.jit(windows.objective), jax.jit(windows.lambda_returns)
+objective, lambda_returns = jax.jit(shac_update.objective), jax.jit(shac_update.lambda_returns)
 
 
 def random_window(seed):
     random = np.random.default_rng(seed)
     kind = random.choice(4, (STEPS, ENVS), p=[0.64, 0.12, 0.12, 0.12])
     rewards, values = random.normal(size=(2, STEPS, ENVS)).astype(np.float32)
-    return windows.Window(rewards, values, kind == 1, kind >= 2, kind == 3)
+    return shac_update.Window(rewards, values, kind == 1, kind >= 2, kind == 3)
 
 
 def n_step_returns(window, env, first):
@@ -57,7 +57,7 @@ def test_the_critics_targets_are_the_weighted_n_step_returns(seed, lambda_):
 @jax.jit
 def on_two_devices(rows, quantile):
     halves = rows.reshape(2, -1, rows.shape[-1])
-    clip = jax.vmap(lambda x: env_gradients.clipped_mean(x, quantile, "i"), axis_name="i")
+    clip = jax.vmap(lambda x: shac_update.clipped_mean(x, quantile, "i"), axis_name="i")
     return jax.tree.map(lambda x: x[1], clip(halves))
 
 
