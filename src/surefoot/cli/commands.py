@@ -52,7 +52,7 @@ def evaluate(options: Namespace) -> None:
 
 def _sweep(options: Namespace, checkpoint: "Checkpoint", overrides: Settings) -> None:
     from surefoot.config.sources import Text, parsed
-    from surefoot.policy.sweeps import Sweep
+    from surefoot.policy.evaluation import Sweep
 
     if len(options.sweep) > 1:
         raise SurefootError("--sweep takes one key. Run the command again for the other.")
@@ -74,15 +74,15 @@ def export(options: Namespace) -> None:
 
 
 def plot(options: Namespace) -> None:
-    from surefoot.runs import comparisons
+    from surefoot.runs import plots
 
-    comparisons.plot(options.runs, options.metric or (), options.out)
+    plots.plot(options.runs, options.metric or (), options.out)
     print(f"Wrote {options.out}")
 
 
 def explain(options: Namespace) -> None:
-    from surefoot.diagnose import c_mujoco, explanation
-    from surefoot.policy import dropped_gradients
+    from surefoot.diagnose import explanation, viewer
+    from surefoot.policy import evaluation
     from surefoot.runs import run_folder
     from surefoot.train import runtime
 
@@ -96,20 +96,20 @@ def explain(options: Namespace) -> None:
             report = explanation.explain(records[0], options.env, on_line=say)
         if len(records) > 1:
             say(f"\nThere are {len(records) - 1} more in {records[0].parent}; name one to see it.")
-        if gradient := dropped_gradients.explain(options.path, options.env):
+        if gradient := evaluation.explain_dropped_gradients(options.path, options.env):
             say(f"\n{gradient}" if records else gradient)
     if not (records or gradient):
         say(f"{options.path} holds no fault records.")
     data = dataclasses.asdict(report) if report else {}
     _show_json(options, data | {"records": records, "gradient": gradient})
     if options.view and records:
-        c_mujoco.view(records[0])
+        viewer.view(records[0])
 
 
 def check(options: Namespace) -> int:
-    from surefoot.config import sources, stored_code
+    from surefoot.config import layering, sources
     from surefoot.config.schema import FITS_FLOAT32
-    from surefoot.train import preflight, runtime
+    from surefoot.train import launch, runtime
 
     for flag, count in (("--num-envs", options.num_envs), ("--steps", options.steps)):
         FITS_FLOAT32.require(flag, count)
@@ -117,10 +117,10 @@ def check(options: Namespace) -> int:
     settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
     if sources.is_a_runs(options.env):
-        stored_code.require_known(settings, options.overrides)
+        layering.require_known(settings, options.overrides)
     say = _progress(options)
     with runtime.configured(settings), _only_json_on_stdout(options):
-        report = preflight.check_config(
+        report = launch.check_config(
             settings,
             options.num_envs,
             steps=options.steps,

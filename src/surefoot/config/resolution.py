@@ -4,6 +4,7 @@ import json
 import numbers
 import warnings
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,13 +12,12 @@ from ml_collections import ConfigDict
 
 from surefoot.config import schema, wrappers
 from surefoot.config.schema import MAX_COUNT, Keys
-from surefoot.core import nested
-from surefoot.core.env import Env, RandomizationFn
+from surefoot.core import nested, python_files
+from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import found_path
-from surefoot.envs import loading, objects, parents, randomizer, user_files
-from surefoot.envs.catalogue import look_up, randomizer_of_object
+from surefoot.envs import loading, objects
+from surefoot.envs.catalogue import look_up, parents_of, randomizer, randomizer_of_object, tuned
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics.precision import require_possible
 from surefoot.upstream import envs, playground
@@ -53,15 +53,15 @@ def resolved(
     The numbers of the `unbounded` keys need not be within their ranges.
     """
     given = schema.grouped(keys, given)
-    parent = parent_of(given, own)
+    if not (env := keys["env"].checked("env", given.get("env", ""))):
+        raise SurefootError("The config names no env. Set `env`; `surefoot envs` lists them.")
+    parents = parents_of(env if own.env is None else own.env, given["env_overrides"])
     if "vision" in keys:
-        given |= _vision_keys(keys, given, own, parent)
-    tuned = schema.grouped(keys, _tuned(algorithm, given, own, parent))
-    given = tuned | {k: x for k, x in given.items() if not _yields_to_tuned(k, given)}
+        given |= _vision_keys(keys, given, own, parents)
+    inherited = schema.grouped(keys, _tuned(algorithm, given, own, parents))
+    given = inherited | {k: x for k, x in given.items() if not _yields_to_tuned(k, given)}
     values = {name: key.default for name, key in keys.items()}
     values |= {name: checked(keys, name, x, name not in unbounded) for name, x in given.items()}
-    if not values["env"]:
-        raise SurefootError("The config names no env. Set `env`; `surefoot envs` lists them.")
     _check_env_overrides(values["env_overrides"])
 
     config = ConfigDict(nested.unflatten(values) | {"algorithm": algorithm})
@@ -110,18 +110,16 @@ def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
         return own.randomization_fn
     if config.randomization_fn:
         objects.refuse(config.randomization_fn, "randomization_fn")
-        return user_files.find_class(config.randomization_fn)
+        return python_files.find_class(config.randomization_fn)
     if own.env is None:
         return randomizer(config.env, config.assets)
     return randomizer_of_object(own.env, config.assets)
 
 
 def parent_of(given: Settings, own: Objects = NO_OBJECTS) -> str | None:
-    """The env of Playground's whose tuned settings apply. `given` has `env_overrides` grouped."""
-    if own.env is not None:
-        return parents.of_object(own.env)
-    name = given.get("env")
-    return parents.of_name(name, given["env_overrides"]) if isinstance(name, str) else None
+    """Forwards to `parents_of`."""
+    env = given["env"] if own.env is None else own.env
+    return next(iter(parents_of(env, given["env_overrides"])), None)
 
 
 def local_device_count(config: ConfigDict) -> int:
@@ -157,14 +155,14 @@ def _count_of_env(key: str, value: float) -> int:
     return int(value)
 
 
-def _vision_keys(keys: Keys, given: Settings, own: Objects, parent: str | None) -> Settings:
+def _vision_keys(keys: Keys, given: Settings, own: Objects, parents: list[str]) -> Settings:
     """The networks' `vision` and the env's own each turn the other on, unless that is set too."""
     overrides = given["env_overrides"]
     renders = nested.is_on(overrides.get("vision")) if own.env is None else envs.renders(own.env)
     if "vision" not in given:
         return {"vision": True} if renders else {}
     vision = keys["vision"].checked("vision", given["vision"])
-    if vision and own.env is None and playground.has_vision_switch(parent):
+    if vision and own.env is None and any(map(playground.has_vision_switch, parents)):
         overrides = {"vision": True} | overrides
     return {"vision": vision, "env_overrides": overrides}
 
@@ -175,24 +173,23 @@ def _yields_to_tuned(name: str, given: Settings) -> bool:
     return is_empty and name.replace("_kwargs", "_fn") not in given
 
 
-def _tuned(algorithm: str, given: Settings, own: Objects, parent: str | None) -> Settings:
+def _tuned(algorithm: str, given: Settings, own: Objects, parents: list[str]) -> Settings:
     skipped = {*_NOT_TAKEN_FROM_PLAYGROUND}
     if own.env is not None or "action_repeat" in given["env_overrides"]:
         skipped.add("action_repeat")
-    has_vision = given.get("vision")
-    trainer = f"vision_{algorithm}" if has_vision else algorithm
-    tuned = nested.flatten(playground.tuned(trainer, str(parent)))
-    if tuned and algorithm == "ppo":
-        tuned["num_timesteps"] = playground.ppo_steps_spent(tuned)
+    trainer = f"vision_{algorithm}" if given.get("vision") else algorithm
+    found = tuned(trainer, parents, {*given, *skipped})
+    if found and algorithm == "ppo":
+        found["num_timesteps"] = playground.ppo_steps_spent(found)
     sizes = _SIZES_FOR_A_CPU.get(algorithm, {})
     # They must divide each other, so whoever sets one gets Playground's for the rest.
-    if tuned and jax.default_backend() == "cpu" and not sizes.keys() & given.keys():
-        if "max_iterations" in tuned:  # For as many steps in all.
-            tuned["max_iterations"] *= tuned["num_envs"] // sizes["num_envs"]
-        tuned |= sizes
-    if has_vision:  # As in Brax, such networks read nothing but the images unless they are told to.
-        tuned = {f"network_factory.{x}_obs_key": "" for x in ("policy", "value")} | tuned
-    return {key: value for key, value in tuned.items() if key not in skipped}
+    if found and jax.default_backend() == "cpu" and not sizes.keys() & given.keys():
+        if "max_iterations" in found:  # For as many steps in all.
+            found["max_iterations"] *= found["num_envs"] // sizes["num_envs"]
+        found |= sizes
+    if given.get("vision"):  # As in Brax, such networks read only the images unless told otherwise.
+        found = {f"network_factory.{x}_obs_key": "" for x in ("policy", "value")} | found
+    return without(found, skipped)
 
 
 def _storable(name: str, entries: Settings) -> Settings:
@@ -222,7 +219,7 @@ def _settle_backend(config: ConfigDict, needs_gradients: bool) -> None:
         config.impl = "warp"
     elif config.impl == "auto":
         needs_jax = needs_gradients or config.precision == "float64"
-        is_brax = not user_files.is_file_name(config.env) and look_up(config.env).suite == "brax"
+        is_brax = not python_files.is_file_name(config.env) and look_up(config.env).suite == "brax"
         if needs_jax or is_brax:
             config.impl = "jax"
         elif jax.default_backend() != "cpu" or of_warp:
@@ -238,11 +235,11 @@ def _settle_backend(config: ConfigDict, needs_gradients: bool) -> None:
 def _settle_paths(config: ConfigDict) -> None:
     """So that the run opens from any working folder."""
     for key in ("env", "eval_env", "randomization_fn"):
-        config[key] = config[key] and user_files.absolute_name(config[key])
+        config[key] = config[key] and python_files.absolute_name(config[key])
     for key in ("assets", "init_from"):
         if config[key] is not None and not config[key].strip():
             raise SurefootError(f"{key} is empty. Name a folder, or set {key}=None.")
-        config[key] = config[key] and str(found_path(config[key]).absolute())
+        config[key] = config[key] and str(Path(config[key]).expanduser().absolute())
 
 
 def _settle_randomization(config: ConfigDict, own: Objects) -> None:

@@ -8,10 +8,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from surefoot.core import nested, storage, strict_json
+from surefoot.core import nested, storage
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import existing_file, explained, found_path, import_file
+from surefoot.core.python_files import existing_file, explained, import_file
 
 FORMAT_VERSION = 1
 MAX_BYTES, MAX_KEYS, MAX_DEPTH = 2**24, 50_000, 64
@@ -47,7 +47,7 @@ def is_a_runs(source: str) -> bool:
 
     It must have been read before.
     """
-    path = found_path(source)
+    path = Path(source).expanduser()
     if path.is_dir():
         return (path / "config.json").exists()
     if path.suffix.lower() != ".json" or not path.is_file():
@@ -144,7 +144,7 @@ def _without_repeats(pairs: list[tuple[str, object]]) -> Settings | float:
     for key, count in collections.Counter(key for key, _ in pairs).items():
         if count > 1:
             raise SurefootError(f"The config sets {key!r} twice. Remove one of them.")
-    return strict_json.with_nan(dict(pairs))
+    return storage.with_nan(dict(pairs))
 
 
 def _shipped(source: str) -> Path | None:

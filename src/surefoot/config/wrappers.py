@@ -18,8 +18,9 @@ from surefoot.config.schema import (
 )
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
-from surefoot.core.recipe import AddedWrapper
-from surefoot.envs import objects, user_files
+from surefoot.core.python_files import absolute_name
+from surefoot.envs import objects
+from surefoot.faults.env_spec import AddedWrapper
 from surefoot.wrappers import sim_to_real
 
 _Kind = Literal["delay", "noise", "history"]
@@ -88,7 +89,7 @@ def settle(config: ConfigDict) -> None:
     for name in section.own:
         if ":" not in name:
             raise SurefootError(f"wrappers.own takes path/to/file.py:Class; got {name!r}.")
-    section.own = tuple(map(user_files.absolute_name, section.own))
+    section.own = tuple(map(absolute_name, section.own))
     names = [objects.short_name(name) for name in section.own]
     for name, arguments in section.own_arguments.items():
         if name not in names or not isinstance(arguments, ConfigDict):
