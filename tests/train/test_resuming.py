@@ -23,6 +23,7 @@ from commands import (
 from toys import Slider, assert_same
 
 from surefoot.cli import main
+from surefoot.runs import migrations
 
 
 @pytest.fixture(scope="module")
@@ -183,11 +184,8 @@ def test_only_the_wrappers_entries_may_come_and_go(run, old, new, keeps_envs, ca
     assert before.min() > 1 and (levels(run) >= before).all() == keeps_envs
 
 
-def test_a_delay_that_was_saved_without_its_twins_goes_on_exactly(tmp_path, capsys):
-    unbroken, older = tmp_path / "unbroken", tmp_path / "older"
-    train(unbroken, env=LEVELS, wrappers__action_delay=1)
-    stop_after(2, arguments(older, env=LEVELS, wrappers__action_delay=1))
-    on_disk.rename_leaves(older, lambda name: name.replace("/twins/", "/unused/"))
-    assert main(resume(older)) == 0 and not capsys.readouterr().err
-    assert_same(on_disk.arrays(older), on_disk.arrays(unbroken))
-    assert_same(levels(older), levels(unbroken))
+def test_a_delay_that_was_saved_without_its_twins_takes_them_from_the_envs_info():
+    older = {"envs/info/delayed_actions/queue": np.zeros(2), "envs/info/level": np.full(2, 7)}
+    twin = "envs/info/delayed_actions/twins/info/level"
+    assert migrations.rollout_arrays(older)[twin].tolist() == [7, 7]
+    assert migrations.rollout_arrays(older | {twin: np.ones(2)})[twin].tolist() == [1, 1]

@@ -1,7 +1,6 @@
 """Evaluates a saved policy, on the physics that it was trained on or on another."""
 
 import contextlib
-import dataclasses
 import os
 import re
 from collections.abc import Iterator
@@ -14,8 +13,7 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, resolution, stored_code, wrappers
-from surefoot.config.schema import Needs, Schema
+from surefoot.config import keys, layering, resolution
 from surefoot.config.sources import Text
 from surefoot.core import nested
 from surefoot.core.env import Env, Observation, RandomizationFn, State, physics_of
@@ -23,15 +21,15 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.diagnose import gradients
-from surefoot.envs import objects, stand_ins
-from surefoot.envs.objects import NO_OBJECTS, Objects, loaded_recipe
+from surefoot.envs import assets, objects
+from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics import offscreen
 from surefoot.policy import loading
 from surefoot.policy.loading import Policy
 from surefoot.runs import checkpoints, run_folder
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.logs import DROPPED
-from surefoot.train import environments, memory, recorded_envs, resuming, runtime, seeds
+from surefoot.train import devices, environments, resuming, runtime
 from surefoot.train.evaluator import SOURCE_METRICS, Actor, Evaluator
 from surefoot.upstream import envs
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
@@ -41,7 +39,8 @@ _MAX_SWEPT = 100
 _ONLY_FOR_TRAINING = (
     *("starts", "train_episode_length", "num_evals", "target_return", "init_from"),
     *("keep_checkpoints", "faults.max_share", "faults.records", "faults.history"),
-    *("log.tensorboard", "log.wandb_project", *keys.SHAPING),
+    *("log.tensorboard", "log.wandb_project"),
+    *(name for name in keys.SHARED if name.startswith("shaping.")),
 )
 _INSTEAD = {"num_envs": "num_eval_envs", "train_episode_length": "episode_length"}
 # For an env with a velocity command, under the name that it has in training's log.
@@ -112,20 +111,17 @@ def evaluate_checkpoint(
         if video_path:
             offscreen.require_video(envs.mj_model_of(env), video_path)
         wrapped = environments.for_evaluation(env, config, own)
-        memory.require_room_for_envs(wrapped, config.num_eval_envs, "the number of episodes")
+        devices.require_room_for_envs(wrapped, config.num_eval_envs, "the number of episodes")
 
         def actor(_params: PyTree, obs: Observation, key: jax.Array) -> jax.Array:
             return policy(obs) if config.deterministic_eval else policy.sample(obs, key)
 
         sizes = (config.num_eval_envs, config.episode_length, config.action_repeat)
-        key = jax.random.PRNGKey(seeds.narrowed(config.seed))
+        key = jax.random.PRNGKey(runtime.narrowed_seed(config.seed))
         episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
         report = _report(checkpoint, config, *episodes)
         if video_path:
-            model = envs.mj_model_of(env)
-            recipe = loaded_recipe(env)
-            if config.placeholder_meshes or (recipe and recipe.get("placeholder_meshes")):
-                model = stand_ins.as_collision_shapes(model)
+            model = assets.for_rendering(env, envs.mj_model_of(env))
             offscreen.write_video(model, *_one_episode(wrapped, config, actor, key), video_path)
             report["video"] = str(video_path)
     return report
@@ -140,13 +136,13 @@ def prepared(
 ) -> Iterator[tuple[Policy, Env]]:
     """Yields the policy, which takes on the changed config, and a single env that fits it."""
     settings = _layered(checkpoint, overrides, own)
-    with runtime.configured(settings), memory.exhaustion_explained("the number of episodes"):
+    with runtime.configured(settings), devices.exhaustion_explained("the number of episodes"):
         policy = policy or Policy(checkpoint)
         algorithm = algorithms.named(policy.config.algorithm)
         config = _resolved(algorithm, checkpoint, settings, overrides, own)
         policy.config = config  # Its guard follows `faults.bounds.obs`.
-        recorded = recorded_envs.recorded_in(checkpoint)
-        env = recorded_envs.single_for_evaluation(config, own, recorded)
+        recorded = environments.recorded_in(checkpoint)
+        env = environments.single_for_evaluation(config, own, recorded)
         resolution.settle_from_env(config, env)
         policy.require_fit(env, config)
         yield policy, env
@@ -234,7 +230,7 @@ def _layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Setti
     else:
         loading.require_env(checkpoint)
     settings = layering.layered(trained, overrides, own)
-    stored_code.require_known(settings, overrides | layering.keys_of(own), checkpoint.move)
+    layering.require_known(settings, overrides | layering.keys_of(own), checkpoint.move)
     return settings
 
 
@@ -242,25 +238,13 @@ def _resolved(
     algorithm: Algorithm, checkpoint: Checkpoint, settings: Settings, given: Settings, own: Objects
 ) -> ConfigDict:
     """`settings` come from `_layered`, and `given` are the user's changes among them."""
-    config = resolution.resolve(_for_evaluation(algorithm.schema), settings, own)
-    algorithm.settle(config)
-    wrappers.refuse_idle(config, given)
+    config = algorithm.resolve_evaluation(settings, given, own)
     resuming.require_same_networks(algorithm, config, checkpoint)
     for name in resuming.changes(algorithm, config, checkpoint):
-        if name in given and not _is_applied(name):
+        if name in given and (name in _ONLY_FOR_TRAINING or name not in keys.SHARED):
             fix = f"Set {_INSTEAD[name]} instead" if name in _INSTEAD else "Remove it"
             raise SurefootError(f"{name} is only for training, and does nothing here. {fix}.")
     return config
-
-
-def _is_applied(name: str) -> bool:
-    return name in keys.SHARED and name not in _ONLY_FOR_TRAINING
-
-
-def _for_evaluation(schema: Schema) -> Schema:
-    """It needs no gradients, and takes whatever numbers the run was trained with."""
-    loose = schema.without_ranges([name for name in schema.keys if not _is_applied(name)])
-    return dataclasses.replace(loose, needs=Needs())
 
 
 class Sweep(NamedTuple):
@@ -326,8 +310,8 @@ def explain_dropped_gradients(run: Path, env_name: str | None = None) -> str | N
     if objects.is_label(name):
         return f"{summary} To find why, name the env with --env, or call surefoot.check(env)."
     policy.require_known_code({"env": env_name} if env_name else {})
-    recipe = environments.recipe(policy.config, 1) | {"env": name}
-    env = recorded_envs.single(recipe, None, recorded_envs.recorded_in(policy.checkpoint))
+    spec = environments.spec(policy.config, 1) | {"env": name}
+    env = environments.single(spec, None, environments.recorded_in(policy.checkpoint))
     found = gradients.probe(
         env, lambda _, obs: policy(obs), num_envs=32, steps=policy.config.train_episode_length
     )

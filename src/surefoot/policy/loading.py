@@ -12,16 +12,16 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms import networks
-from surefoot.config import stored_code
+from surefoot.config import layering
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree, is_float
-from surefoot.envs import objects, recipes
+from surefoot.envs import building, objects
 from surefoot.faults.detection import representable
 from surefoot.runs import checkpoints
-from surefoot.train import environments, recorded_envs
+from surefoot.train import environments
 from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
@@ -124,13 +124,13 @@ class Policy:
         """
         config = copy.deepcopy(self.config)
         self.require_known_code({} if env is None else {"env": None})
-        recipe = environments.recipe(config, 1) | {"inject": {}}
+        spec = environments.spec(config, 1) | {"inject": {}}
         if env is None:
             require_env(self.checkpoint)
         else:
-            env, recipe["wrappers"] = recipes.without_repeats(env, recipe)
-            recipe["env"] = objects.env_label(env)
-        env = recorded_envs.single(recipe, env, recorded_envs.recorded_in(self.checkpoint))
+            env, spec["wrappers"] = building.without_repeats(env, spec)
+            spec["env"] = objects.env_label(env)
+        env = environments.single(spec, env, environments.recorded_in(self.checkpoint))
         if config.episode_length is None:  # Brax does not save it.
             settle_from_env(config, env)
         options = environments.guard_options(config)
@@ -141,7 +141,7 @@ class Policy:
     def require_known_code(self, given: Settings) -> None:
         """Before its training env is built. `given` replaces the run's own names."""
         names = {"env": self.config.env, "wrappers.own": self.config.wrappers.own}
-        stored_code.require_known(names | given, given, self.checkpoint.move)
+        layering.require_known(names | given, given, self.checkpoint.move)
 
     def require_fit(self, env: Env, config: ConfigDict) -> None:
         """Refuses a single env, built from this config, that has other sizes."""

@@ -21,13 +21,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.config.stored_code import Move
+from surefoot.config.layering import Move
 from surefoot.core import storage
 from surefoot.core.env import Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line, require_choice
 from surefoot.core.nested import Settings
-from surefoot.core.recipe import Snapshot
 from surefoot.core.trees import PyTree, map_named, named_leaves
+from surefoot.faults.env_spec import EnvSpec
 from surefoot.runs import imported, logs, migrations, run_folder, scores
 from surefoot.upstream import orbax, rsl
 
@@ -54,7 +54,7 @@ class Header:
     totals: dict[str, float] = dataclasses.field(default_factory=dict)  # Counts and times so far.
     # A sum and its weight for each mean of the next log line.
     since_evaluation: dict[str, list[float]] = dataclasses.field(default_factory=dict)
-    snapshots: dict[str, Snapshot] = dataclasses.field(default_factory=dict)  # "env", "eval_env".
+    snapshots: dict[str, EnvSpec] = dataclasses.field(default_factory=dict)  # "env", "eval_env".
     deployment: Settings | None = None  # What an exported policy says of its env.
     xla_threads: int | None = None  # Of a run in C MuJoCo whose learner is on a CPU.
     folder: str | None = None  # Of the run, as it was being trained.

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from surefoot import algorithms
-from surefoot.config import limits
+from surefoot.config import sources
 from surefoot.core import nested
 from surefoot.core.env import Shapes, without
 from surefoot.core.errors import SurefootError, one_line, optional
@@ -54,8 +54,8 @@ def describe_brax(folder: Path) -> tuple[Settings, Shapes, int]:
     """
     algorithm, path = next((k, folder / x) for k, x in _CONFIGS.items() if (folder / x).is_file())
     try:
-        if path.stat().st_size > limits.MAX_BYTES:
-            raise ValueError(f"it is larger than {limits.MAX_BYTES:,} bytes, the limit")
+        if path.stat().st_size > sources.MAX_BYTES:
+            raise ValueError(f"it is larger than {sources.MAX_BYTES:,} bytes, the limit")
         stored = json.loads(path.read_bytes())
         arguments = dict(stored["network_factory_kwargs"])
         shapes, action_size = _shapes(stored["observation_size"]), int(stored["action_size"])
@@ -89,21 +89,21 @@ def describe_brax(folder: Path) -> tuple[Settings, Shapes, int]:
 
 
 def _require_known(path: Path, settings: Settings) -> None:
-    keys = algorithms.named(settings["algorithm"]).schema.keys
+    keys = algorithms.named(settings["algorithm"]).keys
     for name, value in without(settings, {"algorithm"}).items():
         try:
             if name not in keys:
                 raise SurefootError(f"{name} is no argument of Brax's own networks.")
-            keys[name].without_range().checked(name, value)
+            keys[name].checked(name, value, bounded=False)
         except SurefootError as error:
             raise SurefootError(f"Cannot build the networks in {path}: {error}") from error
 
 
 def _without_idle(settings: Settings) -> Settings:
     """Brax ignores an argument that needs another, where a config refuses it."""
-    schema = algorithms.named(settings["algorithm"]).schema
-    values = schema.defaults | settings
-    needs = {name: key.only_with for name, key in schema.keys.items() if key.only_with}
+    algorithm = algorithms.named(settings["algorithm"])
+    values = algorithm.defaults | settings
+    needs = {name: key.only_with for name, key in algorithm.keys.items() if key.only_with}
     return without(settings, [name for name, (other, x) in needs.items() if values[other] != x])
 
 

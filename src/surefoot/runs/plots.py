@@ -1,24 +1,26 @@
 """Learning curves of one run or of several: the mean and range over seeds, of any logged metric."""
 
 import fnmatch
+import io
 import itertools
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from surefoot.config import sources
-from surefoot.core import plotting
+from surefoot.core import storage
 from surefoot.core.env import without
-from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.errors import SurefootError, optional, suggest
 from surefoot.core.nested import Settings
 from surefoot.runs import logs, run_folder
 from surefoot.runs.logs import Line
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
 Log = list[Line]
@@ -112,7 +114,9 @@ def draw_groups(groups: Groups, panels: Mapping[str, str], path: Path) -> None:
     columns = 2 if len(panels) == 4 else min(len(panels), 4)
     rows = -(-len(panels) // columns)
     width, height = (4.5, 2.5) if columns < 4 else (3.3, 2.1)
-    figure = plotting.new_figure(max(width * columns, 7), height * rows + 0.7 + 0.2 * len(groups))
+    size = (max(width * columns, 7), height * rows + 0.7 + 0.2 * len(groups))
+    # Unlike pyplot, this needs no display and touches no global state.
+    figure = optional("matplotlib.figure", "plot").Figure(size, layout="constrained")
     entries: dict[str, Line2D] = {}
     all_logs = [log for seeds in groups.values() for log in seeds]
     for place, (key, title) in enumerate(panels.items(), 1):
@@ -122,15 +126,15 @@ def draw_groups(groups: Groups, panels: Mapping[str, str], path: Path) -> None:
             entries[label] = _band(axes, seeds, key, f"C{number % 10}")
         if key == logs.FAULTS:
             _add_sources(axes, groups)
-        axes.set_title(plotting.printable(title), fontsize="medium", parse_math=False)
+        axes.set_title(_printable(title), fontsize="medium", parse_math=False)
         axes.grid(alpha=0.3)
         axes.ticklabel_format(axis="x", scilimits=(0, 4))
         if key in PANELS and key != logs.RETURN:
             top = max([1, *(1.08 * _points(log, key)[1].max(initial=0) for log in all_logs)])
             axes.set_ylim(-0.03 * top, top)
-    plotting.legend(figure, [(x, label) for label, x in entries.items()], "outside upper center")
+    _legend(figure, [(x, label) for label, x in entries.items()], "outside upper center")
     figure.supxlabel("Env steps", fontsize="medium")
-    plotting.save_figure(figure, path)
+    _save_figure(figure, path)
 
 
 def _add_sources(axes: "Axes", groups: Groups) -> None:
@@ -143,7 +147,7 @@ def _add_sources(axes: "Axes", groups: Groups) -> None:
             (line,) = axes.plot(steps, values.mean(axis=0), color=color, linestyle=next(styles))
             label = textwrap.fill(", ".join(key.rpartition("/")[2] for key in keys), 36)
             entries.append((line, f"{name}: {label}" if len(groups) > 1 else label))
-    plotting.legend(axes, entries)
+    _legend(axes, entries)
 
 
 def _alike(seeds: Sequence[Log], keys: tuple[str, ...]) -> list[list[str]]:
@@ -189,3 +193,36 @@ def _points(log: Log, key: str) -> np.ndarray:
 
 def _is_of_episodes(line: Line) -> bool:
     return len(line) > 1 and all(key.startswith("episode/") for key in line if key != "step")
+
+
+def _save_figure(figure: "Figure", path: Path) -> None:
+    kind = path.suffix[1:].lower() or "png"
+    if path.is_dir():
+        raise SurefootError(f"{path} is a folder. Name a file, such as {path / 'curves.png'}.")
+    if kind not in figure.canvas.get_supported_filetypes():
+        raise SurefootError(
+            f"{path} ends in {path.suffix}, which is no picture format. Add .png, .pdf or .svg."
+        )
+    image = io.BytesIO()
+    figure.savefig(image, format=kind, dpi=100)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    storage.write_atomically(path, image.getvalue())
+
+
+def _legend(
+    owner: "Axes | Figure",
+    entries: Sequence[tuple["Line2D", str]],
+    place: Literal["best", "outside upper center"] = "best",
+) -> None:
+    """Shows users' names as they are: `$` starts no formula, and a leading `_` hides nothing."""
+    if not entries:
+        return
+    lines = [line for line, _ in entries]
+    shown = owner.legend(lines, ["x"] * len(entries), fontsize="small", loc=place)
+    for text, (_, label) in zip(shown.get_texts(), entries, strict=True):
+        text.set(text=_printable(label), parse_math=False)
+
+
+def _printable(text: str) -> str:
+    """A folder's name need not be Unicode, and the fonts take nothing else."""
+    return text.encode(errors="replace").decode()

@@ -44,7 +44,7 @@ def reaches_target(line: Line | None, config: Settings) -> bool:
 
 
 def _task(config: Settings) -> str:
-    values = algorithms.named(config["algorithm"]).schema.filled(config)
+    values = algorithms.named(config["algorithm"]).filled(config)
     task = {name: x for name, x in values.items() if name.startswith(_OF_THE_TASK)}
     for name in ("env", "eval_env", "randomization_fn"):  # Their files may have moved.
         task[name] = short_name(str(task[name]))

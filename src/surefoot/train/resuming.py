@@ -12,13 +12,12 @@ from ml_collections import ConfigDict
 
 from surefoot.algorithms.base import Algorithm, Job, TrainState
 from surefoot.algorithms.networks import Params
-from surefoot.config import sizes
+from surefoot.config import resolution
 from surefoot.config.sources import parsed
 from surefoot.core import nested
 from surefoot.core.env import Env, Lifetime, with_info, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import found_path
 from surefoot.core.trees import T, from_storable, is_key, map_named, named_leaves, storable
 from surefoot.envs import objects
 from surefoot.runs import checkpoints, imported, migrations
@@ -80,11 +79,11 @@ def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
     path = parsed(settings.get("init_from"), "")
     if parsed(settings.get("init_from")) is None or not (isinstance(path, str) and path.strip()):
         return {}
-    source = checkpoints.to_start_from(found_path(path))
+    source = checkpoints.to_start_from(path)
     if source.saved_by == "surefoot":
         return {}
-    keys, stored = algorithm.schema.keys, nested.flatten(source.header.config)
-    if stored["algorithm"] != algorithm.schema.algorithm:
+    keys, stored = algorithm.keys, nested.flatten(source.header.config)
+    if stored["algorithm"] != algorithm.name:
         return {}  # That is refused later.
     return {name: x for name, x in stored.items() if name in keys and keys[name].shapes_policy}
 
@@ -97,7 +96,7 @@ def require_same_networks(
     told -= {imported.INIT_NOISE} if checkpoint.saved_by == "rsl" else set()
     for name, (before, now) in without(changes(algorithm, config, checkpoint), but_for).items():
         is_known = checkpoint.saved_by == "surefoot" or name in told
-        if name == "algorithm" or (is_known and algorithm.schema.keys[name].shapes_policy):
+        if name == "algorithm" or (is_known and algorithm.keys[name].shapes_policy):
             raise SurefootError(
                 f"{checkpoint.path} was trained with {name}={before}, and this config has {now}. "
                 "Its policy only works with the same value."
@@ -197,10 +196,10 @@ def _bookkeeping(env: Env, info: Collection[str], changed: Changes) -> Callable[
 
 
 def changes(algorithm: Algorithm, config: ConfigDict, checkpoint: Checkpoint) -> Changes:
-    stored, schema = checkpoint.header.config, algorithm.schema
-    if stored["algorithm"] != schema.algorithm:
-        return {"algorithm": (stored["algorithm"], schema.algorithm)}
-    before, now = schema.filled(algorithm.stored(stored)), schema.filled(config)
+    stored = checkpoint.header.config
+    if stored["algorithm"] != algorithm.name:
+        return {"algorithm": (stored["algorithm"], algorithm.name)}
+    before, now = algorithm.filled(algorithm.stored(stored)), algorithm.filled(config)
     return {name: (before[name], x) for name, x in now.items() if _differ(before[name], x)}
 
 
@@ -235,7 +234,7 @@ def _own_arrays(config: ConfigDict, last: Checkpoint) -> tuple[dict[str, np.ndar
     if (saved := last.rollout_state()) is None:
         return {}, "only a run's latest checkpoint holds them" if last.learner() else _FORMAT_1
     before = (len(saved.by_process), saved.leaves["keys"].shape[0])
-    now = (jax.process_count(), sizes.local_device_count(config))
+    now = (jax.process_count(), resolution.local_device_count(config))
     if before != now:
         return {}, "processes x devices changed from {} x {} to {} x {}".format(*before, *now)
     return migrations.rollout_arrays(saved.arrays_of(jax.process_index())), None
@@ -246,6 +245,6 @@ def _changed_envs(algorithm: Algorithm, config: ConfigDict, changed: Changes) ->
     is_made_once = config.starts == "cached" or config.randomization == "once"
     for name, (before, now) in changed.items():
         is_hidden = is_made_once and name.startswith(_ENV_SETTINGS)
-        if algorithm.schema.keys[name].restarts_envs or is_hidden:
+        if algorithm.keys[name].restarts_envs or is_hidden:
             return f"{name} changed from {before} to {now}"
     return None
