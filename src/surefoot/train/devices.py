@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -12,9 +12,8 @@ from jax.experimental import multihost_utils
 from surefoot.algorithms.base import TrainState
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, one_line
-from surefoot.core.trees import PyTree, T, from_storable, is_key, named_leaves, storable
-from surefoot.runs import rollout_state
-from surefoot.runs.rollout_state import RolloutState
+from surefoot.core.trees import PyTree, T, named_leaves, storable
+from surefoot.runs.checkpoints import RolloutState
 from surefoot.upstream.patches import pmap_sharding
 
 _CHUNK_BYTES = 2**26  # Every process holds one such chunk from each of the others on its device.
@@ -46,25 +45,10 @@ def replicated(tree: T, like: PyTree) -> T:
     )
 
 
-def filled(template: T, arrays: Mapping[str, np.ndarray]) -> T | None:
-    """Returns None unless `arrays` has just the leaves of `template`, by name and shape."""
-    shapes = {
-        name: leaf.shape for name, leaf in named_leaves(jax.tree.map(storable, template)).items()
-    }
-    if shapes != {name: array.shape for name, array in arrays.items()}:
-        return None
-
-    def stored(array: np.ndarray, leaf: jax.Array) -> jax.Array | np.ndarray:
-        return from_storable(array, leaf) if is_key(leaf) else array.astype(leaf.dtype)
-
-    leaves = [stored(arrays[name], leaf) for name, leaf in named_leaves(template).items()]
-    return jax.tree.unflatten(jax.tree.structure(template), leaves)
-
-
 def gathered_rollout_state(state: TrainState) -> RolloutState:
     """Every process must call this. Only process 0 gets the others' part."""
     leaves = named_leaves(state._replace(learner=None))
-    own = rollout_state.packed({name: np.asarray(storable(x)) for name, x in leaves.items()})
+    own = RolloutState.pack({name: np.asarray(storable(x)) for name, x in leaves.items()})
     if jax.process_count() == 1:
         return own
     (contents,) = own.by_process

@@ -12,7 +12,7 @@ from brax.training import acting
 from surefoot.core.env import Env, Observation
 from surefoot.core.trees import PyTree
 from surefoot.faults import outliers, runaways
-from surefoot.runs.log_keys import FAULT_SOURCES, TRACKING_ERROR, Line
+from surefoot.runs.logs import FAULT_SOURCES, TRACKING_ERROR, Line
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
 
 Actor = Callable[[PyTree, Observation, jax.Array], jax.Array]  # From parameters, obs and a key.

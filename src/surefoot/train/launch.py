@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from secrets import token_hex
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,20 +19,19 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, limits, sources, stored_code
+from surefoot.config import keys, layering, sources
 from surefoot.config.resolution import settle_from_env
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import found_path
 from surefoot.diagnose import checks
 from surefoot.diagnose.findings import Report
-from surefoot.envs import snapshots
 from surefoot.envs.objects import NO_OBJECTS, Objects
-from surefoot.runs import brax_checkpoints, checkpoints, run_folder
-from surefoot.train import backend, environments, loop, resuming, runtime
+from surefoot.faults.env_spec import plain
+from surefoot.runs import checkpoints, imported, run_folder
+from surefoot.train import environments, loop, resuming, runtime
 from surefoot.upstream import xla
 
 MAX_SEEDS = 1000
@@ -71,11 +70,9 @@ def fit(
         (os.fspath(env), None) if isinstance(env, str | os.PathLike) else (None, env)
     )
     given, own = layering.from_python(env_object, eval_env, randomization_fn, settings)
-    plan = _Plan.of(source, given, folder, resume, own)
-    with rare_full_collections(), runtime.configured(plan.first, trains=True):
-        plan.keep_rounding()
-        runtime.join(runtime.Cluster())
-        _, stopped_by = plan.train(chosen)
+    runs = _plan(source, given, folder, resume, own)
+    with rare_full_collections():
+        _, stopped_by = _train(chosen, runs, folder, resume, own, runtime.Cluster())
     if stopped_by:
         signal.raise_signal(stopped_by)
     return folder
@@ -97,128 +94,117 @@ def launch(
     if resume and out is None:
         raise SurefootError("--resume needs --out, to say which run.")
     chosen = algorithms.named(algorithm)
-    plan = _Plan.of(source, (chosen.schema.trial if trial else {}) | overrides, out, resume)
-    if source is None and not plan.has_stored:
+    runs = _plan(source, (chosen.trial if trial else {}) | overrides, out, resume, NO_OBJECTS)
+    if source is None and not runs[0].is_stored:
         missing = f"{out} holds no run to resume. " if resume else ""
         raise SurefootError(f"{missing}Give --config a config file or an env's name.")
-    if chosen.is_short(plan.first):  # Not in `fit`, whose caller has other programs to compile.
+    if chosen.is_short(runs[0].settings):  # Not in `fit`, whose caller compiles other programs.
         xla.prefer_older_cpu_emitters()
-
-    with runtime.configured(plan.first, trains=True):
-        plan.keep_rounding()
-        runtime.join(cluster or runtime.Cluster())
-        return plan.train(chosen)[0]
+    return _train(chosen, runs, out, resume, NO_OBJECTS, cluster or runtime.Cluster())[0]
 
 
 def check_config(settings: Settings, num_envs: int, **options: Any) -> Report:
     """Runs `check` on the env of a config, as training would wrap it."""
-    limits.require_within("num_envs", num_envs, "--num-envs")
-    limits.require_within("episode_length", options.get("steps", 0), "--steps")
     if seeds := _listed_seeds(settings.get("seed")):
         settings = settings | {"seed": seeds[0]}
     config = algorithms.named(settings.get("algorithm", "ppo")).resolve(settings, trains=False)
-    (env,), _ = backend.on_fastest(lambda: [_built(config, num_envs)], config, NO_OBJECTS)
+
+    def build() -> list[Env]:
+        spec = environments.spec(config, num_envs)
+        for section in (spec["physics"], spec["overrides"]):
+            if isinstance(section.get("naconmax"), int):  # The smaller batch gets only its part.
+                part = section["naconmax"] * num_envs / (spec["largest_batch"] or num_envs)
+                section["naconmax"] = math.ceil(part)
+        return [environments.single(spec, None)]
+
+    (env,), _ = environments.on_fastest(build, config, NO_OBJECTS)
     settle_from_env(config, env)
     return checks.check(env, num_envs=num_envs, **options, **environments.task_options(config))
 
 
-def _built(config: ConfigDict, num_envs: int) -> Env:
-    recipe = environments.recipe(config, num_envs)
-    for section in (recipe["physics"], recipe["overrides"]):
-        if isinstance(section.get("naconmax"), int):  # The smaller batch gets only its share.
-            share = section["naconmax"] * num_envs / (recipe["largest_batch"] or num_envs)
-            section["naconmax"] = math.ceil(share)
-    return environments.single(recipe, None)
+class _Run(NamedTuple):
+    seed: int | None  # None unless it is one of several.
+    settings: Settings
+    is_stored: bool  # Whether they lie over those of a run to resume.
+    from_source: Settings
+    last: checkpoints.Checkpoint | None
 
 
-class _Plan(NamedTuple):
-    """The runs to train: one, or one for each seed."""
-
-    settings: dict[int | None, Settings]  # By seed, which is None for a single run.
-    out: Path | None
-    resume: bool
-    own: Objects
-    has_stored: bool
-    from_source: dict[int | None, Settings]
-
-    @classmethod
-    def of(
-        cls,
-        source: str | None,
-        given: Settings,
-        out: Path | None,
-        resume: bool,
-        own: Objects = NO_OBJECTS,
-    ) -> Self:
-        read = {} if source is None else sources.read_source(source)
-        seeds = _chosen_seeds((read | given).get("seed"), out, resume)
-        stored: dict[int | None, Settings] = {seed: {} for seed in seeds} if seeds else {None: {}}
+def _plan(
+    source: str | None, given: Settings, out: Path | None, resume: bool, own: Objects
+) -> list[_Run]:
+    """The runs to train: one, or one for each seed. JAX has not started."""
+    read = {} if source is None else sources.read_source(source)
+    seeds = _chosen_seeds((read | given).get("seed"), out, resume)
+    is_a_runs = bool(source and sources.is_a_runs(source))
+    usual: Settings = {}  # A seed that has not begun is like the others.
+    if resume and out and seeds:
+        begun = (_stored(_folder_of(out, seed)) for seed in run_folder.seeds_in(out))
+        usual = next(filter(None, begun), {})
+    runs = []
+    for seed in seeds or (None,):
+        stored, last = usual, None
         if resume and out:
-            stored = {seed: _stored(_folder_of(out, seed)) for seed in stored}
-            if seeds and not all(stored.values()):  # One that has not begun is like the others.
-                begun = (_stored(_folder_of(out, seed)) for seed in run_folder.seeds_in(out))
-                usual = next(filter(None, begun), {})
-                stored = {seed: settings or usual for seed, settings in stored.items()}
-        is_a_runs = bool(source and sources.is_a_runs(source))
-        settings, from_source = {}, {}
-        for seed, before in stored.items():
-            last = _latest(_folder_of(out, seed)) if resume and out else None
-            earlier = (last.header.from_source if last else None) or {}
-            asked = _changed_since(earlier, read, before)
-            of_a_run, others = (asked, {}) if is_a_runs else ({}, asked)
-            new = others | given | ({} if seed is None else {"seed": seed})
-            settings[seed] = layering.layered(before | of_a_run, new, own)
-            move = _move_of(source) if source and is_a_runs else last.move if last else None
-            stored_code.require_known(settings[seed], new | layering.keys_of(own), move)
-            from_source[seed] = earlier | snapshots.plain(read)
-        return cls(settings, out, resume, own, any(stored.values()), from_source)
+            stored = _stored(_folder_of(out, seed)) or usual
+            last = checkpoints.latest(_folder_of(out, seed))
+        earlier = (last.header.from_source if last else None) or {}
+        asked = _changed_since(earlier, read, stored)
+        # A run's config.json is stored data too: the user has not named the files in it.
+        of_a_run, new = (asked, given) if is_a_runs else ({}, asked | given)
+        new = new if seed is None else new | {"seed": seed}
+        settings = layering.layered(stored | of_a_run, new, own)
+        move = _move_of(source) if source and is_a_runs else last.move if last else None
+        layering.require_known(settings, new | layering.keys_of(own), move)
+        runs.append(_Run(seed, settings, bool(stored), earlier | plain(read), last))
+    return runs
 
-    @property
-    def first(self) -> Settings:
-        return next(iter(self.settings.values()))
 
-    def keep_rounding(self) -> None:
-        """Before JAX starts. A run in C then resumes bit for bit on any number of cores."""
-        if not (self.resume and self.out and self.first.get("impl") == "c"):
-            return
-        begun = filter(checkpoints.folders_in, (_folder_of(self.out, x) for x in self.settings))
-        if (run := next(begun, None)) and (threads := checkpoints.find(run).header.xla_threads):
-            xla.prefer_cpu_threads(threads)
+def _train(
+    algorithm: Algorithm,
+    runs: list[_Run],
+    out: Path | None,
+    resume: bool,
+    own: Objects,
+    cluster: runtime.Cluster,
+) -> tuple[Path, int]:
+    """Returns the folder, and the signal that stopped the training or 0."""
 
-    def train(self, algorithm: Algorithm) -> tuple[Path, int]:
-        """Returns the folder, and the signal that stopped the training or 0."""
-        configs = {seed: self._resolved(algorithm, seed) for seed in self.settings}
-        out = self.out or _new_folder(next(iter(configs.values())).env, algorithm.schema.algorithm)
-        seeds = [seed for seed in configs if seed is not None]
+    def resolved(run: _Run) -> ConfigDict:
+        if run.last:
+            return algorithm.resolve(run.settings, own, stored=run.last.header.config)
+        inherited = resuming.networks_of_init_from(algorithm, run.settings)
+        return algorithm.resolve(inherited | run.settings, own)
+
+    threads = next((run.last.header.xla_threads for run in runs if run.last), None)
+    if threads and runs[0].settings.get("impl") == "c":
+        xla.prefer_cpu_threads(threads)  # So it resumes bit for bit on any number of cores.
+    with runtime.configured(runs[0].settings, trains=True):
+        runtime.join(cluster)
+        configs = [resolved(run) for run in runs]
+        out = out or _new_folder(configs[0].env, algorithm.name)
         stopped_by, setup = 0, None
-        with _reserved(out, seeds, self.resume):
-            for seed, config in configs.items():
-                folder = _folder_of(out, seed)
+        with _reserved(out, [run.seed for run in runs if run.seed is not None], resume):
+            for run, config in zip(runs, configs, strict=True):
                 stopped_by, setup = loop.train(
-                    algorithm, config, folder, self.resume, self.own, setup, self.from_source[seed]
+                    algorithm,
+                    config,
+                    _folder_of(out, run.seed),
+                    resume,
+                    own,
+                    setup,
+                    run.from_source,
                 )
                 if stopped_by:
                     break
-        return out, stopped_by
-
-    def _resolved(self, algorithm: Algorithm, seed: int | None) -> ConfigDict:
-        settings, folder = self.settings[seed], self.out and _folder_of(self.out, seed)
-        if self.resume and folder and checkpoints.folders_in(folder):
-            return algorithm.resolve(settings, self.own, as_trained=_unchanged(folder, settings))
-        inherited = resuming.networks_of_init_from(algorithm, settings)
-        return algorithm.resolve(inherited | settings, self.own)
+    return out, stopped_by
 
 
 def _folder_of(out: Path, seed: int | None) -> Path:
     return out if seed is None else run_folder.of_seed(out, seed)
 
 
-def _latest(run: Path) -> checkpoints.Checkpoint | None:
-    return checkpoints.find(run) if checkpoints.folders_in(run) else None
-
-
-def _move_of(source: str) -> stored_code.Move | None:
-    path = found_path(source)
+def _move_of(source: str) -> layering.Move | None:
+    path = Path(source).expanduser()
     try:
         return checkpoints.find(path if path.is_dir() else path.parent).move
     except SurefootError:  # A config is whole without its run's checkpoints.
@@ -234,16 +220,14 @@ def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Set
 
     def names_it_again(key: str) -> bool:
         own, now = (re.findall(r":(\w+)", str(x.get(key))) for x in (stored, source))
-        return key in stored_code.KEYS and own == now != []
+        return key in layering.CODE_KEYS and own == now != []
 
-    same = [
-        key for key, x in snapshots.plain(source).items() if key in earlier and earlier[key] == x
-    ]
+    same = [key for key, x in plain(source).items() if key in earlier and earlier[key] == x]
     return without(source, [key for key in same if not names_it_again(key)])
 
 
 def _stored(folder: Path) -> Settings:
-    if brax_checkpoints.folders_in(folder):
+    if imported.brax_folders(folder):
         raise SurefootError(
             f"Brax wrote the checkpoints in {folder}, and they hold too little to resume. Start a "
             f"new run with --config.init_from={folder}"
@@ -262,12 +246,6 @@ def _stored(folder: Path) -> Settings:
             raise SurefootError(f"{error} {advice}") from error
         raise
     return stored
-
-
-def _unchanged(folder: Path, settings: Settings) -> list[str]:
-    """The keys that have the values of the run's latest checkpoint."""
-    trained = nested.flatten(checkpoints.find(folder).header.config)
-    return [key for key, value in trained.items() if sources.parsed(settings.get(key)) == value]
 
 
 def _new_folder(env: str, algorithm: str) -> Path:

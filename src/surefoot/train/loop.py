@@ -23,10 +23,10 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.envs.objects import Objects
 from surefoot.faults import runaways
-from surefoot.runs import checkpoints, log_keys, run_folder, scores
+from surefoot.runs import checkpoints, logs, run_folder, scores
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.writer import RunWriter
-from surefoot.train import devices, recorded_envs, resuming, runtime
+from surefoot.train import devices, environments, resuming, runtime
 from surefoot.train.reporter import FaultCounter, Progress, Reporter, Status
 from surefoot.train.setup import Setup
 from surefoot.upstream import envs
@@ -57,15 +57,14 @@ def train(
     with contextlib.ExitStack() as stack:
         compiling = stack.enter_context(contextlib.ExitStack())
         compiling.enter_context(runtime.ticking("compiling"))
-        before = {}
-        if resume and checkpoints.folders_in(folder):
-            before = recorded_envs.for_resuming(checkpoints.find(folder), config)
+        last = checkpoints.latest(folder) if resume else None
+        before = environments.for_resuming(last, config) if last else {}
         setup = earlier and earlier.moved_to(config, folder, before)
         setup = setup or Setup(algorithm, config, own, folder, before)
 
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
-        last = resuming.latest_checkpoint(folder) if resume else None
+        last = resuming.latest_checkpoint(folder) if resume else None  # Now under the lock.
         params = resuming.starting_params(algorithm, config, last, setup.blank_params)
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)
@@ -164,7 +163,7 @@ class Loop:
         return Status(
             signal=int(rows[:, 0].max()),
             fault_fraction=float(rows[:, 1].max()),
-            counts={name: int(total[name]) for name in log_keys.COUNTERS},
+            counts={name: int(total[name]) for name in logs.COUNTERS},
             episodes=int(rows[:, 2].sum()),
             episode_sums={name: total[name] for name in sums},
         )
@@ -189,7 +188,7 @@ class Loop:
         return bool(rows[:, 0].any())
 
     def _too_many_faults(self, step: int, status: Status) -> SurefootError:
-        names = sorted(log_keys.FAULT_SOURCES, key=lambda name: -status.counts[name])
+        names = sorted(logs.FAULT_SOURCES, key=lambda name: -status.counts[name])
         found = [f"{x.rpartition('/')[2]} ({status.counts[x]})" for x in names if status.counts[x]]
         return SurefootError(
             f"Stopped at step {step:,}: {status.fault_fraction:.0%} of recent episodes ended in a "

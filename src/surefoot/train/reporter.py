@@ -19,9 +19,9 @@ from surefoot.algorithms import networks
 from surefoot.algorithms.base import Algorithm
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.trees import PyTree, named_leaves
-from surefoot.runs import checkpoints, log_keys
-from surefoot.runs.log_keys import Line
-from surefoot.runs.rollout_state import RolloutState
+from surefoot.runs import checkpoints, logs
+from surefoot.runs.checkpoints import RolloutState
+from surefoot.runs.logs import Line
 from surefoot.runs.scores import reaches_target
 from surefoot.runs.writer import RunWriter
 from surefoot.train import devices
@@ -30,11 +30,11 @@ from surefoot.wrappers import Fault, Incident
 
 Sums = dict[str, list[float]]  # A sum and its weight, by name.
 _RARE_COUNTS = {
-    log_keys.RUNAWAYS: "runaways",
-    log_keys.LEFT_OUT: "transitions masked",
-    log_keys.OVERFLOWS: "overflows",
-    log_keys.REUSED_STARTS: "reused starts",
-    log_keys.DROPPED: "dropped gradients",
+    logs.RUNAWAYS: "runaways",
+    logs.LEFT_OUT: "transitions masked",
+    logs.OVERFLOWS: "overflows",
+    logs.REUSED_STARTS: "reused starts",
+    logs.DROPPED: "dropped gradients",
 }
 
 
@@ -68,18 +68,18 @@ class Progress:
 
     def show(self, line: Line) -> None:
         now, step = time.monotonic(), int(line["step"])
-        if is_evaluation := log_keys.RETURN in line:
-            self._scores = [f"return {line[log_keys.RETURN]:.1f}"]
-            if log_keys.TRACKING_ERROR in line:
-                self._scores.append(f"tracking error {line[log_keys.TRACKING_ERROR]:.2f}")
+        if is_evaluation := logs.RETURN in line:
+            self._scores = [f"return {line[logs.RETURN]:.1f}"]
+            if logs.TRACKING_ERROR in line:
+                self._scores.append(f"tracking error {line[logs.TRACKING_ERROR]:.2f}")
         parts = [*self._times(now, step), *self._scores]  # A narrow terminal cuts the end off.
-        if log_keys.TRAINING_RETURN in line and not is_evaluation:
-            parts.append(f"training return {line[log_keys.TRAINING_RETURN]:.1f}")
-        parts.append(f"faults {line[log_keys.FAULTS]}")
+        if logs.TRAINING_RETURN in line and not is_evaluation:
+            parts.append(f"training return {line[logs.TRAINING_RETURN]:.1f}")
+        parts.append(f"faults {line[logs.FAULTS]}")
         parts += [f"{label} {line[name]}" for name, label in _RARE_COUNTS.items() if line.get(name)]
-        if log_keys.SPEED in line:
-            parts.append(f"{line[log_keys.SPEED]:,.0f} steps/s")
-        parts.append(f"compile {line[log_keys.COMPILE_TIME]:.0f} s")
+        if logs.SPEED in line:
+            parts.append(f"{line[logs.SPEED]:,.0f} steps/s")
+        parts.append(f"compile {line[logs.COMPILE_TIME]:.0f} s")
         if not self._bar.disable:
             self._bar.n = min(step, self._total)
             self._bar.set_postfix_str(", ".join(parts))
@@ -133,10 +133,10 @@ class Reporter:
         _add(self._since_evaluation, {f"training/{k}": v for k, v in metrics.items()}, weight=1)
         if self._first_speed:
             self._walltime += seconds
-            _add(self._since_evaluation, {log_keys.SPEED: steps}, weight=seconds)
+            _add(self._since_evaluation, {logs.SPEED: steps}, weight=seconds)
         else:  # The first epoch compiles, so its speed serves only until there is another.
             self._compile_time = time.monotonic() - self._began
-            self._first_speed = {log_keys.SPEED: steps / seconds}
+            self._first_speed = {logs.SPEED: steps / seconds}
         if metrics.get("grad_norm") == 0 and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -170,11 +170,11 @@ class Reporter:
             _require_finite(params, step, self._config)
             scores = self._scores(params, step) if evaluate else {}
         times = {
-            log_keys.WALLTIME: self._walltime,
-            log_keys.COMPILE_TIME: self._compile_time or time.monotonic() - self._began,
+            logs.WALLTIME: self._walltime,
+            logs.COMPILE_TIME: self._compile_time or time.monotonic() - self._began,
         }
         totals = {name: x + self._earlier[name] for name, x in {**counts, **times}.items()}
-        shown = {name: x for name, x in totals.items() if x or name in (log_keys.FAULTS, *times)}
+        shown = {name: x for name, x in totals.items() if x or name in (logs.FAULTS, *times)}
         line = {"step": step} | self._first_speed | _means(self._since_evaluation) | shown | scores
         if scores:
             self._since_evaluation = {}
@@ -210,7 +210,7 @@ class FaultCounter:
     """
 
     def __init__(self, num_envs: int, max_share: float) -> None:
-        self.counts = dict.fromkeys(log_keys.COUNTERS, 0)
+        self.counts = dict.fromkeys(logs.COUNTERS, 0)
         self.excess = 0.0
         # At least one episode for each env: at first, the faulty ones are all that have ended.
         self._window = max(num_envs, 100)
@@ -222,7 +222,7 @@ class FaultCounter:
 
     def clear(self) -> None:
         jax.effects_barrier()
-        self.counts, self.excess = dict.fromkeys(log_keys.COUNTERS, 0), 0.0
+        self.counts, self.excess = dict.fromkeys(logs.COUNTERS, 0), 0.0
         self._recent.clear()
         self._episodes = self._faults = 0
 
@@ -231,11 +231,11 @@ class FaultCounter:
         by_step = [step.fault[step.fault != 0] for step in incident.steps]
         masks = np.concatenate(by_step)
         with self._lock:
-            self.counts[log_keys.FAULTS] += len(masks)
-            for name, source in log_keys.FAULT_SOURCES.items():
+            self.counts[logs.FAULTS] += len(masks)
+            for name, source in logs.FAULT_SOURCES.items():
                 self.counts[name] += int(np.count_nonzero(masks & int(source)))
             for step, faults in zip(incident.steps, by_step, strict=True):
-                self.counts[log_keys.OVERFLOWS] += int(np.count_nonzero(step.overflow))
+                self.counts[logs.OVERFLOWS] += int(np.count_nonzero(step.overflow))
                 # A full contact buffer ends every env's episode, and once is not too often.
                 cut = int(np.count_nonzero(faults == int(Fault.OVERFLOW)))
                 forgiven = max(cut - math.ceil(self.max_share * self._window / 2), 0)
@@ -286,6 +286,6 @@ def _add(window: Sums, sums: Mapping[str, float], weight: float) -> None:
 
 def _means(window: Sums) -> Line:
     means = {name: total / weight for name, (total, weight) in window.items()}
-    if log_keys.TRAINING_RETURN in window:
-        means[log_keys.EPISODES] = window[log_keys.TRAINING_RETURN][1]
+    if logs.TRAINING_RETURN in window:
+        means[logs.EPISODES] = window[logs.TRAINING_RETURN][1]
     return means

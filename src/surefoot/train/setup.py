@@ -13,34 +13,29 @@ from ml_collections import ConfigDict
 from surefoot.algorithms import networks
 from surefoot.algorithms.base import Algorithm, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import Params
-from surefoot.config import resolution, sizes
+from surefoot.config import resolution
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation, Shapes, without
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.envs import objects
 from surefoot.envs.objects import Objects
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics import c_worlds
-from surefoot.runs import checkpoints, log_keys, run_folder
+from surefoot.runs import checkpoints, logs, run_folder
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import (
-    backend,
     deployment,
     devices,
     environments,
-    recorded_envs,
     resuming,
     runtime,
 )
+from surefoot.train.environments import Recorded
 from surefoot.train.evaluator import Evaluator
-from surefoot.train.recorded_envs import Recorded
 from surefoot.train.reporter import FaultCounter
 from surefoot.upstream import envs, xla
 from surefoot.upstream.trainers import Programs
-from surefoot.wrappers import TunePhysics
 from surefoot.wrappers.episode_statistics import EpisodeStatistics
-from surefoot.wrappers.in_c import InC
 
 
 class Setup:
@@ -52,11 +47,7 @@ class Setup:
         self._algorithm, self._config, self._own = algorithm, config, own
         self._programs: dict[int, Programs] = {}  # Both by the updates in an epoch.
         self._epochs: dict[int, Callable[[TrainState, int], tuple[TrainState, Metrics]]] = {}
-        build = functools.partial(_singles, config, own, before)
-        singles, self._why_not_c = backend.on_fastest(build, config, own)
-        env, eval_env = singles[0], singles[-1]
-        if own.eval_env is not None:  # An object stays on the backend that it was built for.
-            eval_env = recorded_envs.single_for_evaluation(config, own, before)
+        env, eval_env, self._why_not_c = environments.build(config, own, before)
         settle_from_env(config, env)
 
         self._single_env = env
@@ -69,7 +60,7 @@ class Setup:
         algorithm.check_env(config, env, self.obs_shapes)
         if config.eval_env:
             _require_alike(config, env, self.obs_shapes, eval_env)
-        self.recorded = recorded_envs.record(config, own, env, eval_env)
+        self.recorded = environments.record(config, own, env, eval_env)
 
         self.networks = algorithm.make_networks(config, self.obs_shapes, env.action_size)
         self.blank_params = algorithm.blank_params(config, self.networks, self.obs_shapes)
@@ -139,7 +130,7 @@ class Setup:
         """The lines with which a run says what is in force."""
         config, own, env = self._config, self._own, self._single_env
         start = f", from step {first_step:,}" if first_step else ""
-        hardware = f"{sizes.device_count(config)} x {jax.local_devices()[0].device_kind}"
+        hardware = f"{resolution.device_count(config)} x {jax.local_devices()[0].device_kind}"
         if config.impl == "c":
             threads = c_worlds.thread_count()
             hardware += f", C MuJoCo on {threads} thread{'s' * (threads > 1)}"
@@ -147,12 +138,13 @@ class Setup:
             f"{config.algorithm.upper()} on {config.env} ({config.impl}, {config.num_envs} envs, "
             f"{hardware}){start}, into {folder}"
         )
+        described = environments.describe(config, own, env)
+        wrappers = described.pop("wrappers")
         rows = {
             "not in C": envs.mj_model_of(env) and self._why_not_c,
-            "variant of" if own.env is None else "tuned as": _parent(config, own),
-            "randomization": _randomization(config, own),
+            **described,
             **dict(_describe_networks(config, self.obs_shapes)),
-            "wrappers": ", ".join(reversed(list(_wrappers(env)))) or "none",
+            "wrappers": wrappers,
             "kept state": ", ".join(dict.fromkeys([*config.keep, *envs.kept_by(env)])),
             "changed": "; ".join(f"{k} from {old} to {new}" for k, (old, new) in changed.items()),
         }
@@ -178,14 +170,14 @@ class Setup:
     def _wrapped(self, env: Env, eval_env: Env) -> tuple[Env, Env]:
         config, own, counter, recorder = self._config, self._own, self.counter, self._recorder
         options = self._algorithm.wrap_options(config) | {"on_incident": counter.on_incident}
-        if self._algorithm.schema.needs.gradients:
-            on_dropped = functools.partial(counter.add, log_keys.DROPPED)
+        if self._algorithm.needs_gradients:
+            on_dropped = functools.partial(counter.add, logs.DROPPED)
             options |= {"differentiable": True, "on_dropped": on_dropped}
         training = environments.for_training(env, config, own, record_faults=recorder, **options)
         evaluation = environments.for_evaluation(
             eval_env, config, own, record_faults=recorder, on_incident=counter.advise
         )
-        count, history = sizes.envs_per_device(config), config.faults.history
+        count, history = resolution.envs_per_device(config), config.faults.history
         devices.require_room_for_envs(training, count, "num_envs or faults.history", history)
         devices.require_room_for_envs(evaluation, config.num_eval_envs, "num_eval_envs", history)
         return EpisodeStatistics(training), evaluation
@@ -194,7 +186,9 @@ class Setup:
         """These are lower bounds, so nothing that could run is refused."""
         config = self._config
         obs_size = networks.size_of(networks.policy_shapes(config, self.obs_shapes))
-        transition = 4 * (obs_size + 2) / sizes.device_count(config)  # With an action and a reward.
+        transition = (
+            4 * (obs_size + 2) / resolution.device_count(config)
+        )  # With an action and a reward.
         batch = max(
             self._algorithm.budget(config).steps_per_update // config.action_repeat,
             config.get("batch_size", 1) * config.get("grad_updates_per_step", 1),
@@ -205,16 +199,6 @@ class Setup:
             (config.get("max_replay_size", 0) * transition, "The replay buffer", "max_replay_size"),
         ):
             devices.require_room(needed, what, keys)
-
-
-def _singles(config: ConfigDict, own: Objects, before: Recorded) -> list[Env]:
-    """The env to train on, and the one to evaluate on if the config makes another."""
-    recipe = environments.recipe(config, sizes.envs_per_device(config))
-    env = recorded_envs.single(recipe, own.env, before)
-    # Warp's contact buffer is sized by the batch.
-    if own.eval_env is None and (config.eval_env or envs.uses_warp(env)):
-        return [env, recorded_envs.single_for_evaluation(config, own, before)]
-    return [env]
 
 
 def _recorder(config: ConfigDict, folder: Path) -> FaultRecorder | None:
@@ -244,21 +228,6 @@ def _same(first: object, second: object) -> bool:
     return json.dumps(first, sort_keys=True) == json.dumps(second, sort_keys=True)
 
 
-def _parent(config: ConfigDict, own: Objects) -> str | None:
-    parent = resolution.parent_of(config.to_dict(), own)
-    return None if parent == config.env else parent
-
-
-def _randomization(config: ConfigDict, own: Objects) -> str:
-    if config.randomization == "off":
-        return "off"
-    randomize = resolution.randomizer_of(config, own)
-    module = getattr(getattr(randomize, "func", randomize), "__module__", None) or ""
-    whose = "Playground's " if module.startswith("mujoco_playground") else ""
-    when = "every episode" if config.randomization == "episode" else "once for each env"
-    return f"{when}, by {whose}{objects.short_name(objects.label(randomize))}"
-
-
 def _describe_networks(config: ConfigDict, obs_shapes: Shapes) -> Iterator[tuple[str, str]]:
     section = config.network_factory
     roles = (
@@ -281,28 +250,3 @@ def _describe_networks(config: ConfigDict, obs_shapes: Shapes) -> Iterator[tuple
 
 def _listed(sizes: tuple[int, ...]) -> str:
     return ", ".join(map(str, sizes)) or "none"
-
-
-def _wrappers(env: Env) -> Iterator[str]:
-    """Outermost first. Warp's buffers are sized by a `TunePhysics` that nobody asked for."""
-    *layers, _ = envs.layers(env)
-    covered = 0
-    for layer in layers:
-        attributes = envs.attributes_of(layer)
-        recipe = attributes.get("surefoot_recipe", {})
-        if covered:
-            covered -= 1
-        elif recipe.get("wrappers"):
-            (added,) = recipe["wrappers"]
-            covered = attributes.get("surefoot_own_layers", 0)
-            yield _call(objects.short_name(added["name"]), added["arguments"])
-        elif isinstance(layer, TunePhysics):
-            if physics := recipe.get("physics"):
-                yield _call("TunePhysics", physics)
-        elif not isinstance(layer, InC):
-            yield _call(type(layer).__name__, recipe.get("inject", {}))
-
-
-def _call(name: str, arguments: Mapping[str, object]) -> str:
-    given = ", ".join(f"{key}={x!r}" for key, x in arguments.items() if x not in (None, {}))
-    return f"{name}({given})" if given else name

@@ -1,1 +1,0 @@
-from surefoot.train.loop import Schedule  # noqa: F401
