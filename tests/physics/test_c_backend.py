@@ -157,22 +157,17 @@ def test_the_physics_keys_reach_c():
     np.testing.assert_allclose(states.data.qvel[-1, 0], data.qvel, atol=1e-4)
 
 
-def test_a_learners_unroll_fetches_only_what_the_env_reads(calls):
+def test_fields_that_a_program_never_uses_are_not_fetched(calls):
     env = surefoot.wrap(surefoot.envs.load("BoxDrop", "c"), 3, starts="cached")
     first = jax.block_until_ready(jax.jit(env.reset)(keys(4)))
     calls.clear()
 
-    def unroll(state, fields):
-        return acting.generate_unroll(
-            env, state, lambda obs, _: (obs[:, :1], {}), keys(1)[0], 5, fields
-        )
+    def unroll(state):
+        return acting.generate_unroll(env, state, lambda x, _: (x[:, :1], {}), keys(1)[0], 5)
 
-    lean, rows = jax.block_until_ready(jax.jit(unroll, static_argnums=1)(first, ("truncation",)))
-    assert calls["bind"].count(("geom_xmat",)) == 1  # By the call that ends the unroll.
-    assert calls["bind"].count(("qpos",)) == 2
-    np.testing.assert_allclose(lean.data.xpos[:, 1], lean.data.qpos[:, :3], atol=1e-6)
-    whole, expected = jax.jit(unroll, static_argnums=1)(first, ())
-    assert_same((rows[:5], lean.data.qpos), (expected[:5], whole.data.qpos))
+    lean = jax.block_until_ready(jax.jit(lambda state: unroll(state)[1])(first))
+    assert ("qpos",) in calls["bind"] and ("geom_xmat",) not in calls["bind"]
+    assert_same(lean[:5], jax.jit(unroll)(first)[1][:5])
 
 
 def test_a_blow_up_is_a_fault_although_c_mujoco_resets_itself(tmp_path, monkeypatch):

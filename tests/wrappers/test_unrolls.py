@@ -18,7 +18,6 @@ from toys import Counter, Slider, SliderLevels, assert_same, equations, keys, ro
 
 import surefoot
 from surefoot import SurefootError, SurefootWarning
-from surefoot.wrappers import autoreset as refilling
 
 STEPS = 7
 BOOKS = ("truncation", "steps", "episode_metrics", "final_obs")
@@ -66,9 +65,7 @@ def test_on_warp_with_records_the_step_has_no_branch_that_the_bare_env_lacks(opt
     assert branches_in_unroll(surefoot.wrap(env, refill="step", **options)) - bare
 
 
-def test_auto_drops_the_branch_on_a_gpu_unless_time_limits_would_empty_the_pool(monkeypatch):
-    assert branches_in_unroll(surefoot.wrap(Counter(), STEPS))
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_by_default_an_unroll_has_no_branch_unless_time_limits_would_empty_the_pool():
     assert not branches_in_unroll(surefoot.wrap(Counter(), STEPS))
     assert not branches_in_unroll(EvalWrapper(surefoot.wrap(Counter(), STEPS)), fields=())
     assert branches_in_unroll(surefoot.wrap(Counter(), STEPS - 1))
@@ -79,14 +76,12 @@ def test_auto_drops_the_branch_on_a_gpu_unless_time_limits_would_empty_the_pool(
 class Marked(Counter):
     """Shows which start an episode had, which model made it, and what its step then found."""
 
-    def __init__(self, settling=0):
-        self.mjx_model, self.settling = {"mass": jnp.ones(())}, settling
+    def __init__(self):
+        self.mjx_model = {"mass": jnp.ones(())}
 
     def reset(self, rng):
         state = super().reset(rng)
         goal = state.info["goal"]
-        for _ in range(bool(self.settling)):
-            goal = jax.lax.scan(lambda x, _: (abs(x), None), goal, length=self.settling)[0]
         obs = jnp.stack([goal, self.mjx_model["mass"]])
         return state.replace(obs=obs, metrics=state.metrics | {"goal": goal})
 
@@ -100,9 +95,9 @@ def masses(model, rng):
 
 
 @functools.cache
-def collector(refill, randomize, settling=0, length=6):
+def collector(refill, randomize, length=6):
     options = {"randomization_fn": masses, "randomize": randomize} if randomize else {}
-    env = surefoot.wrap(Marked(settling), length, refill=refill, **options)
+    env = surefoot.wrap(Marked(), length, refill=refill, **options)
     return jax.jit(lambda ends: unrolls(env, ends[..., None].astype(float), fields=BOOKS))
 
 
@@ -131,16 +126,15 @@ def test_any_ends_keep_the_books_and_every_reuse_is_counted(randomize, ends):
 
 
 @pytest.mark.parametrize("randomize", [None, "once"])
-@pytest.mark.parametrize("settling", [0, 10_000], ids=["cheap", "dear"])
 @given(st.integers(0, 10**6))
-def test_time_limits_and_a_few_falls_never_reuse_a_start(randomize, settling, seed):
-    # Early falls spread the clocks. A dear start for one env alone waits for its time limit.
+def test_time_limits_and_a_few_falls_never_reuse_a_start(randomize, seed):
+    # Early falls spread the clocks.
     ends = np.zeros((8, 3, 16), bool)
     random = np.random.default_rng(seed)
-    for unroll in range(1 if settling and randomize else 8):
+    for unroll in range(8):
         # Not at once after a time limit, which would be two ends of one env in an unroll.
         ends[unroll, 2, random.choice(16, 3, replace=False)] = True
-    first, states, data = collector("unroll", randomize, settling)(ends)
+    first, states, data = collector("unroll", randomize)(ends)
     goals = goals_of(first, data)
     assert len(set(goals)) == len(goals) > 64
     assert not states.info["reused_starts"].any()
@@ -152,8 +146,7 @@ def test_when_every_step_ends_every_episode_the_used_starts_go_round():
     assert sorted(collections.Counter(goals_of(first, data)).values()) == [1] * 16 + [3] * 32
 
 
-@pytest.mark.parametrize(("settling", "batches"), [(0, [4] * 8), (10_000, [16] * 2)])
-def test_no_start_is_thrown_away_and_dear_ones_are_made_in_whole_batches(settling, batches):
+def test_no_start_is_thrown_away():
     def note(goals):
         sizes.append(len(goals))
         return goals
@@ -165,8 +158,8 @@ def test_no_start_is_thrown_away_and_dear_ones_are_made_in_whole_batches(settlin
             return state.replace(obs=obs)
 
     sizes = []
-    unrolls(surefoot.wrap(Noting(settling), 12, refill="unroll"), jnp.zeros((8, 3, 16, 1)))
-    assert sizes == [16, *batches]
+    unrolls(surefoot.wrap(Noting(), 12), jnp.zeros((8, 3, 32, 1)))
+    assert sizes == [32, *[8] * 8]  # Two episodes for each env.
 
 
 def test_outside_an_unroll_the_step_is_right_by_itself():
@@ -200,15 +193,14 @@ def test_a_bad_start_from_the_stock_is_a_fault_and_reaches_nobody():
     assert data.next_observation[..., 0].min() >= 0.2
 
 
-@pytest.mark.parametrize("settling", [0, 10_000], ids=["cheap", "dear"])
-def test_an_envs_own_bad_start_is_one_fault_and_is_soon_replaced(settling):
+def test_an_envs_own_bad_start_is_one_fault_and_is_soon_replaced():
     class Unlucky(Marked):
         def reset(self, rng):
             state = super().reset(rng)
             return state.replace(obs=jnp.where(state.obs[0] == unlucky, jnp.nan, state.obs))
 
     def collect():
-        env = surefoot.wrap(Unlucky(settling), randomization_fn=masses, refill="unroll")
+        env = surefoot.wrap(Unlucky(), randomization_fn=masses, refill="unroll")
         actions = jnp.zeros((3, 5, 16, 1)).at[0, 0, 3].set(1).at[2, 0, 3].set(1)
         return unrolls(env, actions, fields=("fault",))
 
@@ -319,9 +311,8 @@ def test_outside_a_trainer_a_change_to_the_env_reaches_later_starts():
     assert jax.jit(env.step)(state, jnp.zeros((2, 1))).obs[:, 1].tolist() == [5, 5]
 
 
-def test_braxs_evaluator_makes_no_starts_and_scores_the_same(monkeypatch):
-    def evaluation():
-        env = surefoot.wrap(Marked(), 6)
+def test_braxs_evaluator_makes_no_starts_and_scores_the_same():
+    def evaluation(env):
         policy = lambda _: lambda obs, _key: (obs[:, :1], {})  # noqa: E731
         evaluator = acting.Evaluator(env, policy, 8, 6, 1, keys(1)[0])
         state = evaluator._eval_state_to_donate
@@ -329,14 +320,7 @@ def test_braxs_evaluator_makes_no_starts_and_scores_the_same(monkeypatch):
         scores = evaluator.run_evaluation((), {}, aggregate_episodes=False)
         return branches(program)["while"], scores["eval/episode_reward"]
 
-    loops, scores = evaluation()
-    monkeypatch.setattr("surefoot.upstream.callers.is_evaluation", lambda: False)
-    more_loops, expected = evaluation()
-    assert loops == 1 < more_loops  # The one replaces the bad starts of the first reset.
+    loops, scores = evaluation(surefoot.wrap(Marked(), 6))
+    more_loops, expected = evaluation(surefoot.Wrapper(surefoot.wrap(Marked(), 6)))
+    assert loops == 0 < more_loops
     assert_same(scores, expected)
-
-
-def test_draining_empties_the_count():
-    _, states, _ = collector("unroll", None, length=1)(np.zeros((2, 3, 16), bool))
-    state, count = refilling.pop_reused_starts(states)
-    assert (count, refilling.pop_reused_starts(state)[1]) == (96, 0)

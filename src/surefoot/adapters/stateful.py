@@ -19,7 +19,7 @@ from surefoot.faults import runaways
 from surefoot.upstream import envs
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
 from surefoot.wrappers.autoreset import UNROLL
-from surefoot.wrappers.monitor import HELD
+from surefoot.wrappers.monitor import EVENTS
 
 MAX_ENVS = 2**24
 Result = TypeVar("Result")
@@ -126,8 +126,8 @@ class StatefulEnv(Generic[Result]):
             return Flat.of(state), jax.tree.map(jnp.copy, view(shown))
 
         def completed(state: State) -> State:
-            if UNROLL.name in state.info:  # Held incidents are left for the real end to report.
-                state = autoreset.end_unroll(without_info(state, HELD.name))
+            if UNROLL.name in state.info:  # Buffered incidents are left for the real end to report.
+                state = autoreset.end_unroll(without_info(state, EVENTS.name))
             return jax.tree.map(jnp.copy, state)
 
         def in_place(change: Callable[..., State]) -> Callable[..., Flat]:

@@ -64,7 +64,7 @@ class Verdict(NamedTuple):
 _Progress = tuple[Excursion, jax.Array]  # With the env's healthy peaks.
 
 
-def blank(envs: int, features: int) -> History:
+def init(envs: int, features: int) -> History:
     def per_feature(dtype: DTypeLike = jnp.float32) -> jax.Array:
         return jnp.zeros((envs, features), dtype)
 

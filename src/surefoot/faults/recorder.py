@@ -6,6 +6,7 @@ import hashlib
 import os
 import threading
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import jax
@@ -20,6 +21,7 @@ from surefoot.core.errors import SurefootWarning, one_line, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.faults import records
+from surefoot.faults.events import Offender
 from surefoot.faults.recipes import recipe_of
 from surefoot.physics.buffers import Demand
 from surefoot.physics.worlds import per_world
@@ -42,8 +44,6 @@ class FaultRecorder:
     """
 
     INFO_KEYS = (START_KEY.name, HISTORY.name)
-    PER_STEP = 4
-    PER_UNROLL = 10
 
     def __init__(self, folder: str | os.PathLike[str], limit: int = 10, history: int = 0) -> None:
         require_count("limit", limit, minimum=0)
@@ -90,13 +90,17 @@ class FaultRecorder:
         return {name: storable(leaf) for name, leaf in named_leaves(per_world(tree)).items()}
 
     def save(
-        self, env: Env, settings: Settings, report: dict[str, PyTree], demand: Demand | None
+        self,
+        env: Env,
+        settings: Settings,
+        offenders: Iterable[Offender],
+        num_envs: int,
+        demand: Demand | None,
     ) -> None:
         with _SAVING:
             if self._room > 0:  # Brax wraps an env twice, so two recorders may share the folder.
                 self._room = self.limit - len(list(self.folder.glob(records.PATTERN)))
-            for row, index in enumerate(report["index"]):
-                fault, overflow = int(report["fault"][index]), int(report["overflow"][index])
+            for index, fault, overflow, inputs in offenders:
                 if self._room <= 0 or not (fault or (overflow and not self._has_overflow)):
                     continue
                 self._room -= 1
@@ -104,9 +108,9 @@ class FaultRecorder:
                 header = records.RecordHeader(
                     fault=fault,
                     overflow=overflow,
-                    env_index=int(index),
-                    num_envs=len(report["fault"]),
-                    demand=demand,
+                    env_index=index,
+                    num_envs=num_envs,
+                    demand=demand if overflow else None,
                     recipe=recipe_of(env),
                     settings=settings,
                     device=jax.local_devices()[0].device_kind,
@@ -115,7 +119,7 @@ class FaultRecorder:
                     versions=storage.versions(),
                     model=None,
                 )
-                self._write(env, header, {k: v[row] for k, v in report["evidence"].items()})
+                self._write(env, header, inputs)
 
     def _write(self, env: Env, header: records.RecordHeader, arrays: dict[str, np.ndarray]) -> None:
         try:
@@ -153,10 +157,6 @@ def replay_inputs(state: State, traits: Traits) -> dict[str, PyTree]:
     info = without(state.info, (traits.outliving_reset - traits.identifying_start) | {HISTORY.name})
     signals = {name: getattr(state, name) for name in ("obs", "reward", "metrics")}
     return {"physics": physics, "info": info, **signals}
-
-
-def recorded_fields(data: mjx.Data) -> frozenset[str]:
-    return frozenset(named_leaves(_recorded_part(data)))
 
 
 def _recorded_part(data: mjx.Data) -> dict[str, PyTree]:

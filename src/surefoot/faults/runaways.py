@@ -40,7 +40,7 @@ class Memory(NamedTuple):
     entry_reward: jax.Array  # Of the step before that.
     last_reward: jax.Array
     left_out_of_episode: jax.Array
-    counts: Counts  # Since they were last drained.
+    counts: Counts  # Since they were last popped.
     recent_peaks: jax.Array  # Of each feature's magnitude, and of the reward's.
 
 
@@ -48,7 +48,7 @@ def blank(state: State, action_size: int) -> Memory:
     """For a batch of envs that have just been reset."""
     envs, features = _features(state.obs, state.reward).shape
     return Memory(
-        history=excursions.blank(envs, features + 1),
+        history=excursions.init(envs, features + 1),
         entry_obs=jax.tree.map(jnp.copy, jax.lax.stop_gradient(normalized_parts(state.obs))),
         entry_action=jnp.zeros((envs, action_size), jnp.float32),
         entry_reward=jnp.zeros(envs, jnp.float32),

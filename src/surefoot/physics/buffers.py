@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import inspect
+from collections.abc import Mapping
 
+import jax
 import mujoco
 import numpy as np
 from mujoco import mjx
@@ -98,7 +100,10 @@ def _playgrounds_njmax(cls: type) -> int | None:
 
 
 def peak_demand(
-    env: Env, masks: np.ndarray, asked: dict[str, np.ndarray], capacity: dict[str, int]
+    env: Env,
+    masks: np.ndarray,
+    asked: Mapping[str, jax.Array | np.ndarray],
+    capacity: dict[str, int],
 ) -> Demand:
     """Sums up overflow masks and `warp.demand_of`, of one step or of several stacked."""
     return Demand(

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import NoReturn
 
 import jax
@@ -68,13 +68,6 @@ class CPhysics:
             return state
         # The env may have made its `Data` beforehand, or have had MJX fill more of it.
         return with_physics(state, mjx_fields.stripped(data, physics.private_fields))
-
-    def recomputed(self, m: mjx.Model, d: mjx.Data, but_for: Container[str]) -> mjx.Data:
-        """Derives public fields from the state again, so that their old values are never needed."""
-        with stepping.taken_over_by(self):
-            new = mjx.forward(m, d)
-        names = [x for x in _WRITTEN if x not in STATE_FIELDS and x not in but_for]
-        return d.replace(**{x: jnp.nan_to_num(getattr(new, x)) for x in names})
 
     def make_data(
         self, make: stepping.PhysicsFn, m: mjx.Model | mujoco.MjModel, *_: object, **__: object

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 
 from surefoot.core.env import Env, State, without
-from surefoot.upstream import callers, envs
+from surefoot.core.errors import SurefootError
+from surefoot.upstream import envs
 from surefoot.upstream.patching import hook_in_place
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Unrolling(Protocol):
 
     def running_counts(self, state: State) -> tuple[str, ...]: ...
 
-    def end_unroll(self, state: State, *, recompute: bool) -> State: ...
+    def end_unroll(self, state: State) -> State: ...
 
 
 class _InUnroll(NamedTuple):
@@ -54,33 +55,46 @@ class _InUnroll(NamedTuple):
 
 
 def install(rule: Filter) -> None:
-    from brax.training import acting  # It takes seconds, which importing Surefoot must not.
+    # These take seconds, which importing Surefoot must not.
+    from brax.envs.wrappers.training import EvalWrapper
+    from brax.training import acting
 
     hook_in_place(acting, "generate_unroll", functools.partial(_unroll, rule))
     hook_in_place(acting, "actor_step", functools.partial(_one_step, rule))
+    hook_in_place(EvalWrapper, "reset", _reset_for_evaluation)
 
 
 def _unroll(rule: Filter, collect: _Collect, *args: Any, **kwargs: Any) -> Collected:
     given = inspect.signature(collect).bind(*args, **kwargs).arguments
-    if is_evaluation := callers.is_evaluation():
+    asked = tuple(given.get("extra_fields", ()))
+    # Brax's evaluator takes nothing from the transitions, and scores each env's first episode.
+    if is_evaluation := envs.is_eval_wrapper(given["env"]) and not asked:
         given["unroll_length"] = _whole_episode(given["env"], given["unroll_length"])
     if (env := _unrolling(given["env"], given["env_state"])) is None:
         return _filtered(rule, collect, given)
     first = env.begin_unroll(
         given["env_state"], given["unroll_length"], only_first_episodes=is_evaluation
     )
-    asked = tuple(given.get("extra_fields", ()))
     counts = env.running_counts(first) if "episode_metrics" in asked else ()
     added = [field for field in counts if field not in asked]
     changed = {"env_state": first, "extra_fields": (*asked, *added)}
-    last, rows = _filtered(rule, collect, given | changed)
-    reported = rows.extras["state_extras"]
+    last, transitions = _filtered(rule, collect, given | changed)
+    reported = transitions.extras["state_extras"]
     for name in counts:  # Brax logs its mean over the steps that end an episode.
         gains = jnp.diff(reported[name], axis=0, prepend=first.info[name][None])
         reported["episode_metrics"].setdefault(name, gains.astype(jnp.float32))
-    extras = rows.extras | {"state_extras": without(reported, added)}
-    # A learner only carries the physics on to its next unroll.
-    return env.end_unroll(last, recompute="truncation" in asked), rows._replace(extras=extras)
+    extras = transitions.extras | {"state_extras": without(reported, added)}
+    return env.end_unroll(last), transitions._replace(extras=extras)
+
+
+def _reset_for_evaluation(reset: Callable[..., State], env: Env, rng: jax.Array) -> State:
+    if any(envs.attributes_of(layer).get("staggers") for layer in envs.layers(env)):
+        raise SurefootError(
+            "Brax is evaluating an env with stagger=True, which would cut its episodes short. "
+            "Wrap the training and evaluation envs apart: "
+            "`ppo.train(**surefoot.staggered(env, episode_length), ...)`."
+        )
+    return reset(env, rng)
 
 
 def _whole_episode(env: Env, actions: int) -> int:
@@ -105,7 +119,7 @@ def _unrolling(env: Env, state: State) -> Unrolling | None:
 
 def _filtered(rule: Filter, collect: _Collect, given: dict[str, Any]) -> Collected:
     asked = tuple(given.get("extra_fields", ()))
-    # Only a learner asks for `truncation`, and nothing else could tell it to skip a row.
+    # Only a learner asks for `truncation`, and nothing else could tell it to skip a transition.
     is_learner = "truncation" in asked and not isinstance(given["env"], _InUnroll)
     if not (is_learner and rule.applies_to(given["env_state"])):
         return collect(**given)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jaxlib
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 from jax.typing import ArrayLike
 
 Program = Jaxpr | ClosedJaxpr
@@ -63,17 +63,6 @@ def scan_layout(eqn: JaxprEqn) -> tuple[int, int]:
 
     carried = unstacked(eqn.outvars, body.outvars)
     return unstacked(eqn.invars, body.invars) - carried, carried
-
-
-def operations(program: Program) -> tuple[int, int]:
-    """Counts the equations as they are written, and as often as the scans around them run."""
-    written = run = 0
-    for eqn in opened(program)[0].eqns:
-        inner = [operations(x) for x in jaxprs_in_params(eqn.params)]
-        passes = eqn.params["length"] if eqn.primitive.name == "scan" else 1
-        written += 1 + sum(count for count, _ in inner)
-        run += 1 + passes * sum(count for _, count in inner)
-    return written, run
 
 
 def run(eqn: JaxprEqn, inputs: Sequence[ArrayLike]) -> list[jax.Array]:

@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.core.env import Env
 from surefoot.core.trees import PyTree, is_float
-from surefoot.upstream import callers
-from surefoot.upstream.envs import traits_of
+from surefoot.upstream import trainers
 from surefoot.upstream.patching import hook_in_place
 
 if TYPE_CHECKING:
@@ -42,11 +40,11 @@ def install(screen: Screen) -> None:
 def _in_trainer(
     screen: Screen, update: Update, state: RunningStatisticsState, batch: PyTree, **options: Any
 ) -> RunningStatisticsState:
-    given = callers.trainer_arguments()
-    declared = [key.name for key in traits_of(cast(Env, given["env"])).info_keys] if given else []
-    if "autoreset" not in declared:
+    state_of_envs = trainers.state_in_training()
+    if state_of_envs is None or "autoreset" not in state_of_envs.info:
         return update(state, batch, **options)
-    if "horizon_length" in given and "runaway_filter" in declared:  # APG's rows pass no filter.
+    if trainers.trainer_at_work() == "apg" and "runaway_filter" in state_of_envs.info:
+        # Its transitions pass no filter.
         batch = jax.tree.map(
             lambda x, mean: jnp.where(screen(x), mean, x) if is_float(x) else x, batch, state.mean
         )

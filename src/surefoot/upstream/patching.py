@@ -67,7 +67,7 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             setattr(owner, name, previous)
 
 
-def hook_in_place(module: types.ModuleType, name: str, hook: Callable[..., Any]) -> None:
+def hook_in_place(owner: object, name: str, hook: Callable[..., Any]) -> None:
     """From now on, a call of that function is one of `hook(original, ...)`.
 
     The function itself changes, so it makes no difference who has imported it by name, or when.
@@ -77,7 +77,7 @@ def hook_in_place(module: types.ModuleType, name: str, hook: Callable[..., Any])
         return surefoot_hook(*args, **kwargs)
 
     with _HOOKING:
-        function = original = inspect.unwrap(getattr(module, name))
+        function = original = inspect.unwrap(getattr(owner, name))
         if "surefoot_hook" in (getattr(function, "__kwdefaults__", None) or {}):
             return
         if inspect.isfunction(function) and not function.__closure__:
@@ -86,7 +86,7 @@ def hook_in_place(module: types.ModuleType, name: str, hook: Callable[..., Any])
             )
             original.__kwdefaults__ = function.__kwdefaults__
         else:  # The program has put something of its own there, which stays as it is.
-            setattr(module, name, function := hooked)
+            setattr(owner, name, function := hooked)
         vars(function)["__signature__"] = inspect.signature(original)
         function.__kwdefaults__ = {"surefoot_hook": functools.partial(hook, original)}
         function.__code__ = hooked.__code__

@@ -1,28 +1,123 @@
-"""Takes the compiled epoch out of one of Brax's trainers, so that a loop of ours can call it.
+"""Sees the programs that Brax's PPO, APG and SAC hand to `jax.jit` and `jax.pmap`.
 
-Brax's PPO, APG and SAC each build a `training_epoch` and hand it to `jax.pmap`. Their own `train`
-runs up to the first call of it. So the networks, the optimizer and the learning are all Brax's.
+So Surefoot's env knows which of them it is traced for, and a loop of ours can call the trainer's
+own `training_epoch`. The networks, the optimizer and the learning are all Brax's.
 """
 
-import threading
-from collections.abc import Callable
+import contextlib
+import contextvars
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
-from brax import envs
 
 from surefoot.core import storage
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
-from surefoot.upstream import callers
-from surefoot.upstream.patching import replaced
+from surefoot.upstream.envs import traits_of
+from surefoot.upstream.patching import hook_in_place
 
 EpochFn = Callable[..., tuple[PyTree, ...]]
 Programs = dict[str, EpochFn]  # Jitted functions, by name.
-_PROGRAMS = ("reset", "prefill_replay_buffer", "training_epoch")
-_TAKING = threading.Lock()
+
+_RESET, _PREFILL, _EPOCH = "reset", "prefill_replay_buffer", "training_epoch"
+_RESET_AGAIN = "reset_fn_donated_env_state"
+
+
+class _Tracing(NamedTuple):
+    trainer: str | None = None
+    program: str | None = None
+    state: State | None = None  # Of the envs, if the program takes it.
+
+
+_tracing = contextvars.ContextVar("tracing", default=_Tracing())  # noqa: B039  It is immutable.
+_intercept = contextvars.ContextVar[Callable[[str, EpochFn], EpochFn]]("intercept")
+
+
+@functools.cache
+def install() -> None:
+    """Lasts for the process, and reaches a `train` that is already running, as it is in `wrap`."""
+    for name in ("ppo", "apg", "sac"):
+        module = importlib.import_module(f"brax.training.agents.{name}.train")
+        vars(module)["jax"] = _ObservedJax(name)
+        hook_in_place(module, "train", _refuse_ignored_randomizer)
+
+
+def trainer_at_work() -> str | None:
+    """The one whose reset or epoch is being traced: "ppo", "apg" or "sac"."""
+    return _tracing.get().trainer
+
+
+def state_in_training() -> State | None:
+    now = _tracing.get()
+    return now.state if now.program in (_PREFILL, _EPOCH) else None
+
+
+def state_being_reset() -> State | None:
+    """The envs that PPO is starting anew between epochs, under `num_resets_per_eval`."""
+    now = _tracing.get()
+    return now.state if now.program == _RESET_AGAIN else None
+
+
+def restarting(earlier: State) -> contextlib.AbstractContextManager[None]:
+    """In a block, a `reset` goes on from the kept entries of these envs."""
+    return _set(_tracing, _Tracing("ppo", _RESET_AGAIN, earlier))
+
+
+class _ObservedJax:
+    """What the name `jax` stands for in one trainer's module."""
+
+    def __init__(self, trainer: str) -> None:
+        self._trainer = trainer
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(jax, name)
+
+    def jit(self, fn: EpochFn, **options: Any) -> EpochFn:
+        return jax.jit(self._observed(fn), **options)
+
+    def pmap(self, fn: EpochFn, **options: Any) -> EpochFn:
+        mapped = jax.pmap(self._observed(fn), **options)
+        return _intercept.get(lambda _name, mapped: mapped)(getattr(fn, "__name__", ""), mapped)
+
+    def _observed(self, fn: EpochFn) -> EpochFn:
+        if (name := getattr(fn, "__name__", "")) not in (_RESET, _RESET_AGAIN, _PREFILL, _EPOCH):
+            return fn
+
+        @functools.wraps(fn)
+        def observed(*args: PyTree) -> tuple[PyTree, ...]:
+            state = next((x for x in args if hasattr(x, "info")), None)
+            with _set(_tracing, _Tracing(self._trainer, name, state)):
+                return fn(*args)
+
+        return observed
+
+
+def _refuse_ignored_randomizer(train: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+    given = inspect.signature(train).bind(*args, **kwargs).arguments
+    env = given.get("environment")
+    if env is not None and given.get("randomization_fn") and not given.get("wrap_env", True):
+        declared = {key.name for key in traits_of(env).info_keys}
+        if "autoreset" in declared and "randomized" not in declared:
+            raise SurefootError(
+                "Brax ignores randomization_fn for an env that is already wrapped, so nothing "
+                "would be randomized. Pass it to surefoot.wrap instead."
+            )
+    return train(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _set(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class Epoch(NamedTuple):
@@ -48,22 +143,16 @@ def take_epoch(
     are put into `programs`, or taken from there: they do not depend on the seed.
     """
 
-    def pmap(fn: EpochFn, *args: Any, **kwargs: Any) -> EpochFn:
-        name = getattr(fn, "__name__", None) if threading.get_ident() == thread else None
-        if name == "training_epoch":
-            fn = callers.as_if_called_by(arguments | {"env": env})(fn)
-        mapped = plain_pmap(fn, *args, **kwargs)
-        if name in _PROGRAMS:
+    def intercept(name: str, mapped: EpochFn) -> EpochFn:
+        if name in (_RESET, _PREFILL, _EPOCH):
             mapped = programs.setdefault(name, mapped)
-        if name == "prefill_replay_buffer" and prefilling:
+        if name == _PREFILL and prefilling:
             return lambda learner, *rest: mapped(prefilling(learner), *rest)
-        if name != "training_epoch":
-            return mapped
 
         def first_call(*state: PyTree) -> tuple[PyTree, ...]:
             raise _Reached(Epoch(cast(jax.stages.Wrapped, mapped), state))
 
-        return first_call
+        return first_call if name == _EPOCH else mapped
 
     own = {
         "num_evals": 1,
@@ -71,13 +160,12 @@ def take_epoch(
         "num_eval_envs": 1,
         "wrap_env_fn": lambda env, **_: env,  # With `wrap_env=False`, SAC never makes its key.
     }
-    with _TAKING:
-        plain_pmap, thread = jax.pmap, threading.get_ident()
-        try:
-            with replaced(jax, "pmap", pmap):
-                train(env, **arguments, **own)
-        except _Reached as reached:
-            return reached.args[0]
+    install()
+    try:
+        with _set(_intercept, intercept):
+            train(env, **arguments, **own)
+    except _Reached as reached:
+        return reached.args[0]
     raise SurefootError(
         f"{train.__module__} of brax {storage.version_of('brax')} hands no training_epoch to "
         "jax.pmap. Install a version that Surefoot supports; `surefoot doctor` names them."
@@ -95,5 +183,7 @@ class _NoEvaluation:
     """Brax resets an evaluation env before it trains. This one costs nothing to compile."""
 
     def reset(self, _rng: jax.Array) -> State:
+        from brax import envs
+
         zero = np.zeros(1, np.float32)
         return envs.State(None, zero, zero, zero, {}, {})

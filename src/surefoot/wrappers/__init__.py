@@ -1,6 +1,7 @@
 """The wrappers. Each works alone, and `wrap` stacks them."""
 
 from surefoot.faults.detection import Bounds, Fault
+from surefoot.faults.events import Incident
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.wrappers.autoreset import AutoReset
 from surefoot.wrappers.base import Wrapper
@@ -8,7 +9,7 @@ from surefoot.wrappers.batch import Batch
 from surefoot.wrappers.differentiable import Differentiable
 from surefoot.wrappers.episode import Episode
 from surefoot.wrappers.inject import InjectFaults
-from surefoot.wrappers.monitor import Incident, Monitor
+from surefoot.wrappers.monitor import Monitor
 from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
 from surefoot.wrappers.sanitize import Sanitize

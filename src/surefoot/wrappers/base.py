@@ -1,8 +1,8 @@
 """The base class of the wrappers."""
 
 import contextlib
-from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import jax
 
@@ -13,13 +13,6 @@ from surefoot.upstream import envs
 from surefoot.upstream.contract import conformed, fresh_containers, regularized
 from surefoot.upstream.envs import traits_of
 from surefoot.upstream.xla import varying_like
-
-
-class HostCall(NamedTuple):
-    """A step's call to the host, not yet made. `send` does nothing unless it is `due`."""
-
-    due: jax.Array
-    send: Callable[[], None]
 
 
 class Wrapper:
@@ -67,10 +60,6 @@ class Wrapper:
         """Says how long this wrapper's `info` entries hold. Call it in `__init__`."""
         self._new_keys += [key.name for key in keys if key not in self._traits.info_keys]
         self._traits = self._traits.around(self, keys)
-
-    def step_unreported(self, state: State, action: jax.Array) -> tuple[State, HostCall | None]:
-        """Like `step`, but a wrapper that calls the host may leave that call to its caller."""
-        return self.step(state, action), None
 
     def _corrected(self) -> contextlib.AbstractContextManager[None]:
         on_jax = envs.runs_on_mjx(self.env) and not self._traits.uses_warp

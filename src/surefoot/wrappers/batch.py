@@ -16,9 +16,7 @@ from surefoot.core.env import (
     Lifetime,
     RandomizationFn,
     State,
-    physics_of,
     with_info,
-    with_physics,
     without,
     without_info,
 )
@@ -26,7 +24,7 @@ from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.trees import PyTree
 from surefoot.physics import buffers
 from surefoot.physics.randomization import Parameters, Randomizer
-from surefoot.upstream import callers, envs
+from surefoot.upstream import envs, trainers
 from surefoot.upstream.envs import traits_of
 from surefoot.upstream.patching import replaced
 from surefoot.wrappers.base import SingleEnvWrapper
@@ -118,7 +116,9 @@ class Batch(SingleEnvWrapper, builtin=True):
             self._size = len(rng)
             # Later starts reuse this trace. Outside a trainer, the env may be changed before then.
             reset_one = functools.partial(self._reset_one)  # JAX knows an equal method again.
-            self._traced_reset = jax.jit(reset_one, inline=True) if callers.is_trainer() else None
+            self._traced_reset = (
+                jax.jit(reset_one, inline=True) if trainers.trainer_at_work() else None
+            )
         kept = without(self._carried, {MODEL})
         with buffers.sized_for(self.env, self._size or len(rng)):
             state = jax.vmap(self._traced_reset or self._reset_one)(
@@ -134,16 +134,6 @@ class Batch(SingleEnvWrapper, builtin=True):
         with buffers.sized_for(self.env, len(state.done)):  # An env may make data as it steps.
             state = jax.vmap(self._step_one)(state, action, parameters)
         return _with_model(state, parameters)
-
-    def map_physics(self, fn: Callable[[PyTree, PyTree], PyTree], state: State) -> State:
-        """Replaces each env's physics by `fn(its model, its physics)`."""
-
-        def of_one(physics: PyTree, parameters: Parameters | None) -> PyTree:
-            with self._using(parameters):
-                return fn(envs.model_of(self.env), physics)
-
-        parameters = state.info[MODEL] if self._randomizer else None
-        return with_physics(state, jax.vmap(of_one)(physics_of(state), parameters))
 
     def _reset_one(
         self,

@@ -9,7 +9,7 @@ from surefoot.core.env import Env, InfoKey, Lifetime, State, with_info, without
 from surefoot.core.errors import SurefootError, require_count
 from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import select
-from surefoot.upstream import callers, envs
+from surefoot.upstream import envs
 from surefoot.upstream.contract import writes_info
 from surefoot.wrappers.base import SingleEnvWrapper
 
@@ -58,7 +58,7 @@ class Episode(SingleEnvWrapper, builtin=True):
             )
         self.episode_length = episode_length
         self.action_repeat = action_repeat
-        self._staggers = stagger
+        self.staggers = stagger
         self._envs_steps, self._substep_metrics, self._stagger_limit = (
             name + (f"_{self._depth}" if self._depth else "")
             for name in ("envs_own_steps", "substep_metrics", "stagger_limit")
@@ -85,7 +85,7 @@ class Episode(SingleEnvWrapper, builtin=True):
             entries[self._envs_steps] = state.info["steps"]
         if self.action_repeat > 1:
             entries[self._substep_metrics] = jax.tree.map(jnp.copy, state.metrics)
-        if self._staggers:
+        if self.staggers:
             entries[self._stagger_limit] = self._first_time_limit(rng)
         return with_info(state, **entries)
 
@@ -119,7 +119,7 @@ class Episode(SingleEnvWrapper, builtin=True):
 
     def times_out_within(self, state: State, actions: int) -> jax.Array:
         """Whether a running episode, or each of a batch, reaches its limit by then."""
-        limit = state.info[self._stagger_limit] if self._staggers else self.episode_length
+        limit = state.info[self._stagger_limit] if self.staggers else self.episode_length
         return limit - state.info["steps"] <= min(actions * self.action_repeat, LONGEST)
 
     def elapsed(self, state: State) -> jax.Array:
@@ -127,13 +127,13 @@ class Episode(SingleEnvWrapper, builtin=True):
 
         The state is `AutoReset`'s, so an env that is done has its whole next episode ahead.
         """
-        limit = state.info[self._stagger_limit] if self._staggers else self.episode_length
+        limit = state.info[self._stagger_limit] if self.staggers else self.episode_length
         steps = jnp.where(state.done != 0, 0, state.info["steps"]).astype(jnp.int32)
         return self.actions_per_episode + (steps - limit) // self.action_repeat
 
     def with_elapsed(self, state: State, actions: jax.Array) -> State:
         """Moves the running episodes' time limits. Their clocks and totals stay true."""
-        if not self._staggers:
+        if not self.staggers:
             raise SurefootError("To move the time limits, wrap the env with stagger=True.")
         shift = (self.elapsed(state) - actions) * self.action_repeat
         return with_info(state, **{self._stagger_limit: state.info[self._stagger_limit] + shift})
@@ -152,7 +152,7 @@ class Episode(SingleEnvWrapper, builtin=True):
             new = super().step(state, action)
 
         steps = info["steps"] + 1
-        limit = info[self._stagger_limit] if self._staggers else self.episode_length
+        limit = info[self._stagger_limit] if self.staggers else self.episode_length
         ended = new.done != 0
         timed_out = ~ended & (steps >= limit)
         done = ended | timed_out
@@ -171,7 +171,7 @@ class Episode(SingleEnvWrapper, builtin=True):
             "episode_done": (done & ~cut_short).astype(info["episode_done"].dtype),
             "episode_metrics": totals,
         }
-        if self._staggers:
+        if self.staggers:
             entries[self._stagger_limit] = jnp.where(done, self.episode_length, limit)
         return with_info(new, **entries).replace(done=done.astype(new.done.dtype))
 
@@ -181,12 +181,6 @@ class Episode(SingleEnvWrapper, builtin=True):
         return bool(self._depth) or writes_info(envs.users_part(self.env), own, action, "steps")
 
     def _first_time_limit(self, rng: jax.Array) -> jax.Array:
-        if callers.is_evaluator():
-            raise SurefootError(
-                "Brax is evaluating an env with stagger=True, which would cut its episodes short. "
-                "Wrap the training and evaluation envs apart: "
-                "`ppo.train(**surefoot.staggered(env, episode_length), ...)`."
-            )
         key = jax.random.fold_in(rng, _STAGGER_STREAM)
         actions = jax.random.randint(key, (), 1, self.actions_per_episode + 1, jnp.int32)
         return jnp.minimum(self.action_repeat * actions, self.episode_length)

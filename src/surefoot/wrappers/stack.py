@@ -11,6 +11,7 @@ from typing import Any
 from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError
 from surefoot.faults.detection import Bounds, checked_bounds
+from surefoot.faults.events import Incident
 from surefoot.faults.recorder import FaultRecorder
 from surefoot.physics.precision import PrecisionPolicy
 from surefoot.physics.support import require_whole_model
@@ -21,7 +22,7 @@ from surefoot.wrappers.batch import Batch, Randomize
 from surefoot.wrappers.differentiable import Differentiable
 from surefoot.wrappers.episode import Episode
 from surefoot.wrappers.in_c import on_backend
-from surefoot.wrappers.monitor import Incident, Monitor
+from surefoot.wrappers.monitor import Monitor
 from surefoot.wrappers.overflow import ReportOverflow
 from surefoot.wrappers.precision import Precision
 from surefoot.wrappers.sanitize import Sanitize
@@ -68,8 +69,9 @@ def wrap(
         impl: "c" runs the physics in C MuJoCo, on every core. By default it is the env's own.
         keep: `info` keys that survive a reset.
         starts: "fresh" for a new start every episode, or "cached" to replay each env's first.
-        refill: make starts and report incidents in the "step" that needs it, or around each
-            "unroll" of Brax's PPO, whose steps then have no branch. "auto" is "unroll" on a GPU.
+        refill: make starts and report incidents around each "unroll", whose steps then have no
+            branch, or in the "step" that needs it, which never reuses a start. "auto" is "unroll",
+            unless that is longer than an episode.
         stagger: end the first episodes at spread-out times. For training only; see `staggered`.
         randomize: draw each env's model "once", or for every "episode".
         recompute: derive the constants that follow randomized fields, as the compiler would.
@@ -77,12 +79,11 @@ def wrap(
         bounds: the largest magnitudes that count as healthy.
         on_fault: whether a fault should "terminate" or "truncate" its episode. "auto" truncates
             once an env has had a negative reward, so that a fault never pays.
-        runaways: end blow-ups while they grow, and keep their lead-up and glitches from learners.
+        runaways: end blow-ups while they grow, and mask glitches and the steps before a blow-up.
         end_on_overflow: treat a step on which Warp dropped contacts or constraints as a fault.
         metrics_by_source: add a metric for each source of faults.
         record_faults: a folder, or a `FaultRecorder`, for records that `surefoot explain` replays.
-        on_incident: called on the host for each step with a fault or an overflow or, with
-            `refill="unroll"`, for each unroll.
+        on_incident: called on the host for each step with a fault or an overflow.
         differentiable: implicit solver gradients, isolated env by env.
         max_cotangent_norm: bound each env's cotangent at every step.
         remat: recompute steps in the backward pass, to save memory.

@@ -15,7 +15,6 @@ from toys import RichCounter, assert_same, rollout, unrolls
 
 import surefoot
 from surefoot.faults import records
-from surefoot.train.fault_counter import FaultCounter
 
 
 @pytest.fixture
@@ -48,24 +47,14 @@ def heard_under(refill, faults):
 
 
 @given(hnp.arrays(bool, (3, 4, 6), fill=st.booleans()))
-def test_one_incident_for_each_unroll_holds_all_that_its_steps_would_have_said(faults):
+def test_an_unroll_reports_all_that_its_steps_would_have(faults):
     by_unroll, by_step = heard_under("unroll", faults), heard_under("step", faults)
-    assert len(by_unroll) == faults.any(axis=(1, 2)).sum()
     assert_same([tuple(x) for y in by_unroll for x in y.steps], list(map(tuple, by_step)))
-    masks = [x.tolist() for x in faults.any(axis=1) if x.any()]
+    masks = [x.tolist() for x in faults.reshape(-1, 6) if x.any()]
     assert [(x.fault != 0).tolist() for x in by_unroll] == masks
-    assert sum(x.episodes for x in by_unroll) == sum(x.episodes for x in by_step)
-
-    counter = FaultCounter(6, 1.0)
-    for incident in by_unroll:
-        counter.on_incident(incident)
-    assert counter.counts["training/faults/action"] == faults.sum()
 
 
-def test_on_a_gpu_a_listener_that_asked_for_nothing_still_hears_of_each_step(
-    monkeypatch, host_calls
-):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+def test_a_listener_hears_of_each_step_from_one_call_for_each_unroll(host_calls):
     heard = []
     env = surefoot.wrap(RichCounter(), 5, on_incident=heard.append)
     unrolls(env, actions_with(np.ones((2, 4, 3), bool)))
