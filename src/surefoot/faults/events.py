@@ -21,12 +21,19 @@ _MANY = 8  # Fewer envs may all fault by chance, but not twice in a row.
 
 
 class Incident(NamedTuple):
-    """A step with a fault or an overflow, on one device."""
+    """A step with a fault or an overflow, on one device.
 
-    fault: np.ndarray  # Each env's `Fault` mask.
-    overflow: np.ndarray  # Each env's overflow mask.
-    episodes: int  # Episodes that ended on this device since its last incident, these included.
-    advice: str | None  # With the first overflow: the sizes that would be enough.
+    Attributes:
+        fault: each env's `Fault` mask.
+        overflow: each env's overflow mask.
+        episodes: those that ended on this device since its last incident, this step's included.
+        advice: with the first overflow, the buffer sizes that would be enough.
+    """
+
+    fault: np.ndarray
+    overflow: np.ndarray
+    episodes: int
+    advice: str | None
 
     @property
     def steps(self) -> Sequence["Incident"]:

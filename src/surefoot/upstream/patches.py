@@ -5,7 +5,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,121 @@ from jax.typing import ArrayLike
 from surefoot.core.trees import PyTree
 from surefoot.upstream.patching import find, private
 from surefoot.upstream.xla import Device
+
+
+class Patch(NamedTuple):
+    target: str
+    lasts: str
+    reason: str
+
+
+_PROCESS, _TRACE = "The process", "While an env is traced"
+
+PATCHES = (
+    Patch(
+        "`jax.device_put_replicated`",
+        _PROCESS,
+        "JAX 0.10 removed it, and Brax's trainers call it.",
+    ),
+    Patch(
+        "Brax's `acting.generate_unroll` and `actor_step`",
+        _PROCESS,
+        "To refill the pool and report around an unroll, and to filter its transitions.",
+    ),
+    Patch(
+        "Brax's `running_statistics.update`",
+        _PROCESS,
+        "It loses the variance of features far from zero, and mishandles constants and integers. "
+        "Only trainers on a Surefoot env see the change.",
+    ),
+    Patch(
+        "`jax` in the modules of Brax's PPO, APG and SAC",
+        _PROCESS,
+        "Their `jit` and `pmap` show which program an env is traced for, and give the commands "
+        "Brax's own epoch.",
+    ),
+    Patch(
+        "Brax's three `train` functions, and `EvalWrapper.reset`",
+        _PROCESS,
+        "To refuse a `randomization_fn` that Brax would ignore, and to refuse evaluating staggered "
+        "episodes.",
+    ),
+    Patch(
+        "JAX's `compile_or_get_cached`, `_cache_write` and `get_executable_and_time`",
+        _PROCESS,
+        "JAX 0.10 does not cache programs that can call the host.",
+    ),
+    Patch(
+        "JAX's table of backends",
+        _PROCESS,
+        "Calls to the host need the CPU's, which `JAX_PLATFORMS=cuda` leaves out.",
+    ),
+    Patch(
+        "`jp` in two of Playground's manipulation envs",
+        _PROCESS,
+        "They call `clip` with argument names that JAX removed.",
+    ),
+    Patch(
+        "The `reset` of Playground's Aero hand",
+        _PROCESS,
+        "It makes its data for JAX, whatever the backend.",
+    ),
+    Patch(
+        "MJX's `_resolve_impl_and_device`",
+        _PROCESS,
+        "In a run of several processes, it chooses a device that only the first can reach.",
+    ),
+    Patch(
+        "Warp's `FfiCallable.__call__`",
+        _PROCESS,
+        "A model's mask of sensor types may not fit in the int32 that JAX makes of it.",
+    ),
+    Patch(
+        "MJX-Warp's `render` and `refit_bvh`",
+        _PROCESS,
+        "They take one batch size, and evaluation and refills have their own.",
+    ),
+    Patch(
+        "`mjx.step`, `forward`, `make_data` and `put_model`, and Playground's `step`",
+        _TRACE,
+        "To run C MuJoCo in their place, to split substeps, to delay actions, and to see that a "
+        "randomized model reaches the physics.",
+    ),
+    Patch(
+        "MJX's `_make_data_jax` and `_make_data_warp`",
+        _TRACE,
+        "To size Warp's buffers for the batch, and the inertia matrix for a randomized model.",
+    ),
+    Patch(
+        "MJX's `make_constraint`, `_efc_contact_pyramidal`, `forward` and `ray`",
+        _TRACE,
+        "On JAX they part from C MuJoCo at low friction, for forces that the XML lacks, and for "
+        "rays at cylinders and height fields.",
+    ),
+    Patch(
+        "MJX's `solve`",
+        _TRACE,
+        "Its loop has no reverse-mode derivative, so the solution is differentiated instead.",
+    ),
+    Patch(
+        "MJX's `quat_integrate`, `quat_sub`, `quat_to_axis_angle`, `safe_div`, `transmission`, "
+        "`collision`, `_cylinder`, `_kbi` and `_ray_quad`",
+        _TRACE,
+        "Their derivatives are NaN or wrong at some poses.",
+    ),
+    Patch("`jnp.dot`", _TRACE, "MJX's convex collisions pin it to TF32."),
+    Patch("`dot_general_p.bind`", "While `check` compares precisions", "To emulate TF32 on a CPU."),
+    Patch(
+        "Playground's `MENAGERIE_PATH`, and a constructor's default arguments",
+        "While an env is built",
+        "To load meshes from another folder, and to keep an env from changing a shared config.",
+    ),
+    Patch(
+        "MuJoCo's `GLContext`",
+        "While a renderer is made",
+        "MuJoCo chooses it at import, and without a display it must be OSMesa's.",
+    ),
+)
 
 # Where each cause is, and the text that shows it.
 _CAUSES = {

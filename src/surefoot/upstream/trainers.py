@@ -172,13 +172,6 @@ def take_epoch(
     )
 
 
-class PerDevice(int):
-    """APG runs `num_envs` on each device, yet asserts that the devices divide that number."""
-
-    def __mod__(self, _devices: int) -> int:
-        return 0
-
-
 class _NoEvaluation:
     """Brax resets an evaluation env before it trains. This one costs nothing to compile."""
 

@@ -55,7 +55,6 @@ Refill = Literal["auto", "step", "unroll"]
 POOL = InfoKey("autoreset", Lifetime.ENV)  # With the slot that each env has just taken, or -1.
 UNROLL = InfoKey("autoreset_unroll", Lifetime.ENV)
 REUSED = InfoKey("reused_starts", Lifetime.ENV)
-AWAITS = InfoKey("awaits_start", Lifetime.ENV)
 FIRST_KEY = InfoKey("first_start_key", Lifetime.ENV)
 
 _RESET_STREAM = 0x2E5E7123  # Far from the small numbers that `jax.random.split` folds in.
@@ -298,7 +297,7 @@ class AutoReset(Wrapper, builtin=True):
         times_out = jnp.zeros_like(pool.used)
         if self._episode:
             times_out = self._episode.times_out_within(state, steps)
-        make = self._maker(state, pool)
+        make = self._maker(state)
         pool = refill(pool, times_out, make, shared=self._is_shared, prefill=True)
         return with_info(state, **{POOL.name: (pool, jnp.full_like(slots, -1))})
 
@@ -309,15 +308,15 @@ class AutoReset(Wrapper, builtin=True):
             faults = Alarm.cause(ended.info[FAULT.name], before.info[FAULT.name])
             return pool._replace(used=self._alarm.ring(faults, pool.used))
 
-        make = self._maker(with_info(before, **ended.info), pool)
+        make = self._maker(with_info(before, **ended.info))
         options = {"shared": self._is_shared, "only_needed": self._has_curriculum}
         return refill(pool, done, make, **options, on_refill=with_alarm)
 
-    def _maker(self, state: State, pool: Pool) -> MakeStarts:
+    def _maker(self, state: State) -> MakeStarts:
         # Outside the refill's loop, through which no gradient can pass.
         carried = jax.lax.stop_gradient({key: state.info[key] for key in self._carried})
 
-        def make(rng: jax.Array, slots: jax.Array) -> PyTree:
+        def make(rng: jax.Array, slots: jax.Array, spares: PyTree) -> PyTree:
             env = self.env
             if self._batch:
                 view = self._batch.continuing_from(rows(carried, slots))
@@ -326,7 +325,7 @@ class AutoReset(Wrapper, builtin=True):
                 env = envs.with_layer(env, self._batch, view)
             new = regularized(env.reset(rng)) if self._shields else env.reset(rng)
             drawn = self._start_of(new, rng)
-            starts = with_substitutes(drawn, spares=pool.starts)
+            starts = with_substitutes(drawn, spares)
             return with_evidence(starts, drawn, self._traits.identifying_start)
 
         return make

@@ -14,8 +14,9 @@ from surefoot.core.trees import PyTree
 from surefoot.physics.worlds import rows, select
 from surefoot.upstream import xla
 
-# Takes a key for each start to make, and the slots that they are for.
-MakeStarts = Callable[[jax.Array, jax.Array], PyTree]
+# Takes a key for each start to make, the slots that they are for, and the pool's starts. To close
+# over those instead would make XLA copy the pool in every step.
+MakeStarts = Callable[[jax.Array, jax.Array, PyTree], PyTree]
 
 
 class Pool(NamedTuple):
@@ -62,7 +63,7 @@ def refill(
         urgency = jnp.where(is_open, 1 + (jnp.arange(size) if shared else needs), 0)
         slots = jax.lax.top_k(urgency, width)[1]
         keys = jax.vmap(jax.random.split)(rows(pool.keys, slots))
-        made = Pool(make(keys[:, 1], slots), keys[:, 0], jnp.zeros(width, bool))
+        made = Pool(make(keys[:, 1], slots, pool.starts), keys[:, 0], jnp.zeros(width, bool))
         # The padding is dropped, so that an env's starts do not depend on when the others end.
         target = jnp.where(is_open[slots], slots, size)
         return on_refill(
