@@ -1,6 +1,6 @@
 site_name: Surefoot
 theme:
-  name: readthedocs
+  name: mkdocs
   highlightjs: false
 strict: true
 validation:
@@ -25,8 +25,13 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             members_order: source
-            filters: ["!^_"]
-            docstring_section_style: list
+            # The other methods are for the wrappers' use of each other.
+            filters:
+              - ^(begin_unroll|end_unroll|declare_info|names|steps)$
+              - ^(reset|step|state|flush|close|render|episode_length_buf)$
+              - ^(with_flag|sample|make_env)$
+            docstring_section_style: table
+            show_labels: false
             docstring_options:
               warn_missing_types: false
 nav:

@@ -1,21 +1,20 @@
 """Fills the reference pages from the source, while MkDocs builds the site."""
 
 import contextlib
-import importlib
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import get_type_hints
 
 from mkdocs.structure.files import File
 
+import surefoot
 from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.upstream import patches
 
-PUBLIC = ("surefoot", "surefoot.envs", "surefoot.adapters", "surefoot.cli")
-# Public functions return these.
-RETURNED = ("surefoot.policy.loading.Policy",)
+MARK = "<!-- The site replaces the rest. -->"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -24,13 +23,17 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def api() -> Iterator[str]:
-    for module in PUBLIC:
-        yield f"## `{module}`"
-        for name in sorted(importlib.import_module(module).__all__, key=lambda x: x[0].isupper()):
-            if name not in ("adapters", "envs", "wrappers"):
-                yield f"::: {module}.{name}"
-    yield "## Results"
-    yield from (f"::: {path}" for path in RETURNED)
+    def entry(found: type) -> str:
+        return f"::: {found.__module__}.{found.__name__}"
+
+    for module in (surefoot, surefoot.envs, surefoot.cli):
+        yield f"## `{module.__name__}`"
+        names = sorted(module.__all__, key=lambda x: (x != "wrap", x[0].isupper()))
+        yield from (entry(x) for name in names if callable(x := getattr(module, name)))
+    yield "## `surefoot.adapters`"  # By name, since one needs torch to import.
+    yield from (f"::: surefoot.adapters.{name}" for name in surefoot.adapters.__all__)
+    yield "## What `load_policy` returns"
+    yield entry(get_type_hints(surefoot.load_policy)["return"])
 
 
 def config() -> Iterator[str]:
@@ -69,9 +72,8 @@ PAGES = {"api": api, "config": config, "commands": commands, "patches": patched}
 
 
 def on_page_markdown(markdown: str, page, **_) -> str:
-    if "<!-- generated -->" not in markdown:
-        return markdown
-    return markdown.replace("<!-- generated -->", "\n\n".join(PAGES[page.file.name]()))
+    kept, mark, _ = markdown.partition(MARK)
+    return kept + "\n\n".join(PAGES[page.file.name]() if mark else ())
 
 
 def on_files(files, config, **_) -> None:
