@@ -261,7 +261,7 @@ def _step_timer(name: str, impl: str, size: int, steps: int = 24) -> Callable[[]
 
     def unroll(state: Any, actions: jax.Array) -> Any:
         state, seen = jax.lax.scan(advance, env.begin_unroll(state, steps), actions)
-        return env.end_unroll(state, recompute=True), seen
+        return env.end_unroll(state), seen
 
     state = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), size))
     program = harness.Program(unroll, state, actions)
