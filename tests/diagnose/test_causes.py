@@ -16,6 +16,7 @@ from surefoot.diagnose.explanation import locate
 from surefoot.diagnose.provenance import as_one_operation, origin_of_value
 from surefoot.diagnose.replay import Replay
 from surefoot.faults import records
+from surefoot.wrappers.in_c import on_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore::surefoot.SurefootWarning")
 
@@ -191,3 +192,13 @@ def test_float64_is_tried_on_an_env_with_float32_info(tmp_path):
     for env in (Delayed(xml), Cleared(xml)):
         _, fix = fixes.Trials(env, record, baseline, True, lambda _: False).of_precision()
         assert (fix.name, fix.note, fix.whole_episode) == ("float64 physics", None, False)
+
+
+def test_c_mujoco_runs_the_recorded_step_with_the_envs_own_model(tmp_path):
+    stiff = Rig(SLIDERS.replace('kp="100"', 'kp="1e5"'))
+    soft = Rig(SLIDERS)
+    assert faults_of(stiff, tmp_path, impl="c", bounds=surefoot.Bounds(qvel=100))
+    record = record_in(tmp_path)
+    baseline = Replay(on_backend(stiff, "c"), record).run()
+    trials = (fixes.Trials(x, record, baseline, False, lambda _: False) for x in (stiff, soft))
+    assert [x.is_healthy_in_c() for x in trials] == [False, True]

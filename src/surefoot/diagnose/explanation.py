@@ -47,6 +47,8 @@ class Growth:
     may_be_earlier: bool
 
     def __str__(self) -> str:
+        if self.steps == 1 and not self.may_be_earlier:
+            return f"The growth began in that very step, step {self.first_step} of the episode."
         when = "before" if self.may_be_earlier else "at about" if self.seen_in == "replay" else "at"
         hint = " For earlier steps, raise faults.history, or FaultRecorder's history."
         return (
