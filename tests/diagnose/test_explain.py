@@ -18,16 +18,16 @@ from surefoot.cli import main
 from surefoot.diagnose import fixes
 from surefoot.diagnose.explanation import locate
 from surefoot.diagnose.provenance import origin_of_value
-from surefoot.envs import recipes
+from surefoot.envs import building
 from surefoot.faults import records
 from surefoot.physics.precision import emulated_tf32
 
 pytestmark = pytest.mark.filterwarnings("ignore::surefoot.SurefootWarning")
 
 
-def fixed(recipe, fix):
+def fixed(spec, fix):
     assert all(key.startswith("physics.") for key in fix) and fix
-    return recipes.build(recipe | {"physics": {k.partition(".")[2]: v for k, v in fix.items()}})
+    return building.build(spec | {"physics": {k.partition(".")[2]: v for k, v in fix.items()}})
 
 
 @pytest.mark.slow
@@ -42,8 +42,8 @@ def fixed(recipe, fix):
     ],
 )
 def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
-    recipe = {"env": PLANTED, "impl": impl, "overrides": {"cause": cause}}
-    assert faults_of(recipes.build(recipe), tmp_path, history=8)
+    spec = {"env": PLANTED, "impl": impl, "overrides": {"cause": cause}}
+    assert faults_of(building.build(spec), tmp_path, history=8)
     report = surefoot.explain(tmp_path)
     assert (report.cause, report.failure.part) == ("physics", "joint 'spring'")
     assert report.culprit.elements == [f"the {driver} of joint 'spring'"]
@@ -55,7 +55,7 @@ def test_a_stiff_model(cause, impl, driver, fix, tmp_path):
     )
     assert list(report.fix) == [fix] and f"--config.{fix}=" in str(report)
     assert f"TunePhysics(env, {fix.removeprefix('physics.')}=" in str(report)
-    assert not faults_of(fixed(recipe, report.fix))
+    assert not faults_of(fixed(spec, report.fix))
 
     (keyframe,) = report.files
     qvel = re.search(r'qvel="([^"]*)"', keyframe.read_text())[1]
@@ -122,13 +122,13 @@ def test_tf32_rounding_is_fixed_by_float32_matmuls(tmp_path):
 @pytest.mark.parametrize("small", [{"naconmax": 5}, {"njmax": 0}], ids=["too small", "empty"])
 def test_a_warp_overflow(small, tmp_path):
     sizes = {"naconmax": 64, "njmax": 64} | small
-    recipe = {"env": f"{ROOT}/tests/piles.py:Pile", "overrides": sizes}
-    assert faults_of(recipes.build(recipe), tmp_path / "kept", end_on_overflow=False)
+    spec = {"env": f"{ROOT}/tests/piles.py:Pile", "overrides": sizes}
+    assert faults_of(building.build(spec), tmp_path / "kept", end_on_overflow=False)
     assert len(list(tmp_path.glob("kept/*.npz"))) == 1
-    assert faults_of(recipes.build(recipe), tmp_path / "ended")
+    assert faults_of(building.build(spec), tmp_path / "ended")
     report = surefoot.explain(tmp_path / "ended")
     assert report.cause == "overflow" and f"physics.{next(iter(small))}" in report.fix
-    assert not faults_of(fixed(recipe, report.fix))
+    assert not faults_of(fixed(spec, report.fix))
 
 
 def test_a_bad_start_from_a_curriculum_points_to_the_hook(tmp_path):

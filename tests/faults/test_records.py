@@ -9,14 +9,21 @@ import numpy as np
 import pytest
 from commands import ROOT, error_of
 from planted import Rig
-from toys import Counter, faults_of, rollout
+from toys import Counter, faults_of, physics_skipped, rollout
 
 import surefoot
 from surefoot.core.trees import map_named, named_leaves
 from surefoot.faults import records
-from surefoot.faults.recipes import recipe_of
+from surefoot.faults.env_spec import spec_of
 
 RELEASED = ROOT / "tests/fixtures/run_v1/faults"
+
+
+@pytest.mark.parametrize("folder", [RELEASED, ROOT / "tests/fixtures/faults_v2"], ids=["1", "2"])
+@physics_skipped()
+def test_each_stored_format_replays(folder, tmp_path):
+    report = surefoot.explain(shutil.copytree(folder, tmp_path / "faults"))
+    assert report.reproduced and report.origin.file.endswith("inject.py")
 
 
 def test_a_bad_start_is_recorded_with_the_model_that_made_it(tmp_path):
@@ -58,14 +65,14 @@ def test_two_recorders_share_their_folders_limit(tmp_path):
 def test_nested_physics_settings_are_recorded_as_they_act():
     inner = surefoot.TunePhysics(surefoot.envs.load("BoxDrop", "jax"), iterations=1, substeps=2)
     outer = surefoot.TunePhysics(inner, iterations=8, ls_iterations=5, substeps=3)
-    assert recipe_of(outer)["physics"] == {"iterations": 8, "ls_iterations": 5, "substeps": 6}
+    assert spec_of(outer)["physics"] == {"iterations": 8, "ls_iterations": 5, "substeps": 6}
 
 
 def test_bad_records_are_refused(tmp_path, capsys):
     faults_of(Counter(), tmp_path, action=jnp.nan)
     record = records.read_record(tmp_path / "fault-0000.npz")
     newer = records.write_record(
-        tmp_path, dataclasses.replace(record.header, format_version=2), record.arrays
+        tmp_path, dataclasses.replace(record.header, format_version=3), record.arrays
     )
     assert "Upgrade Surefoot" in error_of(["explain", newer], capsys)
     record.path.write_bytes(record.path.read_bytes()[:99])

@@ -19,7 +19,7 @@ from surefoot.core.trees import PyTree
 from surefoot.diagnose import explanation, gradients
 from surefoot.diagnose.findings import Finding, Report
 from surefoot.diagnose.precisions import compare, on_jax_backend
-from surefoot.envs import recipes
+from surefoot.envs import building
 from surefoot.physics import buffers, c_models, constants, corrections
 from surefoot.physics.c_worlds import Worlds
 from surefoot.physics.precision import matmul_precision
@@ -82,7 +82,7 @@ def check(
     require_count("num_envs", num_envs)
     require_count("steps", steps)
     if isinstance(env, str):
-        env = recipes.build({"env": env, "num_envs": num_envs, "impl": options.get("impl")})
+        env = building.build({"env": env, "num_envs": num_envs, "impl": options.get("impl")})
     env = on_backend(env, options.pop("impl", None))
     report = Report(on_finding=on_finding)
     if not _check_contract(env, report, num_envs, options):

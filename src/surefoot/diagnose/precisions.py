@@ -11,8 +11,8 @@ import numpy as np
 from surefoot.core.env import Env, State, physics_of, with_info, with_physics, without
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.trees import PyTree, cast_floats
-from surefoot.envs import recipes
-from surefoot.faults.recipes import recipe_of
+from surefoot.envs import building
+from surefoot.faults.env_spec import spec_of
 from surefoot.physics.precision import POLICIES, PrecisionPolicy, emulated_tf32, float64_data
 from surefoot.physics.support import require_whole_model
 from surefoot.upstream import envs, xla
@@ -101,11 +101,11 @@ def on_jax_backend(env: Env) -> Env | None:
     """Returns the env itself, its twin on JAX, or None if there can be no twin."""
     if envs.impl_of(env) == "jax":
         return env
-    recipe = recipe_of(env)
-    if recipe["unknown_wrappers"]:
+    spec = spec_of(env)
+    if spec["unknown_wrappers"]:
         return None
     try:
-        twin = recipes.build(recipe | {"impl": "jax"})
+        twin = building.build(spec | {"impl": "jax"})
         require_whole_model(twin)
     except (SurefootError, NotImplementedError):  # MJX's JAX backend lacks some of Warp's features.
         return None

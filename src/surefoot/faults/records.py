@@ -15,14 +15,14 @@ import numpy as np
 
 from surefoot.core.errors import SurefootError, one_line, require_choice, require_count
 from surefoot.core.nested import Settings
-from surefoot.core.recipe import Recipe
 from surefoot.core.storage import from_json, require_format
 from surefoot.faults.detection import Bounds
+from surefoot.faults.env_spec import EnvSpec, from_format_1
 from surefoot.physics.buffers import Demand
 from surefoot.physics.c_models import without_warnings
 from surefoot.physics.precision import POLICIES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PATTERN = "fault-*.npz"
 MAX_BYTES = 2**30  # Of a record, and of its model, unpacked.
 MAX_REPEATS = 100_000  # Of the physics in a step, and of steps in an action.
@@ -38,7 +38,7 @@ class RecordHeader:
     env_index: int
     num_envs: int
     demand: Demand | None  # Only if the batch overflowed.
-    recipe: Recipe
+    recipe: EnvSpec
     settings: Settings  # Of `wrap`: its precision, action repeat and bounds.
     device: str
     tf32: bool  # Whether that device has it.
@@ -54,7 +54,7 @@ class FaultRecord:
 
     Attributes:
         path: the file.
-        header: the fault, the env's recipe, the wrapper settings and the library versions.
+        header: the fault, the env spec, the wrapper settings and the library versions.
         arrays: by name, such as "physics/qpos", "action", "info/command" or "history/qvel".
     """
 
@@ -153,6 +153,8 @@ def read_record(path: str | os.PathLike[str]) -> FaultRecord:
         raise _damaged(path, one_line(error)) from error
     require_format(path, stored, FORMAT_VERSION)
     try:
+        if stored["format_version"] == 1:
+            stored |= {"recipe": from_format_1(stored["recipe"]), "format_version": FORMAT_VERSION}
         demand = stored.get("demand") and from_json(Demand, stored["demand"], path)
         record = FaultRecord(
             path, from_json(RecordHeader, stored | {"demand": demand}, path), arrays
