@@ -1,3 +1,0 @@
-from surefoot.policy.evaluation import Sweep
-
-__all__ = ["Sweep"]

@@ -1,3 +1,0 @@
-from surefoot.runs.plots import plot
-
-__all__ = ["plot"]
