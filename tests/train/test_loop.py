@@ -118,6 +118,7 @@ def test_a_long_compile_says_so_in_training_and_in_evaluation(tmp_path, monkeypa
 
     monkeypatch.setattr(runtime, "TICK_SECONDS", 0.01)
     run = surefoot.fit(Slow(), "toy", out=tmp_path, **settings())
+    capsys.readouterr()
     assert surefoot.evaluate(run, Slow(), episodes=2)["episodes"] == 2
 
 

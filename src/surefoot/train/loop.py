@@ -64,7 +64,7 @@ def train(
 
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
-        last = resuming.latest_checkpoint(folder) if resume else None  # Now under the lock.
+        last = resuming.latest_checkpoint(folder) if resume else None  # Again, under the lock.
         params = resuming.starting_params(algorithm, config, last, setup.blank_params)
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)
@@ -84,7 +84,7 @@ def train(
             reporter = Reporter(algorithm, config, *headers, setup.evaluator, writer, progress)
         loop = Loop(schedule, setup.counter, stop, reporter, on_compiled=compiling.close)
         conclusion, stopped_by = loop.run(
-            setup.start(config, schedule.updates_per_epoch, last, params), not last
+            setup.start(config, schedule.updates_per_epoch, last, params), is_new=not last
         )
     if is_writer:
         print(f"{conclusion} The run is in {folder}", flush=True)
@@ -107,14 +107,10 @@ class Loop:
         status, reached = self._exchange(0, {}), False
         if is_new:
             evaluate = schedule.evaluates_first and not status.signal
+            # A GPU times kernels as it compiles, so it must be idle, and hosts compile in step.
+            can_overlap = jax.default_backend() == "cpu" and jax.process_count() == 1
             with ThreadPoolExecutor(1) as compiler:  # A failure shows again at the first epoch.
-                # A GPU times kernels as it compiles, so it must be idle, and hosts compile in step.
-                if (
-                    evaluate
-                    and lower
-                    and jax.default_backend() == "cpu"
-                    and jax.process_count() == 1
-                ):
+                if evaluate and lower and can_overlap:
                     compiler.submit(lower(state).compile)
                 reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
 
@@ -122,10 +118,9 @@ class Loop:
             began = time.perf_counter()
             state, metrics = epoch(devices.placed(state), step)
             means = {name: float(np.mean(x)) for name, x in jax.device_get(metrics).items()}
+            seconds = time.perf_counter() - began
             if self.reporter:
-                self.reporter.note_epoch(
-                    means, schedule.steps_per_epoch, time.perf_counter() - began
-                )
+                self.reporter.note_epoch(means, schedule.steps_per_epoch, seconds)
             self.on_compiled()
 
             before, step = step, schedule.after_epoch(step)

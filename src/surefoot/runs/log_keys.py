@@ -1,1 +1,0 @@
-from surefoot.runs.logs import *  # noqa: F403

@@ -1,3 +1,0 @@
-from surefoot.runs.checkpoints import RolloutState
-
-packed = RolloutState.pack

@@ -1,1 +1,0 @@
-from surefoot.train.reporter import FaultCounter  # noqa: F401

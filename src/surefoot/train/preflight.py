@@ -1,1 +1,0 @@
-from surefoot.train.launch import check_config  # noqa: F401
