@@ -50,7 +50,7 @@ class Greedy(Algorithm):
     def blank_params(self, config, nets, obs_shapes):
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
         policy = networks.blank_params(nets.policy_network)
-        return {"normalizer": networks.blank_normalizer(shape), "policy": policy}
+        return {"normalizer": networks.init_normalizer(shape), "policy": policy}
 
     def start(self, job):
         blank = self.blank_params(job.config, job.networks, job.obs_shapes)

@@ -168,13 +168,13 @@ def test_a_models_file_gives_its_noise_unless_one_is_set_and_other_models_are_re
     saved = torch.load(checkpoints.find(STORED).path / "model.pt", weights_only=True)
     actor, path = saved["actor_state_dict"], tmp_path / "model_0.pt"
     torch.save(saved, path)
-    for spread, given in [
+    for std, given in [
         (actor[rsl.NOISE["scalar"]].item(), {}),
         (0.125, {"init_noise_std": 0.125}),
     ]:
         own = {f"network_factory__{key}": value for key, value in given.items()}
-        train(run := tmp_path / str(spread), "rsl", init_from=path, target_return=-1e9, **own)
-        assert checkpoints.find(run).arrays()[f"actor/{rsl.NOISE['scalar']}"] == spread
+        train(run := tmp_path / str(std), "rsl", init_from=path, target_return=-1e9, **own)
+        assert checkpoints.find(run).arrays()[f"actor/{rsl.NOISE['scalar']}"] == std
 
     def error(entries, **flags):
         torch.save(saved | {"actor_state_dict": actor | entries}, path)

@@ -55,8 +55,8 @@ def test_the_critics_targets_are_the_weighted_n_step_returns(seed, lambda_):
 
 
 @jax.jit
-def on_two_devices(rows, quantile):
-    halves = rows.reshape(2, -1, rows.shape[-1])
+def on_two_devices(gradients, quantile):
+    halves = gradients.reshape(2, -1, gradients.shape[-1])
     clip = jax.vmap(lambda x: shac_update.clipped_mean(x, quantile, "i"), axis_name="i")
     return jax.tree.map(lambda x: x[1], clip(halves))
 
@@ -64,19 +64,19 @@ def on_two_devices(rows, quantile):
 @given(st.integers(0, 10**6), st.sampled_from([0.0, 0.5, 0.9]))
 def test_each_env_is_clipped_alone_among_all_devices(seed, quantile):
     random = np.random.default_rng(seed)
-    rows = random.normal(size=(32, 3)) * 10.0 ** random.integers(-2, 3, (32, 1))
-    rows[:18], rows[18], rows[19, 0], rows[20, 1] = 0, 1e30, np.nan, np.inf
-    usable = np.delete(rows, [*range(18), 19, 20], axis=0)
+    gradients = random.normal(size=(32, 3)) * 10.0 ** random.integers(-2, 3, (32, 1))
+    gradients[:18], gradients[18], gradients[19, 0], gradients[20, 1] = 0, 1e30, np.nan, np.inf
+    usable = np.delete(gradients, [*range(18), 19, 20], axis=0)
     norms = np.linalg.norm(usable, axis=1, keepdims=True)
     limit = np.quantile(norms, quantile)
-    mean, metrics = on_two_devices(random.permutation(rows).astype(np.float32), quantile)
+    mean, metrics = on_two_devices(random.permutation(gradients).astype(np.float32), quantile)
     expected = (usable * np.minimum(1, limit / norms)).sum(axis=0) / 32
     np.testing.assert_allclose(mean, expected, atol=1e-4 * limit)
     assert metrics["dropped_env_share"] == 2 / 32 and metrics["env_grad_norm_max"] > 1e30
 
 
 def test_no_usable_gradient_is_a_zero_one():
-    rows = np.zeros((32, 3), np.float32)
-    rows[0] = np.nan
-    mean, metrics = on_two_devices(rows, 0.5)
+    gradients = np.zeros((32, 3), np.float32)
+    gradients[0] = np.nan
+    mean, metrics = on_two_devices(gradients, 0.5)
     assert not mean.any() and np.isfinite(list(metrics.values())).all()

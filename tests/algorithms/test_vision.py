@@ -10,7 +10,6 @@ from toys import Slider, keys, rollout
 import surefoot
 from surefoot import algorithms
 from surefoot.cli import main
-from surefoot.core.nested import unflatten
 
 SMALL = {"cnn_output_channels": (4,), "cnn_kernel_size": (2,), "cnn_stride": (2,)}
 
@@ -38,7 +37,7 @@ def test_either_vision_key_turns_on_the_other_with_playgrounds_settings():
 
 @pytest.mark.slow
 def test_ppo_learns_from_images_and_the_policy_is_guarded(tmp_path, capsys):
-    settings = unflatten(TINY["ppo"] | {f"network_factory.{k}": x for k, x in SMALL.items()})
+    settings = TINY["ppo"] | {f"network_factory.{k}": x for k, x in SMALL.items()}
     run = surefoot.fit(
         Seen(), out=tmp_path, vision=True, episode_length=10, num_evals=2, **settings
     )

@@ -10,7 +10,6 @@ from toys import Slider, keys
 
 import surefoot
 from surefoot.cli import main
-from surefoot.core.nested import unflatten
 from surefoot.upstream import envs
 
 OWN = """
@@ -114,7 +113,7 @@ def test_a_bad_sweep_is_refused_before_any_episode(run, flags, message, capsys, 
 
 def test_wrappers_around_an_object_become_the_runs_keys(tmp_path, capsys):
     env = surefoot.ObservationHistory(surefoot.ActionDelay(surefoot.envs.load(SLIDER), 1), 3)
-    run = surefoot.fit(env, "toy", out=tmp_path, **unflatten(settings(num_timesteps=16)))
+    run = surefoot.fit(env, "toy", out=tmp_path, **settings(num_timesteps=16))
     assert "ActionDelay(steps=[1, 1]), ObservationHistory(length=3)" in capsys.readouterr().out
     assert json.loads((run / "config.json").read_text())["wrappers"]["action_delay"] == [1, 1]
     rebuilt, given = (surefoot.evaluate(run, x)["return_mean"] for x in (None, env))

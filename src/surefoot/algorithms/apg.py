@@ -101,7 +101,7 @@ class APG(HorizonAlgorithm):
     def blank_params(self, config: ConfigDict, nets: APGNetworks, obs_shapes: Shapes) -> Params:
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
         policy = networks.blank_params(nets.policy_network)
-        return {"normalizer": networks.blank_normalizer(shape), "policy": policy}
+        return {"normalizer": networks.init_normalizer(shape), "policy": policy}
 
     def start(self, job: Job) -> Trainer:
         run, initial = trainers.take_epoch(

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from surefoot.algorithms import ALGORITHMS
 from surefoot.algorithms.networks import Networks, Params
-from surefoot.config import keys, resolution, schema, sources, wrappers
+from surefoot.config import keys, resolution, schema, sources
 from surefoot.config.schema import Keys, Must, Positive, Size
 from surefoot.core import nested
 from surefoot.core.env import Env, Shapes, State
@@ -105,7 +105,6 @@ class Algorithm(abc.ABC):
         own: Objects = NO_OBJECTS,
         trains: bool = True,
         stored: Mapping[str, Any] | None = None,
-        as_trained: Collection[str] = (),
     ) -> ConfigDict:
         """Returns the checked config. Sizes need only fit the devices if it `trains`.
 
@@ -113,11 +112,10 @@ class Algorithm(abc.ABC):
         """
         before = nested.flatten(stored or {})
         kept = {name for name, x in before.items() if sources.parsed(given.get(name)) == x}
-        kept |= {*as_trained}
         config = self._resolve(given, own, self.needs_gradients, unbounded=kept)
-        needs = {name: key.only_with.key for name, key in self.keys.items() if key.only_with}
-        new = [name for name, other in needs.items() if not {name, other} <= kept]
-        schema.refuse_idle(self.keys, self.filled(config.to_dict()), new)
+        schema.refuse_idle(
+            self.keys, self.filled(config.to_dict()), lambda *pair: not kept.issuperset(pair)
+        )
         if trains:
             if self.needs_one_host and jax.process_count() > 1:
                 name = self.name.upper()
@@ -131,7 +129,12 @@ class Algorithm(abc.ABC):
         An evaluation needs no gradients, and takes whatever numbers the run was trained with.
         """
         config = self._resolve(settings, own, False, unbounded=self.keys.keys() - keys.SHARED)
-        wrappers.refuse_idle(config, given)
+
+        def is_checked(name: str, other: str) -> bool:
+            """A change may turn a wrapper off, as a sweep's first value does."""
+            return name.startswith("wrappers.") and name in given and other not in given
+
+        schema.refuse_idle(self.keys, self.filled(config.to_dict()), is_checked)
         return config
 
     def _resolve(
@@ -146,7 +149,7 @@ class Algorithm(abc.ABC):
             del given["num_resets_per_eval"]  # The default, and what those without the key do.
         for name in (x for x in given if x in self.not_keys and x not in self.keys):
             raise SurefootError(f"Remove {name}: {self.not_keys[name]}.")
-        config = resolution.resolved(self.name, self.keys, given, own, needs_gradients, unbounded)
+        config = resolution.resolve(self.name, self.keys, given, own, needs_gradients, unbounded)
         self.settle(config)
         return config
 
@@ -171,11 +174,6 @@ class Algorithm(abc.ABC):
         opened = ConfigDict(nested.unflatten(values))
         self.settle(opened)
         return opened
-
-    @property
-    def schema(self) -> Any:
-        """Forwards to the members above, for callers that have not switched."""
-        return schema.Schema(self, self.name, schema.Needs(self.needs_gradients))
 
     def settle(self, config: ConfigDict) -> None:  # noqa: B027
         """Settles and checks the keys that depend on each other."""

@@ -150,7 +150,7 @@ def act(networks: Networks, params: Params, obs: Observation, key: jax.Array | N
     return distribution.mode(output) if key is None else distribution.sample(output, key)
 
 
-def blank_normalizer(
+def init_normalizer(
     obs_shapes: Shapes, std_eps: float = 0.0, mode: str = "welford"
 ) -> RunningStatisticsState:
     obs = jax.tree.map(

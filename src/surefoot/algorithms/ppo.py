@@ -34,7 +34,7 @@ from surefoot.core.env import Env, Shapes, State, without
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
-from surefoot.upstream import callers, envs, trainers
+from surefoot.upstream import envs, trainers
 
 _ADAPTIVE = OnlyWith("learning_rate_schedule", "ADAPTIVE_KL")
 _EMA = OnlyWith("normalize_observations_mode", "ema")
@@ -261,7 +261,7 @@ class PPO(Algorithm):
     def blank_params(self, config: ConfigDict, nets: PPONetworks, obs_shapes: Shapes) -> Params:
         std_eps, mode = config.normalize_observations_std_eps, config.normalize_observations_mode
         return {
-            "normalizer": networks.blank_normalizer(_without_pixels(obs_shapes), std_eps, mode),
+            "normalizer": networks.init_normalizer(_without_pixels(obs_shapes), std_eps, mode),
             "policy": networks.blank_params(nets.policy_network),
             "value": networks.blank_params(nets.value_network),
         }
@@ -339,7 +339,7 @@ def _resets(config: ConfigDict) -> int:
 def _reset_of(job: Job) -> Callable[[State, jax.Array], State]:
     def reset(earlier: State, key: jax.Array) -> State:
         key = jax.random.fold_in(key, _RESET_STREAM)
-        with callers.resetting(earlier):
+        with trainers.restarting(earlier):
             return job.env.reset(jax.random.split(key, resolution.envs_per_device(job.config)))
 
     return jax.pmap(reset, axis_name="i")

@@ -134,7 +134,7 @@ class SAC(Algorithm):
     def blank_params(self, config: ConfigDict, nets: SACNetworks, obs_shapes: Shapes) -> Params:
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
         return {
-            "normalizer": networks.blank_normalizer(shape),
+            "normalizer": networks.init_normalizer(shape),
             "policy": networks.blank_params(nets.policy_network),
             "q": networks.blank_params(nets.q_network),
             "log_alpha": jax.ShapeDtypeStruct((), jnp.float32),

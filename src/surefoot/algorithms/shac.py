@@ -145,7 +145,7 @@ class SHAC(HorizonAlgorithm):
         assert isinstance(nets, SHACNetworks)
         shapes = read_entries(config, obs_shapes)
         return {
-            "normalizer": networks.blank_normalizer(shapes, _VARIANCE_FLOOR),
+            "normalizer": networks.init_normalizer(shapes, _VARIANCE_FLOOR),
             "policy": networks.blank_params(nets.policy_network),
             "value": networks.blank_params(nets.value_network),
         }

@@ -198,5 +198,3 @@ class Unrolling(Staggering):
 
 
 SHARED = keys_of(Config)
-PROCESS = {name: key for name, key in SHARED.items() if name.startswith("xla.")}
-SHAPING = [name for name in SHARED if name.startswith("shaping.")]

@@ -18,7 +18,7 @@ from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
 from surefoot.envs import loading, objects
 from surefoot.envs.catalogue import look_up, parents_of, randomizer, randomizer_of_object, tuned
-from surefoot.envs.objects import NO_OBJECTS, Objects
+from surefoot.envs.objects import Objects
 from surefoot.physics.precision import require_possible
 from surefoot.upstream import envs, playground
 
@@ -35,12 +35,7 @@ _SIZES_FOR_A_CPU = {
 _ENV_DEFAULTS = {"episode_length": 1000, "action_repeat": 1}
 
 
-def resolve(old: schema.Schema, given: Settings, own: Objects) -> ConfigDict:
-    """Forwards to `Algorithm.resolve_evaluation`."""
-    return old.owner.resolve_evaluation(given, {}, own)
-
-
-def resolved(
+def resolve(
     algorithm: str,
     keys: Keys,
     given: Settings,
@@ -114,12 +109,6 @@ def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
     if own.env is None:
         return randomizer(config.env, config.assets)
     return randomizer_of_object(own.env, config.assets)
-
-
-def parent_of(given: Settings, own: Objects = NO_OBJECTS) -> str | None:
-    """Forwards to `parents_of`."""
-    env = given["env"] if own.env is None else own.env
-    return next(iter(parents_of(env, given["env_overrides"])), None)
 
 
 def local_device_count(config: ConfigDict) -> int:

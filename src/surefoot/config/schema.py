@@ -17,7 +17,7 @@ import itertools
 import math
 import textwrap
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from surefoot.config.sources import Text, parsed
@@ -123,9 +123,6 @@ class Key:
         items = nested.fitted(name, listed, ())
         return tuple(self._item(f"Each of {name}", x, bounded) for x in items)
 
-    def without_range(self) -> "Key":
-        return dataclasses.replace(self, notes=tuple(x for x in self.notes if type(x) is not Must))
-
     def is_set(self, value: object) -> bool:
         """A range whose two ends are the default, as in 0,0, is no other value."""
         return value != self.default and not (self.is_list and value == self.default * 2)
@@ -169,10 +166,10 @@ def grouped(keys: Keys, given: Settings) -> Settings:
     return values
 
 
-def refuse_idle(keys: Keys, values: Settings, names: Collection[str]) -> None:
-    """Refuses any of `names` that is set, and that would do nothing without another key."""
+def refuse_idle(keys: Keys, values: Settings, is_checked: Callable[[str, str], bool]) -> None:
+    """Refuses a key that would do nothing without another, if `is_checked` by their two names."""
     for name, key in keys.items():
-        if not (key.only_with and name in names and key.is_set(values[name])):
+        if not (key.only_with and is_checked(name, key.only_with.key) and key.is_set(values[name])):
             continue
         other, needed = key.only_with
         if needed is ... and not keys[other].is_set(values[other]):
@@ -221,23 +218,3 @@ def _docstrings(cls: type) -> dict[str, str]:
         for field, below in itertools.pairwise(ast.iter_child_nodes(tree))
         if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
     }
-
-
-# The rest forwards to `Algorithm`, for callers that have not switched.
-
-
-class Needs(NamedTuple):
-    gradients: bool = False
-
-
-@dataclasses.dataclass
-class Schema:
-    owner: Any
-    algorithm: str
-    needs: Needs
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.owner, name)
-
-    def without_ranges(self, _names: Collection[str]) -> "Schema":
-        return self

@@ -1,12 +1,11 @@
 """The `wrappers` section of a config, and the wrappers that it stands for."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, get_args
 
 from ml_collections import ConfigDict
 
-from surefoot.config import schema
 from surefoot.config.schema import (
     SHAPES_POLICY,
     BareValue,
@@ -148,11 +147,3 @@ def _keys_of(added: AddedWrapper) -> Iterator[tuple[str, object]]:
             value = keyed | {selector: x for selector, x in value.items() if selector not in bare}
         if value is not None:
             yield key, value
-
-
-def refuse_idle(config: ConfigDict, changed: Collection[str]) -> None:
-    """Of an evaluation's `changed` keys, one may turn its wrapper off, as a sweep's first does."""
-    keys = {f"wrappers.{name}": key for name, key in _KEYS.items()}
-    judged = [x for x, key in keys.items() if key.only_with and key.only_with.key not in changed]
-    values = {name: config[name] for name in keys}
-    schema.refuse_idle(keys, values, [name for name in judged if name in changed])

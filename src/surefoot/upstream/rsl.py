@@ -21,7 +21,7 @@ StateDict = dict[str, np.ndarray]  # Of one `MLPModel`.
 FILE, MODELS = "model.pt", ("actor", "critic")
 FLAT_GROUP = "state"  # As in Playground's wrapper.
 MEAN, STD, COUNT = (f"obs_normalizer.{name}" for name in ("_mean", "_std", "count"))
-NORMALIZER_EPS = 1e-2  # Added to the spread.
+NORMALIZER_EPS = 1e-2  # Added to the std.
 NOISE = {"scalar": "distribution.std_param", "log": "distribution.log_std_param"}
 # By their names in `jax.nn`. Its gelu is an approximation, and torch's is not.
 ACTIVATIONS = {"celu": "crelu", "leaky_relu": "lrelu", "silu": "swish"} | {
@@ -127,12 +127,12 @@ def was_changed_in_place(tensor: torch.Tensor) -> bool:
 
 
 def noise_of(actor: Mapping[str, np.ndarray]) -> np.ndarray:
-    """The spread of each action."""
+    """The std of each action."""
     return actor[NOISE["scalar"]] if NOISE["scalar"] in actor else np.exp(actor[NOISE["log"]])
 
 
-def with_noise(actor: StateDict, spread: float) -> StateDict:
-    values = {NOISE["scalar"]: spread, NOISE["log"]: np.log(spread)}
+def with_noise(actor: StateDict, std: float) -> StateDict:
+    values = {NOISE["scalar"]: std, NOISE["log"]: np.log(std)}
     return actor | {k: np.full_like(actor[k], x) for k, x in values.items() if k in actor}
 
 

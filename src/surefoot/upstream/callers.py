@@ -1,3 +1,0 @@
-from surefoot.upstream.trainers import restarting as resetting
-
-__all__ = ["resetting"]
