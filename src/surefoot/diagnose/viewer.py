@@ -11,7 +11,7 @@ from mujoco_playground import MjxEnv
 from surefoot.core.errors import SurefootError
 from surefoot.faults.records import FaultRecord, read_record
 from surefoot.physics.c_models import with_values
-from surefoot.upstream import specs
+from surefoot.upstream import envs
 from surefoot.upstream.mjx_fields import STATE_FIELDS
 
 _KEY_FIELDS = {"qpos": "qpos", "qvel": "qvel", "act": "act", "ctrl": "ctrl"}
@@ -51,7 +51,7 @@ def save(model: mujoco.MjModel, env: MjxEnv, record: FaultRecord) -> Path:
 
 def _with_spare_keyframe(model: mujoco.MjModel, env: MjxEnv) -> mujoco.MjModel | None:
     """A compiled model cannot grow, so this compiles the env's XML again and copies the values."""
-    if (spec := specs.spec_of(env)) is None or spec.key("fault"):
+    if (spec := _mj_spec_of(env)) is None or spec.key("fault"):
         return None
     spec.add_key(name="fault")
     keyed = spec.compile()
@@ -64,3 +64,17 @@ def _with_spare_keyframe(model: mujoco.MjModel, env: MjxEnv) -> mujoco.MjModel |
     for name in ("timestep", "integrator", "iterations", "ls_iterations", "gravity"):
         setattr(keyed.opt, name, getattr(model.opt, name))
     return keyed
+
+
+def _mj_spec_of(env: MjxEnv) -> mujoco.MjSpec | None:
+    """None if the env has no `xml_path`, or if that does not compile by itself."""
+    try:
+        if assets := envs.assets_of(env):
+            included = {name: x for name, x in assets.items() if name.endswith(".xml")}
+            spec = mujoco.MjSpec.from_string(Path(env.xml_path).read_text(), included, assets)
+        else:
+            spec = mujoco.MjSpec.from_file(env.xml_path)
+        spec.compile()
+    except (AttributeError, NotImplementedError, OSError, TypeError, ValueError):
+        return None
+    return spec
