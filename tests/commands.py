@@ -5,7 +5,6 @@ import itertools
 import json
 import multiprocessing
 import os
-import re
 import runpy
 import signal
 import socket
@@ -23,6 +22,7 @@ import warp
 from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.runs import checkpoints
+from surefoot.train import runtime
 
 ROOT = Path(__file__).parents[1]
 SLIDER, LEVELS = (f"{ROOT}/tests/toys.py:{name}" for name in ("Slider", "SliderLevels"))
@@ -97,6 +97,7 @@ def quicken():
     """Adds the toy algorithm, and spares Warp from optimizing its kernels."""
     algorithms.ALGORITHMS["toy"] = algorithms.Entry("toy_algorithm:Greedy", "Train a toy.")
     warp.config.optimization_level = 0
+    runtime.TICK_SECONDS = 3600  # Or what a command prints would depend on the machine's speed.
 
 
 def settings(algorithm="toy", **overrides):
@@ -170,11 +171,8 @@ def error_of(command, capsys):
     """Runs a command that must fail, and returns its one line."""
     capsys.readouterr()
     assert main([str(part) for part in command]) == 2
-    (line,) = [
-        x
-        for x in capsys.readouterr().err.splitlines()
-        if not re.match("surefoot: (warning|.* so far$)", x)
-    ]
+    lines = capsys.readouterr().err.splitlines()
+    (line,) = [x for x in lines if not x.startswith("surefoot: warning")]
     assert line.startswith("surefoot: error: ")
     return line
 
