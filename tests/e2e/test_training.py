@@ -59,7 +59,8 @@ def test_a_run_that_overflows_stops_and_is_told_the_size_for_its_largest_batch(t
     flags = ["impl=warp", "env_overrides.min_height=0", "physics.naconmax=2", "num_eval_envs=2"]
     assert main(command + [f"--config.{flag}" for flag in flags]) == 2
     out, err = capfd.readouterr()
-    assert len((out + err).splitlines()) < 10
+    # Warp says once in a process that there is no driver.
+    assert len([x for x in (out + err).splitlines() if "CUDA driver" not in x]) < 10
     assert err.count("naconmax=64 is enough for 8 envs") == 1
     assert log_of(tmp_path)[-1]["training/overflows"] > 0
     assert "Bad values were in: overflow" in err
