@@ -164,6 +164,21 @@ def test_what_cannot_be_set_back_is_named(run, trained, edit, tmp_path):
         )
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_fault_record_replays_on_the_defaults_that_it_had(version, tmp_path):
+    name = f"{tmp_path}/drift.py:Drift"
+    (tmp_path / "drift.py").write_text(
+        "from toys import Slider\n"
+        "class Drift(Slider):\n"
+        "    def __init__(self, gain=2.0): super().__init__()\n"
+    )
+    folder = shutil.copytree(ROOT / f"tests/fixtures/record_v{version}", tmp_path / "faults")
+    with pytest.warns(SurefootWarning) as caught:
+        report = surefoot.explain(folder / "fault-0000.npz", env=name)
+    assert "gain was 1.0 and is now 2.0. Using the recorded" in str(caught[0].message)
+    assert "source of Drift has changed" in str(caught[1].message) and report.reproduced
+
+
 def test_evaluation_applies_the_envs_own_length_and_exploration_noise(run, capsys):
     flags = ["--config.env_overrides.episode_length=4", "--config.deterministic_eval=false"]
     assert main(["eval", str(run), *flags, f"--config.seed={2**64 - 1}", "--json"]) == 0

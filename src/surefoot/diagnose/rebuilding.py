@@ -1,23 +1,30 @@
 """Makes a record's env again."""
 
+import contextlib
 import os
 from collections.abc import Collection
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import mujoco_playground as playground
+import numpy as np
+from mujoco import mjx
+
 from surefoot.core import storage
-from surefoot.core.env import Env
+from surefoot.core.env import Env, State, physics_of
 from surefoot.core.errors import SurefootError
 from surefoot.core.python_files import require_trusted, source_file
-from surefoot.diagnose import c_mujoco
-from surefoot.diagnose.recorded_model import RecordedModel
 from surefoot.envs import building
 from surefoot.faults import records
-from surefoot.faults.env_spec import AddedWrapper, from_format_1, spec_of
+from surefoot.faults.env_spec import AddedWrapper, spec_of
 from surefoot.faults.recorder import model_file
+from surefoot.physics import c_backend
 from surefoot.upstream import envs
 from surefoot.wrappers.in_c import on_backend
 
 _HOW_TO_GIVE_IT = "Name it with --env, or call surefoot.explain(record, env=your_env)."
+_OPTIONS = ("timestep", "integrator", "iterations", "ls_iterations")
 
 
 def env_of(record: records.FaultRecord, given: Env | str | None, notes: list[str]) -> Env:
@@ -39,8 +46,7 @@ def _with_additions(record: records.FaultRecord, given: Env) -> Env:
 
 
 def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) -> Env:
-    recorded = from_format_1(dict(record.header.recipe))
-    spec = recorded.copy()
+    spec = record.header.recipe.copy()
     named_now = [source_file(name.rpartition(":")[0]).resolve()] if name and ":" in name else []
     spec["env"] = name or (spec["env"] and _known(spec["env"], "--env"))
     spec["wrappers"] = _known_wrappers(spec.get("wrappers", []), named_now)
@@ -50,7 +56,7 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
             "surefoot.explain(record, env=your_env)."
         )
     try:
-        env = building.build(spec, recorded)
+        env = building.build(spec, record.header.recipe)
         if not name and _has_another_model(env, record):
             raise SurefootError("its model is not the one that was recorded")
         if not name and spec.get("is_guess"):
@@ -66,7 +72,7 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
             f"Only the saved model was replayed, because the env could not be rebuilt ({error}). "
             f"To replay its code too: {_HOW_TO_GIVE_IT}"
         )
-        return building.with_additions(RecordedModel(record), {"physics": spec.get("physics", {})})
+        return building.with_additions(_RecordedModel(record), {"physics": spec.get("physics", {})})
 
 
 def _known_wrappers(
@@ -99,5 +105,38 @@ def _has_another_model(env: Env, record: records.FaultRecord) -> bool:
     if model is not None and model_file(model)[0] == header.model:
         return False
     # Another processor can round a compiled model differently.
-    saved = c_mujoco.saved_model(record)
-    return model is None or not c_mujoco.are_alike(model, saved)
+    saved = record.saved_model()
+    if model is None:
+        return True
+    pairs = [(getattr(model, name), getattr(saved, name)) for name in dir(model)]
+    pairs = [(a, b) for a, b in pairs if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
+    pairs += [(getattr(model.opt, name), getattr(saved.opt, name)) for name in _OPTIONS]
+    return not all(np.shape(a) == np.shape(b) and np.allclose(a, b, atol=1e-6) for a, b in pairs)
+
+
+class _RecordedModel:
+    """Steps the saved model under the controls that the env applied. It has no reward."""
+
+    def __init__(self, record: records.FaultRecord) -> None:
+        self.mj_model = record.saved_model()
+        in_c = record.header.recipe["impl"] == "c"
+        self._impl = "jax" if in_c else record.header.recipe["impl"]
+        self._record = record
+        self.action_size = len(record.action)
+        with c_backend.building() if in_c else contextlib.nullcontext():
+            self.mjx_model = mjx.put_model(self.mj_model, impl=self._impl)
+        if in_c:
+            c_backend.move_to_c(self)
+
+    def reset(self, rng: jax.Array) -> State:
+        data = mjx.make_data(self.mj_model, impl=self._impl)
+        return playground.State(data, {}, jnp.zeros(()), jnp.zeros(()), {}, {})
+
+    def step(self, state: State, action: jax.Array) -> State:
+        ctrl = jnp.asarray(
+            self._record.arrays.get("applied_ctrl", ()), physics_of(state).ctrl.dtype
+        )
+        substeps = self._record.header.substeps
+        return state.replace(
+            data=playground.step(self.mjx_model, physics_of(state), ctrl, substeps)
+        )
