@@ -1,4 +1,4 @@
-"""The Go1 envs' own code. What they learn is in `benchmarks/go1_gait.py`."""
+"""The Go1 envs' own code."""
 
 import jax
 import jax.numpy as jnp

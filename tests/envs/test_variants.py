@@ -1,12 +1,12 @@
 """What a user's subclass of one of Playground's envs inherits."""
 
 import pytest
+from commands import first_lines
 from mujoco_playground import registry
 from toys import physics_skipped
 
 import surefoot
 from surefoot import algorithms
-from surefoot.cli import main
 from surefoot.envs.objects import NO_OBJECTS, Objects
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
@@ -96,15 +96,11 @@ def test_it_loads_offline_with_the_parents_buffers(file):
 
 
 @pytest.mark.slow
-def test_the_start_up_lines_say_what_is_in_force(file, tmp_path, capsys, monkeypatch):
-    def stop(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("surefoot.train.setup.Setup.start", stop)
+def test_the_start_up_lines_say_what_is_in_force(file, tmp_path, capsys):
     flags = ["--config.placeholder_meshes", "--config.wrappers.observation_history=2", "--trial"]
     with physics_skipped():
-        assert main(["ppo", "--config", f"{file}:Plain", "--out", str(tmp_path), *flags]) == 130
-    assert [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()[1:]] == [
+        said = first_lines(["ppo", "--config", f"{file}:Plain", "--out", tmp_path, *flags], capsys)
+    assert [" ".join(line.split()) for line in said.splitlines()[1:]] == [
         f"variant of {FLAT}",
         "randomization every episode, by Playground's domain_randomize",
         "policy reads state (96); layers 512, 256, 128; swish",

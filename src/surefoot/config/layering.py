@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from surefoot.config import limits, wrappers
+from surefoot.config import wrappers
 from surefoot.config.keys import SHARED
-from surefoot.config.sources import of_python, parsed
+from surefoot.config.sources import of_python, parsed, require_small
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
 from surefoot.core.errors import SurefootError
@@ -31,7 +31,7 @@ def from_python(
     settings: Settings,
 ) -> tuple[Settings, Objects]:
     """Sorts the arguments of `fit` or `evaluate` into dotted settings and objects."""
-    limits.require_small(settings)
+    require_small(settings)
     flat = of_python(settings)
     if env is not None:
         _refuse_keys_of_wrappers(env, flat)
@@ -74,7 +74,7 @@ def _refuse_keys_of_wrappers(env: Env, given: Settings) -> None:
 
 def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Settings:
     """`stored` is the config of a run, in which the keys that follow others are filled in."""
-    limits.require_small(given)
+    require_small(given)
     given = dict(given)
     if own.env is not None:
         described = _described(own.env)

@@ -28,10 +28,6 @@ _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).r
 _markers_of_this_process: set[Path] = set()  # Their folder may be read-only.
 
 
-def found_path(name: str) -> Path:
-    return Path(name).expanduser()
-
-
 def existing_file(name: str) -> Path:
     if (path := Path(name).expanduser()).is_file():
         return path

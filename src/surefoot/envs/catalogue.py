@@ -120,11 +120,13 @@ def tuned(algorithm: str, parents: list[str], given: Collection[str]) -> Setting
     """Playground's settings, by dotted key. The parents may differ only in the keys `given`."""
     each = [nested.flatten(playground.tuned(algorithm, name)) for name in parents]
     found = {key: value for settings in each for key, value in settings.items()}
-    unsure = [k for k, x in found.items() if k not in given and any(s.get(k) != x for s in each)]
-    if unsure:
+    differing = (key for key, x in found.items() if any(s.get(key) != x for s in each))
+    # A key that holds a dict is given whole.
+    if unsure := [k for k in differing if k not in given and k.rpartition(".")[0] not in given]:
         raise SurefootError(
-            f"The env derives from the class of {' and '.join(parents)}, whose tuned {unsure[0]} "
-            f'differ. Say which it is in its class, as in `variant_of = "{parents[0]}"`.'
+            f"The env derives from the class of {' and '.join(parents)}, which differ in their "
+            f"tuned {unsure[0]}. Set that, or say in the env's class which it is, as in "
+            f'`variant_of = "{parents[0]}"`.'
         )
     return found
 

@@ -88,6 +88,3 @@ def is_as_loaded(env: Env) -> bool:
 
 def _config_text(env: Env) -> str:
     return repr(nested.flatten(envs.config_of(env)))
-
-
-loaded_recipe = loaded_spec

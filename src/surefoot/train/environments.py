@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import mujoco
 from ml_collections import ConfigDict
 
-from surefoot.config import sizes, wrappers
-from surefoot.config.resolution import randomizer_of
+from surefoot.config import wrappers
+from surefoot.config.resolution import envs_per_device, randomizer_of
 from surefoot.core import nested, strict_json
 from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning
@@ -37,7 +37,7 @@ def build(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env,
     """The single envs to train and to evaluate on, and why `impl="auto"` left them on JAX."""
 
     def singles() -> list[Env]:
-        env = single(spec(config, sizes.envs_per_device(config)), own.env, before)
+        env = single(spec(config, envs_per_device(config)), own.env, before)
         # Warp's contact buffer is sized by the batch.
         if own.eval_env is None and (config.eval_env or envs.uses_warp(env)):
             return [env, single_for_evaluation(config, own, before)]
@@ -59,15 +59,12 @@ def spec(config: ConfigDict, num_envs: int) -> EnvSpec:
         placeholder_meshes=config.placeholder_meshes,
         assets=config.assets,
         num_envs=num_envs,
-        largest_batch=max(sizes.envs_per_device(config), config.num_eval_envs),
+        largest_batch=max(envs_per_device(config), config.num_eval_envs),
         overrides=config.env_overrides.to_dict(),
         physics=config.physics.to_dict(),
         wrappers=wrappers.listed(config),
         inject=config.faults.inject.to_dict(),
     )
-
-
-recipe = spec
 
 
 def single(spec: EnvSpec, env: Env | None, recorded: Recorded | None = None) -> Env:
@@ -154,8 +151,8 @@ def on_fastest(
         return singles, str(reason)
 
 
-def is_faster_in_c(model: mujoco.MjModel) -> bool:
-    """MJX vectorizes a few joints well, and contacts badly. `benchmarks/c_physics.py` shows it."""
+def _is_faster_in_c(model: mujoco.MjModel) -> bool:
+    """MJX vectorizes a few joints well, and contacts badly."""
     switched_off = model.opt.disableflags & int(
         mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
     )
@@ -167,17 +164,15 @@ def _in_c(env: Env, config: ConfigDict, own: Objects) -> Env:
     if envs.uses_warp(env):
         raise SurefootError("The env chooses its own backend.")
     model = envs.mj_model_of(env)
-    if model is not None and not (is_faster_in_c(model) or any(ignored_on_jax(model))):
+    if model is not None and not (_is_faster_in_c(model) or any(ignored_on_jax(model))):
         raise SurefootError("A model this small is slower in C MuJoCo.")
     with warnings.catch_warnings():
         # With MJX working beside it, C is no faster.
         warnings.filterwarnings("error", "The env reads private fields", SurefootWarning)
         env = on_backend(env, "c")
     if randomize := task_options(config, own).get("randomization_fn"):
-        batch, size = (
-            Batch(Episode(env), randomize, config.randomization),
-            sizes.envs_per_device(config),
-        )
+        batch = Batch(Episode(env), randomize, config.randomization)
+        size = envs_per_device(config)
         state = jax.eval_shape(batch.reset, jax.ShapeDtypeStruct((size, 2), jnp.uint32))
         jax.eval_shape(batch.step, state, jnp.zeros((size, env.action_size)))
     return env
