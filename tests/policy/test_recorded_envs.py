@@ -172,7 +172,7 @@ def test_a_stored_fault_record_replays_on_the_defaults_that_it_had(version, tmp_
         "class Drift(Slider):\n"
         "    def __init__(self, gain=2.0): super().__init__()\n"
     )
-    folder = shutil.copytree(ROOT / f"tests/fixtures/record_v{version}", tmp_path / "faults")
+    folder = shutil.copytree(ROOT / f"tests/fixtures/env_spec_v{version}", tmp_path / "faults")
     with pytest.warns(SurefootWarning) as caught:
         report = surefoot.explain(folder / "fault-0000.npz", env=name)
     assert "gain was 1.0 and is now 2.0. Using the recorded" in str(caught[0].message)
