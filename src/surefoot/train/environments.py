@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from surefoot.config import wrappers
 from surefoot.config.resolution import envs_per_device, randomizer_of
-from surefoot.core import nested, strict_json
+from surefoot.core import nested, storage
 from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
@@ -107,7 +107,7 @@ def recorded_in(checkpoint: checkpoints.Checkpoint) -> Recorded:
     if checkpoint.header.snapshots:
         return checkpoint.header.snapshots
     try:
-        stored = strict_json.decoded((checkpoint.run / run_folder.ENV_CONFIG).read_bytes())
+        stored = storage.decode_json((checkpoint.run / run_folder.ENV_CONFIG).read_bytes())
         config = checkpoints.find(checkpoint.run).header.config
     except (OSError, ValueError):
         return {}
