@@ -205,7 +205,7 @@ class AutoReset(Wrapper, builtin=True):
             pool = self._refill_in_step(pool, done, state, ended)
         slots, is_reused = None, None
         if self._makes_starts and mode != "replayed":
-            turn = own[REUSED.name].sum(dtype=jnp.int32)
+            turn = own[REUSED.name].sum(dtype=jnp.int32) if mode == "prefilled" else None
             pool, slots, is_reused = take(pool, done, shared=self._is_shared, turn=turn)
         starts = pool.starts if slots is None else rows(pool.starts, slots)
         if self._is_cached:

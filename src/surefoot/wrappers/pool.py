@@ -60,23 +60,30 @@ def refill(
 
     def replace_some(pool: Pool) -> Pool:
         is_open = pool.used & needs if only_needed else pool.used
-        urgency = jnp.where(is_open, 1 + (jnp.arange(size) if shared else needs), 0)
-        slots = jax.lax.top_k(urgency, width)[1]
+        if shared:  # The last that are used, so that the rest stay in front.
+            slots = jnp.maximum(pool.used.sum(dtype=jnp.int32) - width, 0) + jnp.arange(width)
+        else:
+            slots = jax.lax.top_k(jnp.where(is_open, 1 + needs, 0), width)[1]
         keys = jax.vmap(jax.random.split)(rows(pool.keys, slots))
         made = Pool(make(keys[:, 1], slots, pool.starts), keys[:, 0], jnp.zeros(width, bool))
-        # The padding is dropped, so that an env's starts do not depend on when the others end.
-        target = jnp.where(is_open[slots], slots, size)
-        return on_refill(
-            jax.tree.map(lambda old, new: old.at[target].set(new, mode="drop"), pool, made)
-        )
+
+        def write(old: jax.Array, new: jax.Array) -> jax.Array:
+            if shared:
+                return jax.lax.dynamic_update_slice_in_dim(old, new, slots[0], 0)
+            # The padding is dropped, so that an env's starts do not depend on when others end.
+            return old.at[jnp.where(is_open[slots], slots, size)].set(new, mode="drop")
+
+        return on_refill(jax.tree.map(write, pool, made))
 
     return xla.rare_loop(is_short, replace_some, pool)
 
 
 def take(
-    pool: Pool, done: jax.Array, *, shared: bool, turn: jax.Array
+    pool: Pool, done: jax.Array, *, shared: bool, turn: jax.Array | None
 ) -> tuple[Pool, jax.Array | None, jax.Array]:
-    """Hands a start to each env that is done. When none is left, used ones go round from `turn`.
+    """Hands a start to each env that is done.
+
+    With a `turn` the pool may run out. Used starts then go round, from that one on.
 
     Returns:
         The pool; each env's slot, or None for its own; and which envs got a used start.
@@ -84,10 +91,12 @@ def take(
     if not shared:
         return pool._replace(used=pool.used | done), None, pool.used & done
     size = len(done)
-    ends = pool.used.sum(dtype=jnp.int32) + jnp.cumsum(done, dtype=jnp.int32)
-    is_reused = done & (ends > size)
-    slots = jnp.where(is_reused, (ends - 1 + turn) % size, ends - 1)
-    return pool._replace(used=jnp.arange(size) < ends[-1]), slots, is_reused
+    slots = pool.used.sum(dtype=jnp.int32) + jnp.cumsum(done, dtype=jnp.int32) - 1
+    pool, is_reused = pool._replace(used=jnp.arange(size) <= slots[-1]), done & (slots >= size)
+    if turn is not None:  # XLA repeats this for each number that it copies, so `%` is too slow.
+        slots = jnp.where(slots >= size, slots - size + turn % size, slots)
+        slots = jnp.where(slots >= size, slots - size, slots)
+    return pool, slots, is_reused
 
 
 def with_substitutes(starts: PyTree, spares: PyTree = None) -> PyTree:
