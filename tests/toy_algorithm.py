@@ -47,13 +47,13 @@ class Greedy(Algorithm):
         (size,) = networks.shape_of(obs_shapes, arguments.pop("policy_obs_key"))
         return make_apg_networks(size, action_size, layer_norm=False, **arguments)
 
-    def blank_params(self, config, nets, obs_shapes):
+    def abstract_params(self, config, nets, obs_shapes):
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
-        policy = networks.blank_params(nets.policy_network)
+        policy = networks.abstract_params(nets.policy_network)
         return {"normalizer": networks.init_normalizer(shape), "policy": policy}
 
     def start(self, job):
-        blank = self.blank_params(job.config, job.networks, job.obs_shapes)
+        blank = self.abstract_params(job.config, job.networks, job.obs_shapes)
 
         def initial(key):
             normalizer = blank["normalizer"].replace(mean=blank["normalizer"].mean + 100)

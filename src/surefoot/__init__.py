@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from surefoot import adapters, envs, wrappers
     from surefoot.core.env import Env, InfoKey, Lifetime, State
     from surefoot.core.errors import SurefootError, SurefootWarning
-    from surefoot.core.trust import trust
+    from surefoot.core.python_files import trust
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
     from surefoot.diagnose.provenance import explain_gradient
@@ -110,7 +110,7 @@ _HOMES = {
     "load_policy": "surefoot.policy.loading",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",
-    "trust": "surefoot.core.trust",
+    "trust": "surefoot.core.python_files",
 }
 
 

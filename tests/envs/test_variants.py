@@ -61,7 +61,7 @@ def test_the_parent_is_stated_or_follows_from_the_arguments(file):
     )
     assert length_of(f"{file}:Plain", env_overrides={"task": "rough_terrain"}) == length_of(ROUGH)
     built = surefoot.envs.load(f"{file}:Rough", "jax", True)
-    del built.surefoot_recipe  # As if its constructor had been called by hand.
+    del built.surefoot_spec  # As if its constructor had been called by hand.
     own = Objects(surefoot.Wrapper(built))
     assert length_of("<object Rough>", own, impl="jax") == length_of(ROUGH)
     assert resolved("<object Rough>", own, impl="jax").randomization == "episode"

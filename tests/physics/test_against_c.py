@@ -253,7 +253,7 @@ def test_check_names_the_sensor_that_differs(monkeypatch):
       <body pos="0 0 1"><joint type="slide"/><geom size=".1"/><site name="s" zaxis="0 0 -1"/></body>
       </worldbody><sensor><rangefinder name="lidar" site="s"/></sensor>"""
     assert findings().status == "ok"
-    monkeypatch.setattr(corrections.rays, "_to_cylinder", lambda *_: jnp.inf)
+    monkeypatch.setattr(corrections, "_to_cylinder", lambda *_: jnp.inf)
     _, status, detail = findings()
     assert status == "defect" and "sensor 'lidar'" in detail
 

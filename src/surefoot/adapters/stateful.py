@@ -1,25 +1,113 @@
 """A batch of envs that holds its own state, for a loop in Python."""
 
+import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from numbers import Integral
+from typing import Any, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from surefoot.adapters import wrapping
-from surefoot.adapters.flat import Flat
 from surefoot.core.env import Env, Observation, State, without_info
-from surefoot.core.errors import SurefootError, require_count, require_positive
+from surefoot.core.errors import SurefootError, require_count, require_positive, suggest
+from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
+from surefoot.envs import load
 from surefoot.faults import runaways
-from surefoot.upstream import envs
-from surefoot.wrappers import AutoReset, Episode, TerminateOnFault
+from surefoot.upstream import envs, warp
+from surefoot.upstream.envs import traits_of
+from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
 from surefoot.wrappers.autoreset import UNROLL
 from surefoot.wrappers.monitor import EVENTS
+
+
+class _Layout(NamedTuple):
+    structure: jax.tree_util.PyTreeDef
+    empties: tuple[jax.ShapeDtypeStruct | None, ...]  # For each leaf; None if it has elements.
+
+
+# `jit` compares layouts at every call, which is free if they are the same object.
+_shared_layout = functools.lru_cache(_Layout)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """MJX's dataclasses flatten in Python, and many of their arrays are empty. Both cost a call."""
+
+    arrays: list[jax.Array]
+    layout: _Layout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        leaves, structure = jax.tree.flatten(state)
+        empties = tuple(None if x.size else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves)
+        return cls([x for x in leaves if x.size], _shared_layout(structure, empties))
+
+    def whole(self) -> State:
+        """Call it under `jit`, where making the empty arrays is free."""
+        arrays = iter(self.arrays)
+        leaves = [next(arrays) if x is None else jnp.zeros_like(x) for x in self.layout.empties]
+        return jax.tree.unflatten(self.layout.structure, leaves)
+
+
+_OF_GRADIENTS = ("differentiable", "max_cotangent_norm", "remat", "on_dropped")
+_OF_LOADING = ("placeholder_meshes", "assets")
+_OPTIONS = [x for x in inspect.signature(wrap).parameters if x not in ("env", *_OF_GRADIENTS)]
+
+
+def wrapped(
+    env: Env | str, num_envs: int, device: jax.Device, options: Settings
+) -> tuple[Env, bool]:
+    """Returns the batched env, and whether it staggers only so that its time limits can move."""
+    for name, value in options.items():
+        if name in _OF_GRADIENTS and value:
+            raise SurefootError(
+                f"{name} does nothing here: no gradient passes through a stateful env. Remove it, "
+                "or differentiate the steps of surefoot.wrap."
+            )
+        if name in _OF_LOADING:
+            raise SurefootError(
+                f"{name} belongs to the env. Pass surefoot.envs.load(name, {name}=...)."
+            )
+        if name not in (*_OPTIONS, *_OF_GRADIENTS):
+            raise SurefootError(f"There is no option {name!r}. {suggest(name, _OPTIONS)}")
+    is_off_the_gpu = device.platform == "cpu" != jax.default_backend()
+    if isinstance(env, str):
+        impl = options.get("impl") or ("jax" if is_off_the_gpu else None)
+        with jax.default_device(device):
+            env = load(env, impl, num_envs=num_envs)
+    if is_off_the_gpu and envs.uses_warp(env):
+        envs.set_model(env, warp.without_graphs(envs.model_of(env)))
+    if is_wrapped := traits_of(env).is_batched:
+        _require_whole_stack(env, options)
+    else:
+        own: Settings = options | {"stagger": True}
+        env = wrap(env, **own)
+    if not isinstance(size := getattr(env, "action_size", None), Integral):
+        raise SurefootError(f"The env's action_size must be a whole number; got {size!r}.")
+    return env, not (is_wrapped or options.get("stagger"))
+
+
+def _require_whole_stack(env: Env, options: Settings) -> None:
+    outer = next(x for x in envs.layers(env) if not envs.only_keeps_books(x))
+    kinds = {type(layer) for layer in envs.layers(outer)}
+    if type(outer) is not AutoReset or not {Episode, TerminateOnFault} <= kinds:
+        raise SurefootError(
+            f"This env is already batched, and {type(outer).__name__} is not what surefoot.wrap "
+            "returns. Pass the single env, with your own wrappers around it."
+        )
+    if options:
+        raise SurefootError(
+            f"This env is already wrapped, so {next(iter(options))} would do nothing. Pass it to "
+            "surefoot.wrap, or pass the single env here."
+        )
+
 
 MAX_ENVS = 2**24
 Result = TypeVar("Result")
@@ -100,7 +188,7 @@ class StatefulEnv(Generic[Result]):
         if not isinstance(device, jax.Device | None):
             raise SurefootError(f"device must be one of jax.devices(); got {device!r}.")
         self.device: jax.Device = device or jnp.zeros(()).device
-        self.env, unstaggers = wrapping.wrapped(env, int(num_envs), self.device, options)
+        self.env, unstaggers = wrapped(env, int(num_envs), self.device, options)
         self.num_envs, self.action_size = int(num_envs), int(self.env.action_size)
         episode, autoreset = self._layer(Episode), self._layer(AutoReset)
         self.max_episode_length = episode.actions_per_episode

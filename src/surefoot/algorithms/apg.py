@@ -98,9 +98,9 @@ class APG(HorizonAlgorithm):
         (size,) = networks.shape_of(obs_shapes, arguments.pop("policy_obs_key"))
         return make_apg_networks(size, action_size, **arguments)
 
-    def blank_params(self, config: ConfigDict, nets: APGNetworks, obs_shapes: Shapes) -> Params:
+    def abstract_params(self, config: ConfigDict, nets: APGNetworks, obs_shapes: Shapes) -> Params:
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
-        policy = networks.blank_params(nets.policy_network)
+        policy = networks.abstract_params(nets.policy_network)
         return {"normalizer": networks.init_normalizer(shape), "policy": policy}
 
     def start(self, job: Job) -> Trainer:

@@ -198,7 +198,7 @@ class Algorithm(abc.ABC):
     ) -> Networks: ...
 
     @abc.abstractmethod
-    def blank_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
+    def abstract_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
         """The structure of `params`, for a checkpoint to fill."""
 
     @abc.abstractmethod

@@ -74,7 +74,7 @@ class OneObservation(Wrapper, builtin=True):
         state = self._narrowed(super().reset(rng))
         if runaways.MEMORY.name not in state.info:
             return state
-        memory = varying_like(runaways.blank(state, self.action_size), rng)
+        memory = varying_like(runaways.init(state, self.action_size), rng)
         return with_info(state, **{runaways.MEMORY.name: memory})
 
     def step(self, state: State, action: jax.Array) -> State:

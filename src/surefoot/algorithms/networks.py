@@ -161,7 +161,7 @@ def init_normalizer(
     return running_statistics.init_state(obs, std_eps=std_eps, mode=mode)
 
 
-def blank_params(network: FeedForwardNetwork) -> PyTree:
+def abstract_params(network: FeedForwardNetwork) -> PyTree:
     """The shapes of a network's parameters."""
     return jax.eval_shape(network.init, jax.random.PRNGKey(0))
 

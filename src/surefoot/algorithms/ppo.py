@@ -258,12 +258,12 @@ class PPO(Algorithm):
             **without(networks.factory_arguments(config), [x.name for x in fields(_Convolutions)]),
         )
 
-    def blank_params(self, config: ConfigDict, nets: PPONetworks, obs_shapes: Shapes) -> Params:
+    def abstract_params(self, config: ConfigDict, nets: PPONetworks, obs_shapes: Shapes) -> Params:
         std_eps, mode = config.normalize_observations_std_eps, config.normalize_observations_mode
         return {
             "normalizer": networks.init_normalizer(_without_pixels(obs_shapes), std_eps, mode),
-            "policy": networks.blank_params(nets.policy_network),
-            "value": networks.blank_params(nets.value_network),
+            "policy": networks.abstract_params(nets.policy_network),
+            "value": networks.abstract_params(nets.value_network),
         }
 
     def start(self, job: Job) -> Trainer:

@@ -183,7 +183,7 @@ class RSL(Algorithm):
         )
         return _Twin(policy, _ClippedNormal(action_size, config.clip_actions))
 
-    def blank_params(
+    def abstract_params(
         self, config: ConfigDict, nets: networks.Networks, obs_shapes: Shapes
     ) -> Params:
         section = config.network_factory
@@ -199,7 +199,7 @@ class RSL(Algorithm):
             "actor": model("policy", actions, section.noise_std_type),
             "critic": model("value", 1, None),
             "normalizer": NestedMeanStd(features, features),
-            "policy": networks.blank_params(nets.policy_network),
+            "policy": networks.abstract_params(nets.policy_network),
         }
 
     def start(self, job: Job) -> Trainer:

@@ -131,12 +131,12 @@ class SAC(Algorithm):
         (size,) = networks.shape_of(obs_shapes, arguments.pop("policy_obs_key"))
         return make_sac_networks(size, action_size, **arguments)
 
-    def blank_params(self, config: ConfigDict, nets: SACNetworks, obs_shapes: Shapes) -> Params:
+    def abstract_params(self, config: ConfigDict, nets: SACNetworks, obs_shapes: Shapes) -> Params:
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
         return {
             "normalizer": networks.init_normalizer(shape),
-            "policy": networks.blank_params(nets.policy_network),
-            "q": networks.blank_params(nets.q_network),
+            "policy": networks.abstract_params(nets.policy_network),
+            "q": networks.abstract_params(nets.q_network),
             "log_alpha": jax.ShapeDtypeStruct((), jnp.float32),
         }
 

@@ -141,13 +141,13 @@ class SHAC(HorizonAlgorithm):
             NormalTanhDistribution(action_size, min_std=0),
         )
 
-    def blank_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
+    def abstract_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
         assert isinstance(nets, SHACNetworks)
         shapes = read_entries(config, obs_shapes)
         return {
             "normalizer": networks.init_normalizer(shapes, _VARIANCE_FLOOR),
-            "policy": networks.blank_params(nets.policy_network),
-            "value": networks.blank_params(nets.value_network),
+            "policy": networks.abstract_params(nets.policy_network),
+            "value": networks.abstract_params(nets.value_network),
         }
 
     def start(self, job: Job) -> Trainer:
@@ -157,7 +157,7 @@ class SHAC(HorizonAlgorithm):
 
         def initial(shared_key: jax.Array, key: jax.Array) -> TrainState:
             policy_key, value_key = jax.random.split(shared_key)
-            params = self.blank_params(config, nets, job.obs_shapes) | {
+            params = self.abstract_params(config, nets, job.obs_shapes) | {
                 "policy": nets.policy_network.init(policy_key),
                 "value": nets.value_network.init(value_key),
             }

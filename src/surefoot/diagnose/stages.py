@@ -11,7 +11,7 @@ from mujoco import mjx
 from surefoot.faults.detection import Bounds, unhealthy
 from surefoot.physics import c_models
 from surefoot.physics.c_worlds import Worlds
-from surefoot.upstream import data_fields, stepping
+from surefoot.upstream import mjx_fields, stepping
 from surefoot.upstream.mjx_fields import STATE_FIELDS
 
 Fields = dict[str, np.ndarray]
@@ -60,7 +60,7 @@ def observer(compiled: mujoco.MjModel, observe: Callable[[Substep], None]) -> st
         if stepping.engine():  # C's step gives a bad world only NaN, and its `forward` shows why.
             computed, after = mjx.forward(model, data), {}
         else:
-            computed, after = new, data_fields.contacts(new)
+            computed, after = new, mjx_fields.contacts(new)
         for field, stage, *_ in _STAGES:
             if stage != "collision":
                 after[field] = getattr(new if stage == "integration" else computed, field)

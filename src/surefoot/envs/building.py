@@ -144,7 +144,7 @@ def with_additions(env: Env, spec: EnvSpec) -> Env:
     if (inject := spec.get("inject", {})).get("rate"):
         env = InjectFaults(env, **inject)
     if env is not bare:
-        vars(env)["surefoot_recipe"]["added_by_config"] = EnvSpec(
+        vars(env)["surefoot_spec"]["added_by_config"] = EnvSpec(
             physics=physics,
             wrappers=wrappers,
             inject=inject,
@@ -159,7 +159,7 @@ def peeled(env: Env) -> tuple[Env, list[AddedWrapper]]:
     if type(env) not in WRAPPERS.values():
         return env, []
     inner, wrappers = peeled(vars(env)["env"])
-    return inner, [*wrappers, *vars(env)["surefoot_recipe"]["wrappers"]]
+    return inner, [*wrappers, *vars(env)["surefoot_spec"]["wrappers"]]
 
 
 def without_repeats(env: Env, spec: EnvSpec) -> tuple[Env, list[AddedWrapper]]:
@@ -202,5 +202,5 @@ class Named(Wrapper, builtin=True):
         if depth is None:
             raise SurefootError(f"{short} must keep the env that it wraps as its attribute `env`.")
         super().__init__(wrapped)
-        self.surefoot_recipe = {"wrappers": [added]}
+        self.surefoot_spec = {"wrappers": [added]}
         self.surefoot_own_layers = depth

@@ -97,7 +97,7 @@ def load(
     if text in playground.registrations():  # Its name stands for its arguments.
         arguments = {}
     arguments.pop("config_overrides", None)
-    vars(env)["surefoot_recipe"] = spec | EnvSpec(
+    vars(env)["surefoot_spec"] = spec | EnvSpec(
         impl=envs.impl_of(env),
         settings=plain(arguments | nested.flatten(envs.config_of(env))),
         sources=sources_of(env, cls),

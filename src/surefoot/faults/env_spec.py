@@ -53,7 +53,7 @@ def spec_of(env: Env) -> EnvSpec:
     for layer in layers:
         for _ in range(vars(layer).get("surefoot_own_layers", 0)):  # Its part covers them.
             next(layers)
-        if part := vars(layer).get("surefoot_recipe"):
+        if part := vars(layer).get("surefoot_spec"):
             spec = _around(spec, part)
             if "env" in part:
                 return spec | {"unknown_wrappers": unknown, "impl": envs.impl_of(env)}
@@ -71,7 +71,7 @@ def spec_of(env: Env) -> EnvSpec:
 
 def loaded_spec(env: Env) -> EnvSpec:
     """The part that `load` wrote for the env beneath all wrappers. Empty for any other env."""
-    parts = (envs.attributes_of(x).get("surefoot_recipe", {}) for x in envs.layers(env))
+    parts = (envs.attributes_of(x).get("surefoot_spec", {}) for x in envs.layers(env))
     return next((part for part in parts if "env" in part), EnvSpec())
 
 

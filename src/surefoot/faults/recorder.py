@@ -21,8 +21,8 @@ from surefoot.core.errors import SurefootWarning, one_line, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree, named_leaves, storable
 from surefoot.faults import records
+from surefoot.faults.env_spec import spec_of
 from surefoot.faults.events import Offender
-from surefoot.faults.recipes import recipe_of
 from surefoot.physics.buffers import Demand
 from surefoot.physics.worlds import per_world
 from surefoot.upstream import envs, xla
@@ -111,7 +111,7 @@ class FaultRecorder:
                     env_index=index,
                     num_envs=num_envs,
                     demand=demand if overflow else None,
-                    recipe=recipe_of(env),
+                    recipe=spec_of(env),
                     settings=settings,
                     device=jax.local_devices()[0].device_kind,
                     tf32=xla.has_tf32(jax.local_devices()[0]),

@@ -44,7 +44,7 @@ class Memory(NamedTuple):
     recent_peaks: jax.Array  # Of each feature's magnitude, and of the reward's.
 
 
-def blank(state: State, action_size: int) -> Memory:
+def init(state: State, action_size: int) -> Memory:
     """For a batch of envs that have just been reset."""
     envs, features = _features(state.obs, state.reward).shape
     return Memory(

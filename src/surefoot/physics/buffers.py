@@ -54,7 +54,7 @@ def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None
     naconmax, share = next(
         (x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (-1, 0)
     )
-    recipes = [x.get("surefoot_recipe", {}) for x in attributes]
+    recipes = [x.get("surefoot_spec", {}) for x in attributes]
     is_stated = any(
         "njmax" in x.get(part, ()) for x in recipes for part in ("overrides", "physics")
     )

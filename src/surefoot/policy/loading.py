@@ -57,7 +57,7 @@ class Policy:
         self.obs_shapes = networks.policy_shapes(self.config, shapes)
         self.obs_size = networks.size_of(self.obs_shapes)
         self.networks = algorithm.make_networks(self.config, shapes, self.action_size)
-        template = algorithm.blank_params(self.config, self.networks, shapes)
+        template = algorithm.abstract_params(self.config, self.networks, shapes)
         stored = checkpoint.fill({part: template[part] for part in ("normalizer", "policy")})
         self.params = networks.policy_params(self.config, stored)
         self._act = jax.jit(self._guarded, static_argnums=0)

@@ -260,7 +260,7 @@ def _wrappers(env: Env) -> Iterator[str]:
         attributes = envs.attributes_of(layer)
         for _ in range(attributes.get("surefoot_own_layers", 0)):
             next(layers)
-        part: EnvSpec = attributes.get("surefoot_recipe", {})
+        part: EnvSpec = attributes.get("surefoot_spec", {})
         name, arguments = type(layer).__name__, part.get("physics") or part.get("inject", {})
         for added in part.get("wrappers", ()):
             name, arguments = objects.short_name(added["name"]), added["arguments"]

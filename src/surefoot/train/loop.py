@@ -65,7 +65,7 @@ def train(
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
         last = resuming.latest_checkpoint(folder) if resume else None  # Again, under the lock.
-        params = resuming.starting_params(algorithm, config, last, setup.blank_params)
+        params = resuming.starting_params(algorithm, config, last, setup.abstract_params)
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)
         if is_writer:

@@ -63,7 +63,7 @@ class Setup:
         self.recorded = environments.record(config, own, env, eval_env)
 
         self.networks = algorithm.make_networks(config, self.obs_shapes, env.action_size)
-        self.blank_params = algorithm.blank_params(config, self.networks, self.obs_shapes)
+        self.abstract_params = algorithm.abstract_params(config, self.networks, self.obs_shapes)
         self._require_room_for_learning()
 
     def moved_to(self, config: ConfigDict, folder: Path, before: Recorded) -> Self | None:
@@ -194,7 +194,7 @@ class Setup:
             config.get("batch_size", 1) * config.get("grad_updates_per_step", 1),
         )
         for needed, what, keys in (
-            (devices.bytes_of(self.blank_params), "The networks' parameters", "the layer sizes"),
+            (devices.bytes_of(self.abstract_params), "The networks' parameters", "the layer sizes"),
             (batch * transition, f"A batch of {batch:,} transitions", "the batch's sizes"),
             (config.get("max_replay_size", 0) * transition, "The replay buffer", "max_replay_size"),
         ):

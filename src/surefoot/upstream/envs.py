@@ -136,10 +136,6 @@ def config_of(env: Env) -> ConfigDict:
     return config if hasattr(config, "get") else {}
 
 
-def default_pose_of(env: Env) -> jax.Array | None:
-    return attributes_of(innermost(env)).get("_default_pose")
-
-
 def substeps_of(env: Env) -> int:
     """How many physics steps Playground or Brax takes for each env step."""
     base = innermost(env)

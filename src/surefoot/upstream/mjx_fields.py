@@ -13,6 +13,7 @@ from mujoco import mjx
 
 from surefoot.core.trees import PyTree
 from surefoot.upstream.patching import private
+from surefoot.upstream.warp import is_warp_data
 
 PUBLIC_FIELDS = tuple(x.name for x in dataclasses.fields(mjx.Data) if x.name != "_impl")
 # MuJoCo's `mjSTATE_INTEGRATION`: all that a step depends on.
@@ -145,3 +146,13 @@ def castable(model: PyTree) -> PyTree:
     return model.replace(
         mat_rgba=jnp.ones((*model.mat_rgba.shape[:-2], 1, 4), model.mat_rgba.dtype)
     )
+
+
+def contacts(data: mjx.Data) -> dict[str, jax.Array]:
+    """Each contact's distance and its two geoms. An unused row has a distance of 0."""
+    impl = data._impl
+    if not is_warp_data(data):
+        return {"contact_dist": impl.contact.dist, "contact_geom": impl.contact.geom}
+    distances = impl.contact__dist
+    distances = jnp.where(jnp.arange(len(distances)) < impl.nacon.max(), distances, 0)
+    return {"contact_dist": distances, "contact_geom": impl.contact__geom}

@@ -177,7 +177,7 @@ class AutoReset(Wrapper, builtin=True):
         if self._filters:
             actions = getattr(self, "action_size", None)  # Only SAC needs it, as a number.
             actions = int(actions) if isinstance(actions, Integral) else 0
-            own[runaway_filter.MEMORY.name] = runaway_filter.blank(state, actions)
+            own[runaway_filter.MEMORY.name] = runaway_filter.init(state, actions)
         if self._rolled_back:
             own |= kept_info.init(state, self._rolled_back)
             kept |= {FIRST_VALUES.name: earlier.info[FIRST_VALUES.name]} if earlier else {}

@@ -15,7 +15,7 @@ class InC(SingleEnvWrapper):  # Not built in, so that nothing steps the layers i
     def __init__(self, env: Env) -> None:
         super().__init__(env)
         self.surefoot_c_physics = c_backend.physics_for(env)
-        self.surefoot_recipe = {"impl": "c"}
+        self.surefoot_spec = {"impl": "c"}
         self._traits = dataclasses.replace(self._traits, uses_warp=False)
 
     def reset(self, rng: jax.Array) -> State:

@@ -58,7 +58,7 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
         self._countdown = "steps_to_fault" + (f"_{self._depth}" if self._depth else "")
         self.declare_info(InfoKey(self._countdown, Lifetime.EPISODE))
         planted = {"value": value} if growth is None else {"growth": growth}
-        self.surefoot_recipe = {
+        self.surefoot_spec = {
             "inject": {"rate": rate, "source": source, "within": within, **planted}
         }
 

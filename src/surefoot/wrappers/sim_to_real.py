@@ -25,8 +25,8 @@ from surefoot.core.env import (
     with_physics,
 )
 from surefoot.core.errors import SurefootError, require_count, suggest
-from surefoot.core.recipe import AddedWrapper
 from surefoot.core.trees import PyTree, is_float
+from surefoot.faults.env_spec import AddedWrapper
 from surefoot.upstream import envs
 from surefoot.wrappers.base import SingleEnvWrapper
 from surefoot.wrappers.delayed_physics import first_twins, step_with_both
@@ -69,7 +69,7 @@ class SimToReal(SingleEnvWrapper):
         )
         if type(self).__module__.startswith("surefoot."):  # A subclass may do anything.
             added = AddedWrapper(name=type(self).__name__, arguments=arguments)
-            self.surefoot_recipe = {"wrappers": [added]}
+            self.surefoot_spec = {"wrappers": [added]}
 
     def _own_key(self, rng: jax.Array) -> jax.Array:
         """A stream of its own, so that the env's starts are those that it makes unwrapped."""

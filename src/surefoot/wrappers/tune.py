@@ -63,7 +63,7 @@ class TunePhysics(SingleEnvWrapper, builtin=True):
         self._substeps, self._is_splitting = substeps or 1, False
         self._num_envs = num_envs
         self.largest_batch = largest_batch or getattr(env, "largest_batch", None)
-        self.surefoot_recipe = {"physics": counts | _given(integrator=integrator)}
+        self.surefoot_spec = {"physics": counts | _given(integrator=integrator)}
 
     def reset(self, rng: jax.Array) -> State:
         with self._tuned():
