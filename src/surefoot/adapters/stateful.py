@@ -208,7 +208,7 @@ class StatefulEnv(Generic[Result]):
                 clipped = jnp.clip(action, -clip_actions, clip_actions)
                 action = jnp.where(is_healthy(action)[:, None], clipped, action)
             before = flat.whole()
-            state = runaways.with_outliers_held(batched.step(before, action))
+            state = runaways.with_glitches_held(batched.step(before, action))
             shown = _without_gain_from_faults(runaways.shown(state), runaways.shown(before))
             # The state is donated at the next step, and the caller may still hold this.
             return Flat.of(state), jax.tree.map(jnp.copy, view(shown))

@@ -107,7 +107,7 @@ def explain(options: Namespace) -> None:
 
 
 def check(options: Namespace) -> int:
-    from surefoot.config import layering, sources
+    from surefoot.config import sources, stored_code
     from surefoot.config.schema import FITS_FLOAT32
     from surefoot.train import launch, runtime
 
@@ -117,7 +117,7 @@ def check(options: Namespace) -> int:
     settings = sources.read_source(options.env) | _given({"impl": options.impl})
     settings |= options.overrides
     if sources.is_a_runs(options.env):
-        layering.require_known(settings, options.overrides)
+        stored_code.require_known(settings, options.overrides)
     say = _progress(options)
     with runtime.configured(settings), _only_json_on_stdout(options):
         report = launch.check_config(

@@ -74,7 +74,7 @@ class InfoKey:
         restarts_at_zero: a step's entry that the next step reads, and so must find at 0 after a
             reset.
         identifies_start: it says how the episode's start was made. Fault records hold it whatever
-            its lifetime, and it stays with a bad start when a healthy one stands in.
+            its lifetime, and it stays with a bad start when a healthy one replaces it.
         holds_observations: its floats are held to the bound of observations, and count as those.
     """
 

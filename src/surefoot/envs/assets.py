@@ -120,10 +120,8 @@ def for_looking_up(robot: str, folder: str | None) -> contextlib.AbstractContext
 
 def for_rendering(env: Env, model: mujoco.MjModel) -> mujoco.MjModel:
     """`model`, or for an env on placeholders a copy that shows what collides in their place."""
-    return as_collision_shapes(model) if loaded_spec(env).get("placeholder_meshes") else model
-
-
-def as_collision_shapes(model: mujoco.MjModel) -> mujoco.MjModel:
+    if not loaded_spec(env).get("placeholder_meshes"):
+        return model
     is_mesh = model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH)
     tetrahedra = np.flatnonzero(model.mesh_vertnum == len(_CORNERS))
     hidden = is_mesh & np.isin(model.geom_dataid, tetrahedra) & ~_matters(model)

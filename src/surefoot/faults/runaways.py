@@ -1,4 +1,4 @@
-"""Takes glitches, and the lead-up to a blow-up, out of Brax's transitions before they teach."""
+"""Masks glitches, and the steps that precede a blow-up, in Brax's transitions."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from surefoot.core.env import TIME_OUT, InfoKey, Lifetime, Observation, State, with_info
 from surefoot.core.errors import SurefootError, SurefootWarning
-from surefoot.faults import excursions, outliers
+from surefoot.faults import glitches, outliers
 from surefoot.faults.detection import normalized_parts
-from surefoot.faults.excursions import Rows, Verdict
+from surefoot.faults.outliers import Changes, Verdict
 from surefoot.upstream import acting
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ class Counts(NamedTuple):
 class Memory(NamedTuple):
     """Every leaf leads with the env axis."""
 
-    history: excursions.History
-    entry_obs: list[jax.Array]  # From which the latest excursion began, and by which action.
+    history: outliers.History
+    entry_obs: list[jax.Array]  # From which the latest outlier segment began, and by which action.
     entry_action: jax.Array
     entry_reward: jax.Array  # Of the step before that.
     last_reward: jax.Array
-    left_out_of_episode: jax.Array
+    masked_in_episode: jax.Array
     counts: Counts  # Since they were last popped.
     recent_peaks: jax.Array  # Of each feature's magnitude, and of the reward's.
 
@@ -48,12 +48,12 @@ def init(state: State, action_size: int) -> Memory:
     """For a batch of envs that have just been reset."""
     envs, features = _features(state.obs, state.reward).shape
     return Memory(
-        history=excursions.init(envs, features + 1),
+        history=outliers.init(envs, features + 1),
         entry_obs=jax.tree.map(jnp.copy, jax.lax.stop_gradient(normalized_parts(state.obs))),
         entry_action=jnp.zeros((envs, action_size), jnp.float32),
         entry_reward=jnp.zeros(envs, jnp.float32),
         last_reward=jnp.zeros(envs, jnp.float32),
-        left_out_of_episode=jnp.zeros(envs, jnp.int32),
+        masked_in_episode=jnp.zeros(envs, jnp.int32),
         counts=Counts(jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)),
         recent_peaks=jax.lax.stop_gradient(jnp.abs(_with_reward(state.obs, 0 * state.reward))),
     )
@@ -62,8 +62,8 @@ def init(state: State, action_size: int) -> Memory:
 def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Transition]:
     """Filters an unroll that you collected yourself. Brax's `acting` functions need no such call.
 
-    A row that is left out becomes a truncation with no reward, and takes the observation and the
-    action of a healthy row. The step into the runaway keeps its own, and becomes the termination
+    A masked transition becomes a truncation with no reward, and takes the observation and the
+    action of a healthy one. The step into the runaway keeps its own, and becomes the termination
     if there was one, so that a policy which causes blow-ups still pays for them. After a
     negative reward it does not: there, ending the episode would be a gain.
 
@@ -78,7 +78,7 @@ def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Tr
 def filtered_with_mask(
     state: State, transitions: Transition
 ) -> tuple[State, Transition, jax.Array]:
-    """`leave_out_runaways`, and which rows it left out."""
+    """`leave_out_runaways`, and which transitions it masked."""
     if MEMORY.name not in state.info:
         raise SurefootError("leave_out_runaways needs a state from wrap(..., runaways=True).")
     reported = transitions.extras.get("state_extras", {}) if transitions.extras else {}
@@ -89,41 +89,43 @@ def filtered_with_mask(
         )
     memory: Memory = state.info[MEMORY.name]
     plain = jax.lax.stop_gradient(transitions)
-    rows, before, after = _rows(plain)
+    changes, before, after = _changes(plain)
     values = jnp.pad(before[0], ((0, 0), (0, 1)))
-    history, verdict = excursions.judge(memory.history, rows, values)
-    peaks = outliers.recent_peaks(memory.recent_peaks, after)
-    limits = outliers.limits(peaks)
-    verdict = _with_outliers(verdict, jnp.abs(before) > limits[:-1], jnp.abs(after) > limits, rows)
+    history, verdict = outliers.judge(memory.history, changes, values)
+    peaks = glitches.recent_peaks(memory.recent_peaks, after)
+    limits = glitches.limits(peaks)
+    verdict = _with_glitches(
+        verdict, jnp.abs(before) > limits[:-1], jnp.abs(after) > limits, changes
+    )
     # A glitch calms down, and would pass for the largest change that is healthy.
     history = history._replace(peak=jnp.where(history.peak > limits, 0, history.peak))
-    left_out_so_far, left_out_of_episode = _tally(memory, verdict, plain.discount == 0)
+    masked_so_far, masked_in_episode = _tally(memory, verdict, plain.discount == 0)
     rewards = jnp.concatenate([memory.last_reward[None], plain.reward], dtype=jnp.float32)
     memory = _with_latest_entry(memory, plain, verdict, rewards[:-1])._replace(
         history=history,
         recent_peaks=peaks,
         last_reward=rewards[-1],
-        left_out_of_episode=left_out_of_episode,
+        masked_in_episode=masked_in_episode,
         counts=Counts(
-            memory.counts.left_out + verdict.left_out.sum(axis=0, dtype=jnp.int32),
+            memory.counts.left_out + verdict.masked.sum(axis=0, dtype=jnp.int32),
             memory.counts.runaways + verdict.ends_runaway.sum(axis=0, dtype=jnp.int32),
         ),
     )
     filtered = _filtered(transitions, verdict, memory, rewards[:-1])
     if totals := reported.get("episode_metrics"):  # Brax logs these, as episode/NAME.
-        own = {"left_out": left_out_so_far, "runaway": verdict.ends_runaway}
+        own = {"left_out": masked_so_far, "runaway": verdict.ends_runaway}
         own = jax.tree.map(lambda x: x.astype(jnp.float32), own)
         filtered = _with_reported(filtered, episode_metrics=own | totals)
-    return with_info(state, **{MEMORY.name: memory}), filtered, verdict.left_out
+    return with_info(state, **{MEMORY.name: memory}), filtered, verdict.masked
 
 
-def with_outliers_held(state: State) -> State:
-    """For a learner that cannot skip a row: gives the state the signals that `shown` returns."""
+def with_glitches_held(state: State) -> State:
+    """For a learner that cannot skip a transition: stores the signals that `shown` returns."""
     if (memory := state.info.get(MEMORY.name)) is None:
         return state
     values = _with_reward(state.obs, state.reward)
-    peaks = outliers.recent_peaks(memory.recent_peaks, values[None])
-    limits = outliers.limits(peaks)
+    peaks = glitches.recent_peaks(memory.recent_peaks, values[None])
+    limits = glitches.limits(peaks)
     is_wild = (jnp.abs(values[:, :-1]) > limits[:-1]).any(axis=1)
     is_final_bonus = (state.done != 0) & (state.info["truncation"] == 0)
     is_glitch = (jnp.abs(state.reward) > limits[-1]) & ~is_final_bonus
@@ -137,11 +139,11 @@ def with_outliers_held(state: State) -> State:
 
 
 def shown(state: State) -> State:
-    """The last healthy observation and reward in the place of outliers."""
+    """The last healthy observation and reward in the place of glitches."""
     if (memory := state.info.get(MEMORY.name)) is None:
         return state
     obs = _with_parts(state.obs, memory.entry_obs)
-    limits = outliers.limits(memory.recent_peaks)[:-1]
+    limits = glitches.limits(memory.recent_peaks)[:-1]
     is_wild = (jnp.abs(_features(state.info["final_obs"], state.reward)) > limits).any(axis=1)
     state = with_info(state, final_obs=_where(is_wild, obs, state.info["final_obs"]))
     return state.replace(obs=obs, reward=memory.last_reward.astype(state.reward.dtype))
@@ -164,8 +166,8 @@ def _applies_to(state: State) -> bool:
     shapes = [jax.tree.map(jnp.shape, obs) for obs in (state.obs, state.info["final_obs"])]
     if shapes[0] != shapes[1]:
         warnings.warn(
-            "A wrapper outside surefoot.wrap reshapes the observation, so the lead-up to a blow-up "
-            "cannot be left out of learning. Put that wrapper inside, or pass runaways=False.",
+            "A wrapper outside surefoot.wrap reshapes the observation, so the steps before a "
+            "blow-up cannot be masked. Put that wrapper inside, or pass runaways=False.",
             SurefootWarning,
             stacklevel=1,
         )
@@ -184,30 +186,32 @@ def _with_reward(obs: Observation, reward: jax.Array) -> jax.Array:
     return jnp.concatenate([_features(obs, reward), reward[..., None]], -1, dtype=jnp.float32)
 
 
-def _rows(transitions: Transition) -> tuple[Rows, jax.Array, jax.Array]:
+def _changes(transitions: Transition) -> tuple[Changes, jax.Array, jax.Array]:
     """Also returns the features before each step, and after it with its reward."""
     reported, reward = transitions.extras["state_extras"], transitions.reward
     done, truncated = transitions.discount == 0, reported["truncation"] != 0
     before = _features(transitions.observation, reward)
     after = _with_reward(_where(done, reported["final_obs"], transitions.next_observation), reward)
     change = jnp.abs(after - jnp.pad(before, ((0, 0), (0, 0), (0, 1))))
-    return Rows(change, reported["fault"] != 0, done & ~truncated, truncated), before, after
+    return Changes(change, reported["fault"] != 0, done & ~truncated, truncated), before, after
 
 
-def _with_outliers(verdict: Verdict, before: jax.Array, after: jax.Array, rows: Rows) -> Verdict:
-    """`before` and `after` mark outliers. The reward for ending an episode may be any size."""
+def _with_glitches(
+    verdict: Verdict, before: jax.Array, after: jax.Array, changes: Changes
+) -> Verdict:
+    """`before` and `after` mark glitches. The reward for ending an episode may be any size."""
     is_wild = before.any(axis=-1)
-    leads_to_one = after[..., :-1].any(axis=-1) | (after[..., -1] & ~rows.terminated)
+    leads_to_one = after[..., :-1].any(axis=-1) | (after[..., -1] & ~changes.terminated)
     return verdict._replace(
-        left_out=verdict.left_out | is_wild | leads_to_one,
-        opens=(verdict.opens | (leads_to_one & ~verdict.left_out)) & ~is_wild,
-        terminates=verdict.terminates & verdict.left_out,
+        masked=verdict.masked | is_wild | leads_to_one,
+        opens=(verdict.opens | (leads_to_one & ~verdict.masked)) & ~is_wild,
+        terminates=verdict.terminates & verdict.masked,
     )
 
 
 def _tally(memory: Memory, verdict: Verdict, done: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """How many rows of its episode were left out: at each row, and after the last."""
-    total = memory.left_out_of_episode + jnp.cumsum(verdict.left_out, axis=0, dtype=jnp.int32)
+    """How many transitions of its episode were masked: at each step, and after the last."""
+    total = memory.masked_in_episode + jnp.cumsum(verdict.masked, axis=0, dtype=jnp.int32)
     ended = jax.lax.cummax(jnp.where(done, total, 0))
     return total - jnp.concatenate([0 * ended[:1], ended[:-1]]), total[-1] - ended[-1]
 
@@ -232,7 +236,7 @@ def _with_latest_entry(
 
 
 def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
-    """Whether an old observation and action make a whole row, as they do for SAC."""
+    """Whether an old observation and action make a whole transition, as they do for SAC."""
     shape = getattr(transitions.action, "shape", ())
     has_extras = jax.tree.leaves(transitions.extras.get("policy_extras"))
     return shape == (1, *memory.entry_action.shape) and not has_extras
@@ -241,47 +245,47 @@ def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
 def _filtered(
     transitions: Transition, verdict: Verdict, memory: Memory, earlier_reward: jax.Array
 ) -> Transition:
-    left_out, is_wild = verdict.left_out, verdict.left_out & ~verdict.opens
+    masked, is_wild = verdict.masked, verdict.masked & ~verdict.opens
     # An action goes with its observation and its probability, or PPO's ratio would overflow.
     own = (transitions.observation, transitions.action, transitions.extras.get("policy_extras"))
     entry_obs = _with_parts(transitions.observation, memory.entry_obs)
     donor, has_donor = _donors(is_wild)
-    stand_in = jax.tree.map(lambda x: x.reshape(donor.size, *x.shape[2:])[donor], own)
+    substitute = jax.tree.map(lambda x: x.reshape(donor.size, *x.shape[2:])[donor], own)
     last_resort = (entry_obs, *jax.tree.map(jnp.zeros_like, own[1:]))
-    obs, action, extras = _where(is_wild, _where(has_donor, stand_in, last_resort), own)
+    obs, action, extras = _where(is_wild, _where(has_donor, substitute, last_resort), own)
 
-    is_terminal = left_out & verdict.opens & verdict.terminates & (earlier_reward >= 0)
+    is_terminal = masked & verdict.opens & verdict.terminates & (earlier_reward >= 0)
     if _is_off_policy(memory, transitions):  # The step into it went by in an earlier call.
-        is_terminal = left_out & verdict.terminates & (memory.entry_reward >= 0)
+        is_terminal = masked & verdict.terminates & (memory.entry_reward >= 0)
         entry = (entry_obs, memory.entry_action[None].astype(jnp.result_type(action)))
         obs, action = _where(is_terminal, entry, (obs, action))
 
     reported = transitions.extras["state_extras"]
     changed: dict[str, Observation] = {
-        "truncation": jnp.where(left_out, ~is_terminal, reported["truncation"])
+        "truncation": jnp.where(masked, ~is_terminal, reported["truncation"])
     }
     if isinstance(extras, dict) and "log_prob" in extras:
         # PPO gives a truncation no advantage, and then subtracts the batch's mean from that.
-        is_void = (left_out | (reported["fault"] != 0)) & (changed["truncation"] != 0)
+        is_void = (masked | (reported["fault"] != 0)) & (changed["truncation"] != 0)
         extras = extras | {
             "log_prob": _where(is_void, jnp.float32(_NEVER_CHOSEN), extras["log_prob"])
         }
-    changed["final_obs"] = _where(left_out, obs, reported["final_obs"])
+    changed["final_obs"] = _where(masked, obs, reported["final_obs"])
     if TIME_OUT.name in reported:
-        changed[TIME_OUT.name] = jnp.where(left_out, 0, reported[TIME_OUT.name])
+        changed[TIME_OUT.name] = jnp.where(masked, 0, reported[TIME_OUT.name])
     filtered = transitions._replace(
         observation=obs,
         action=action,
-        reward=jnp.where(left_out, 0, transitions.reward),
-        discount=jnp.where(left_out, 0, transitions.discount),
-        next_observation=_where(left_out, obs, transitions.next_observation),
+        reward=jnp.where(masked, 0, transitions.reward),
+        discount=jnp.where(masked, 0, transitions.discount),
+        next_observation=_where(masked, obs, transitions.next_observation),
         extras=transitions.extras | ({} if extras is None else {"policy_extras": extras}),
     )
     return _with_reported(filtered, **changed)
 
 
 def _donors(is_wild: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The flat index of the nearest healthy row before each row, and whether there is any."""
+    """The flat index of the nearest healthy transition before each, and whether there is any."""
     index = jnp.arange(is_wild.size).reshape(is_wild.shape)
     healthy = jnp.where(is_wild, -1, index)
     donor = jax.lax.cummax(healthy, axis=1)  # Of the same step, so that each step has its own.

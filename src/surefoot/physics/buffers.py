@@ -17,7 +17,7 @@ SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
 _FEW_ROWS = 300  # A model that can need more seldom needs nearly as many.
 _CONTACTS_PER_GEOM = 16  # Two faces' worth, with every corner touching.
 _HEADROOM = 4  # Demand is under-reported once a buffer is full, and it is still growing.
-_OTHER_CURES = {
+_OTHER_FIXES = {
     "CCD": "raise `naccdmax`",
     "HFIELD": "make the height field coarser, or the geoms that touch it smaller",
     "CONTACT_MATCH": "raise the model's `contact_sensor_maxmatch`",
@@ -54,10 +54,8 @@ def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None
     naconmax, share = next(
         (x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (-1, 0)
     )
-    recipes = [x.get("surefoot_spec", {}) for x in attributes]
-    is_stated = any(
-        "njmax" in x.get(part, ()) for x in recipes for part in ("overrides", "physics")
-    )
+    specs = [x.get("surefoot_spec", {}) for x in attributes]
+    is_stated = any("njmax" in x.get(part, ()) for x in specs for part in ("overrides", "physics"))
     njmax = None if is_stated else _playgrounds_njmax(type(envs.innermost(env)))
     return stepping.around("make_warp_data", _Sizing(num_envs, naconmax, share, njmax))
 
@@ -148,8 +146,8 @@ def advice(model: mujoco.MjModel | None, demand: Demand) -> str:
     elif contacts_dropped and sizes["njmax"] > demand.njmax:
         parts.append(f"For the constraints of those contacts, njmax={sizes['njmax']} is enough.")
     parts += [
-        f"Warp's {name} buffer overflowed: {cure}."
-        for name, cure in _OTHER_CURES.items()
+        f"Warp's {name} buffer overflowed: {fix}."
+        for name, fix in _OTHER_FIXES.items()
         if demand.overflowed(name)
     ]
     return " ".join(parts) or f"Warp overflowed: {warp.overflow_flags()(demand.overflow)!r}."

@@ -55,7 +55,7 @@ def subtract(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def axis_and_angle(original: Callable[..., _AxisAngle], quat: jax.Array) -> _AxisAngle:
-    """For a caller that uses only their product. At rest it stays zero, and gets its slope."""
+    """For a caller that uses only their product. At rest it stays zero, and gets its gradient."""
     axis, angle = original(quat)
     at_rest = angle == 0
     change = 2 * jnp.sign(quat[0]) * (quat - jax.lax.stop_gradient(quat))[1:]
@@ -78,7 +78,7 @@ def ray_roots(original: Callable[..., _Roots], a: jax.Array, b: jax.Array, c: ja
 def safe_division(
     original: Callable[..., jax.Array], numerator: ArrayLike, denominator: ArrayLike
 ) -> jax.Array:
-    """The slope divides by the denominator's square, which underflows long before that does."""
+    """The gradient divides by the denominator's square, which underflows long before that does."""
     is_tiny = jnp.abs(denominator) < mujoco.mjMINVAL
     constant = original(*jax.lax.stop_gradient((numerator, denominator)))
     return jnp.where(is_tiny, constant, original(numerator, jnp.where(is_tiny, 1, denominator)))
@@ -107,7 +107,7 @@ def upright_cylinders(
 ) -> mjx.Data:
     """MJX gives two of a cylinder's three contacts with a plane one depth.
 
-    Upright, that leaves out a tilt between them. Each takes the slope of its own point's height.
+    Upright, that leaves out a tilt between them. Each takes the gradient of its own point's height.
     """
     data = original(model, data)
     is_plane, is_cylinder = (model.geom_type == int(kind) for kind in _PLANE_AND_CYLINDER)
@@ -145,7 +145,7 @@ def cylinder_distance(
 
 
 def _side_and_cap(pos: jax.Array, size: jax.Array) -> jax.Array:
-    """The distance's slopes away from the axis and along it."""
+    """The distance's gradients away from the axis and along it."""
     gaps = jnp.stack([_length(pos[:2]), jnp.abs(pos[2])]) - size[:2]
     inside = jax.nn.one_hot(jnp.argmax(gaps), 2, dtype=gaps.dtype)
     return jnp.where(gaps.max() < 0, inside, _direction(jnp.maximum(gaps, 0)))

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, resolution
+from surefoot.config import keys, layering, resolution, stored_code
 from surefoot.config.sources import Text
 from surefoot.core import nested
 from surefoot.core.env import Env, Observation, RandomizationFn, State, physics_of
@@ -230,7 +230,7 @@ def _layered(checkpoint: Checkpoint, overrides: Settings, own: Objects) -> Setti
     else:
         loading.require_env(checkpoint)
     settings = layering.layered(trained, overrides, own)
-    layering.require_known(settings, overrides | layering.keys_of(own), checkpoint.move)
+    stored_code.require_known(settings, overrides | layering.keys_of(own), checkpoint.move)
     return settings
 
 

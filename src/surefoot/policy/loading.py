@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms import networks
-from surefoot.config import layering
+from surefoot.config import stored_code
 from surefoot.config.resolution import settle_from_env
 from surefoot.core.env import Env, Observation
 from surefoot.core.errors import SurefootError
@@ -141,7 +141,7 @@ class Policy:
     def require_known_code(self, given: Settings) -> None:
         """Before its training env is built. `given` replaces the run's own names."""
         names = {"env": self.config.env, "wrappers.own": self.config.wrappers.own}
-        layering.require_known(names | given, given, self.checkpoint.move)
+        stored_code.require_known(names | given, given, self.checkpoint.move)
 
     def require_fit(self, env: Env, config: ConfigDict) -> None:
         """Refuses a single env, built from this config, that has other sizes."""

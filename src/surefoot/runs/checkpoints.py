@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.config.layering import Move
+from surefoot.config.stored_code import Move
 from surefoot.core import storage
 from surefoot.core.env import Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line, require_choice

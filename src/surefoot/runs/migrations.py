@@ -15,6 +15,13 @@ import numpy as np
 
 from surefoot.core.nested import Settings
 
+_RENAMED_IN_RUNAWAY_FILTER = {
+    "history/excursion/": "history/segment/",
+    "/climbs": "/growth_steps",
+    "/since_far": "/since_outlier",
+    "/left_out_of_episode": "/masked_in_episode",
+}
+
 
 def header(stored: Settings, folder: Path) -> Settings:
     """Of the checkpoint in `folder`."""
@@ -34,7 +41,12 @@ def header(stored: Settings, folder: Path) -> Settings:
 
 
 def rollout_arrays(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Where `ActionDelay` saved no `twins`, the env's own `info` is the delayed version."""
+    """Of the envs, keys and replay buffer."""
+    for old, new in _RENAMED_IN_RUNAWAY_FILTER.items():
+        arrays = {
+            k.replace(old, new) if "/runaway_filter/" in k else k: x for k, x in arrays.items()
+        }
+    # Where `ActionDelay` saved no `twins`, the env's own `info` is the delayed version.
     added: dict[str, np.ndarray] = {}
     for name in arrays:
         if match := re.fullmatch(r"(.*/info/)delayed_actions\w*/queue", name):

@@ -11,7 +11,7 @@ from brax.training import acting
 
 from surefoot.core.env import Env, Observation
 from surefoot.core.trees import PyTree
-from surefoot.faults import outliers, runaways
+from surefoot.faults import glitches, runaways
 from surefoot.runs.logs import FAULT_SOURCES, TRACKING_ERROR, Line
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
 
@@ -92,6 +92,6 @@ class Evaluator:
 def _without_glitches(returns: jax.Array, rewards: jax.Array, done: jax.Array) -> jax.Array:
     """As in training. One such reward would decide which checkpoint is the best."""
     is_first = jnp.cumsum(done, axis=0) == done
-    is_glitch = outliers.among(rewards) & is_first & ~done
+    is_glitch = glitches.among(rewards) & is_first & ~done
     healthy = jnp.where(is_first & ~is_glitch, rewards, 0).sum(axis=0)
     return jnp.where(is_glitch.any(axis=0), healthy, returns)

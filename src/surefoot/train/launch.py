@@ -19,7 +19,7 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, sources
+from surefoot.config import keys, layering, sources, stored_code
 from surefoot.config.resolution import settle_from_env
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn, without
@@ -154,7 +154,7 @@ def _plan(
         new = new if seed is None else new | {"seed": seed}
         settings = layering.layered(stored | of_a_run, new, own)
         move = _move_of(source) if source and is_a_runs else last.move if last else None
-        layering.require_known(settings, new | layering.keys_of(own), move)
+        stored_code.require_known(settings, new | layering.keys_of(own), move)
         runs.append(_Run(seed, settings, bool(stored), earlier | plain(read), last))
     return runs
 
@@ -203,7 +203,7 @@ def _folder_of(out: Path, seed: int | None) -> Path:
     return out if seed is None else run_folder.of_seed(out, seed)
 
 
-def _move_of(source: str) -> layering.Move | None:
+def _move_of(source: str) -> stored_code.Move | None:
     path = Path(source).expanduser()
     try:
         return checkpoints.find(path if path.is_dir() else path.parent).move
@@ -220,7 +220,7 @@ def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Set
 
     def names_it_again(key: str) -> bool:
         own, now = (re.findall(r":(\w+)", str(x.get(key))) for x in (stored, source))
-        return key in layering.CODE_KEYS and own == now != []
+        return key in stored_code.CODE_KEYS and own == now != []
 
     same = [key for key, x in plain(source).items() if key in earlier and earlier[key] == x]
     return without(source, [key for key in same if not names_it_again(key)])

@@ -228,18 +228,16 @@ class FaultCounter:
 
     def on_incident(self, incident: Incident) -> None:
         self.advise(incident)
-        by_step = [step.fault[step.fault != 0] for step in incident.steps]
-        masks = np.concatenate(by_step)
+        masks = incident.fault[incident.fault != 0]
         with self._lock:
             self.counts[logs.FAULTS] += len(masks)
+            self.counts[logs.OVERFLOWS] += int(np.count_nonzero(incident.overflow))
             for name, source in logs.FAULT_SOURCES.items():
                 self.counts[name] += int(np.count_nonzero(masks & int(source)))
-            for step, faults in zip(incident.steps, by_step, strict=True):
-                self.counts[logs.OVERFLOWS] += int(np.count_nonzero(step.overflow))
-                # A full contact buffer ends every env's episode, and once is not too often.
-                cut = int(np.count_nonzero(faults == int(Fault.OVERFLOW)))
-                forgiven = max(cut - math.ceil(self.max_share * self._window / 2), 0)
-                self._note(step.episodes - forgiven, len(faults) - forgiven)
+            # A full contact buffer ends every env's episode, and once is not too often.
+            cut = int(np.count_nonzero(masks == int(Fault.OVERFLOW)))
+            forgiven = max(cut - math.ceil(self.max_share * self._window / 2), 0)
+            self._note(incident.episodes - forgiven, len(masks) - forgiven)
 
     def advise(self, incident: Incident) -> None:
         """Passes on the run's first advice about an overflow, from training or evaluation."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Screen = Callable[[jax.Array], jax.Array]  # Marks the values to ignore, in (time, envs, ...).
 
 _LEAST_STD = 1e-6  # Brax's.
-_ROUNDING = 4 * float(np.finfo(np.float32).eps)  # Of a value, as a share of it.
+_ROUNDING = 4 * float(np.finfo(np.float32).eps)  # Of a value, as a fraction of it.
 _ROUNDING_NEAR_ZERO = 2e-7  # What is left of terms of about 1 that cancel.
 
 
@@ -74,7 +74,7 @@ def repaired_update(
         return pivot + shift if is_float(values) else jnp.zeros_like(pivot)
 
     def std_of(values: jax.Array, mean: jax.Array, std: jax.Array) -> jax.Array:
-        # A constant has no spread to divide by. With Brax's least, any change to it would be huge.
+        # A constant has no std to divide by. With Brax's least, any change to it would be huge.
         varies = is_float(values) & (std > _ROUNDING_NEAR_ZERO + _ROUNDING * jnp.abs(mean))
         return jnp.where(varies, jnp.maximum(std, _LEAST_STD), 1)
 
@@ -83,16 +83,16 @@ def repaired_update(
 
 
 def in_mode_of(
-    blank: RunningStatisticsState, saved: RunningStatisticsState
+    initial: RunningStatisticsState, saved: RunningStatisticsState
 ) -> RunningStatisticsState:
-    """The same mean and spread, to be updated with the mode and the `std_eps` of `blank`."""
+    """The same mean and std, to be updated with the mode and the `std_eps` of `initial`."""
     from brax.training.acme.running_statistics import NormalizationMode
 
     count = 2.0**32 * float(saved.count.hi) + float(saved.count.lo)
-    weight = count if blank.mode == NormalizationMode.WELFORD else 1
+    weight = count if initial.mode == NormalizationMode.WELFORD else 1
 
     def summed(std: np.ndarray) -> np.ndarray:
         return (weight * np.maximum(std.astype(float) ** 2 - saved.std_eps, 0)).astype(std.dtype)
 
-    std_eps = np.asarray(blank.std_eps, np.result_type(saved.std_eps))
+    std_eps = np.asarray(initial.std_eps, np.result_type(saved.std_eps))
     return saved.replace(summed_variance=jax.tree.map(summed, saved.std), std_eps=std_eps)

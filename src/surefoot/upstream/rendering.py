@@ -54,8 +54,8 @@ def repair() -> None:
 def _replace_for_callers(name: str, **functions: Callable[..., PyTree]) -> None:
     """The module itself keeps its functions, because their batching rules call them by name."""
     module = private(f"mujoco.mjx.warp.{name}", _PURPOSE)
-    stand_in = types.SimpleNamespace(**vars(module) | functions)
-    setattr(private("mujoco.mjx.warp", _PURPOSE), name, stand_in)
+    patched = types.SimpleNamespace(**vars(module) | functions)
+    setattr(private("mujoco.mjx.warp", _PURPOSE), name, patched)
 
 
 def _for_any_batch(draw: Draw, width: int, count: int, varies: Sequence[bool]) -> Draw:

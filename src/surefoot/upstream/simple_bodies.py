@@ -1,7 +1,7 @@
 """Gives a compiled model the whole inertia matrix of the bodies that it calls simple.
 
 For a lone body with its centre of mass at its joint, the compiler keeps only the diagonal. Once
-that centre is moved, the body spins up by itself. The cure is `simple="false"`, but an env need
+that centre is moved, the body spins up by itself. The fix is `simple="false"`, but an env need
 not have its XML, so the few arrays that follow from that are replaced in the model's binary form.
 """
 

@@ -34,7 +34,7 @@ from surefoot.core.errors import (
     suggest,
 )
 from surefoot.core.trees import PyTree, map_named
-from surefoot.faults import outliers
+from surefoot.faults import glitches
 from surefoot.faults import runaways as runaway_filter
 from surefoot.faults.events import Alarm
 from surefoot.physics.worlds import filled_from, per_world, restricted, rows, select
@@ -104,7 +104,7 @@ class AutoReset(Wrapper, builtin=True):
         require_choice("starts", starts, get_args(Starts))
         require_choice("refill", refill, get_args(Refill))
         acting.install(runaway_filter.FILTER)
-        normalizers.install(outliers.among)
+        normalizers.install(glitches.among)
         trainers.install()
 
         inner = list(envs.layers(self.env))

@@ -85,18 +85,18 @@ class Differentiable(SingleEnvWrapper, builtin=True):
         def per_env(x: jax.Array) -> jax.Array:
             return x.reshape(*x.shape[:env_axes], -1)
 
-        def spread(value: jax.Array, x: jax.Array) -> jax.Array:
+        def aligned(value: jax.Array, x: jax.Array) -> jax.Array:
             return value.reshape(value.shape + (1,) * (x.ndim - env_axes))
 
         limit = _HUGE if self._max_norm is None else math.inf
         within = ((jnp.abs(per_env(c)) <= representable(limit, c)).all(-1) for c in cotangents)
         usable = functools.reduce(jnp.logical_and, within)
         call_when(~usable.all(), self._count, (~usable).sum())
-        cotangents = [jnp.where(spread(usable, c), c, 0) for c in cotangents]
+        cotangents = [jnp.where(aligned(usable, c), c, 0) for c in cotangents]
         if self._max_norm is None:
             return cotangents
         scale = _shrinkage(jnp.concatenate([per_env(c) for c in cotangents], -1), self._max_norm)
-        return [c * spread(scale, c).astype(c.dtype) for c in cotangents]
+        return [c * aligned(scale, c).astype(c.dtype) for c in cotangents]
 
     def _count(self, dropped: np.ndarray) -> None:
         with self._lock:

@@ -20,11 +20,11 @@ _INJECTION_STREAM = 0x1A7EC7ED  # Far from the small numbers that `jax.random.sp
 
 
 class InjectFaults(SingleEnvWrapper, builtin=True):
-    """Plants a bad value in a share of the episodes. It goes inside the wrappers under test.
+    """Plants a bad value in a fraction of the episodes. It goes inside the wrappers under test.
 
     Args:
         env: a single env.
-        rate: the share of episodes that get a fault, from 0 to 1.
+        rate: the fraction of episodes that get a fault, from 0 to 1.
         source: where the value goes. An "action" is spoiled beneath the guard, so it shows as the
             controls and physics that it spoils.
         value: the value to plant.
@@ -46,7 +46,7 @@ class InjectFaults(SingleEnvWrapper, builtin=True):
     ) -> None:
         super().__init__(env)
         if not 0 <= rate <= 1:
-            raise SurefootError(f"rate is a share of episodes, from 0 to 1; got {rate!r}.")
+            raise SurefootError(f"rate is a fraction of episodes, from 0 to 1; got {rate!r}.")
         require_choice("source", source, SOURCES)
         require_count("within", within)
         if growth is not None:

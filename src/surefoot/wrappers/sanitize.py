@@ -40,7 +40,7 @@ def _within(tree: PyTree, bound: float) -> PyTree:
         if not is_float(leaf):
             return leaf
         top = representable(bound, leaf)
-        stand_in = jnp.where(leaf > 0, top, jnp.where(leaf < 0, -top, jnp.zeros_like(leaf)))
-        return jnp.where(jnp.abs(leaf) <= top, leaf, stand_in)
+        bounded = jnp.where(leaf > 0, top, jnp.where(leaf < 0, -top, jnp.zeros_like(leaf)))
+        return jnp.where(jnp.abs(leaf) <= top, leaf, bounded)
 
     return jax.tree.map(limit, tree)

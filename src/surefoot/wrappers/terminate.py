@@ -137,12 +137,12 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
     def _info(self, new: Info, old: Info, fault: jax.Array) -> Info:
         faulted = fault != 0
 
-        def mend(after: jax.Array, before: jax.Array) -> jax.Array:
+        def restore(after: jax.Array, before: jax.Array) -> jax.Array:
             return jnp.where(faulted, before, after) if is_float(after) else after
 
         # Kept entries outlive the reset, and a wild value in one would end every later step.
         own, previous = (without(x, self._traits.outliving_reset) for x in (new, old))
-        info = new | filled_from(jax.tree.map(mend, per_world(own), per_world(previous)), own)
+        info = new | filled_from(jax.tree.map(restore, per_world(own), per_world(previous)), own)
         if "time_out" in info:  # Brax would add the critic's value to the reward.
             info["time_out"] = select(faulted, jnp.zeros_like(info["time_out"]), info["time_out"])
         return info | {"fault": fault, "start_fault": jnp.zeros_like(fault)}

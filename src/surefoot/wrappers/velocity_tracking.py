@@ -65,7 +65,7 @@ class ShapeReward(SingleEnvWrapper, builtin=True):
         steps: of this env, after which the reward is its own. The fade takes their second half.
         alive: makes a fall cost more than the few steps that a discounted return looks ahead.
         speed_steps: the same for the speed's term alone, which also pays for a wasteful gait.
-        speed: its weight. Unlike the env's own term, it has a slope at any error.
+        speed: its weight. Unlike the env's own term, it has a gradient at any error.
     """
 
     def __init__(
