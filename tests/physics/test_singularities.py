@@ -1,13 +1,11 @@
-"""Derivatives where MJX's own are NaN. `benchmarks/derivatives.py` has the whole sweep."""
+"""Derivatives where MJX's own are NaN. `derivative_sweep.py` has the whole sweep."""
 
-import importlib
-
+import derivative_sweep as derivatives
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from commands import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 from mujoco import mjx
@@ -65,12 +63,12 @@ def test_each_replacement_has_mjxs_values_and_finite_derivatives_where_mjx_has_n
 
     stock = jax.jit(jax.vmap(both))
     inputs = np.random.default_rng(0).choice([0, 0, 0.25, -1, 2], (300, 6)).astype(np.float32)
-    values, slopes = stock(inputs)
+    values, gradients = stock(inputs)
     with implicit_gradients():
-        our_values, our_slopes = stock(inputs)
+        our_values, our_gradients = stock(inputs)
     assert_same(our_values, values)
-    assert np.isfinite(our_slopes).all()
-    assert not np.allclose(our_slopes, slopes)
+    assert np.isfinite(our_gradients).all()
+    assert not np.allclose(our_gradients, gradients)
 
 
 def test_an_env_still_gets_the_angle_of_no_rotation():
@@ -82,10 +80,10 @@ def test_an_env_still_gets_the_angle_of_no_rotation():
 def test_a_cylinders_distance_follows_its_size(seed):
     x = np.random.default_rng(seed).uniform(0.1, 1, 5)
     with jax.enable_x64(True), implicit_gradients():
-        slopes = cylinder(x)[1]
+        gradients = cylinder(x)[1]
         steps = 1e-6 * np.eye(5)
         differences = [(cylinder(x + h)[0] - cylinder(x - h)[0]) / 2e-6 for h in steps]
-    np.testing.assert_allclose(slopes, differences, atol=1e-6)
+    np.testing.assert_allclose(gradients, differences, atol=1e-6)
 
 
 @jax.jit
@@ -94,7 +92,7 @@ def cylinder(x):
     return collision_sdf._cylinder(x[:3], jnp.append(x[3:], 0))
 
 
-def test_a_rangefinder_needs_no_material_and_has_slope_one_beside_a_sphere_that_it_misses():
+def test_a_rangefinder_needs_no_material_and_has_gradient_one_beside_a_sphere_that_it_misses():
     def reading(height):
         return surefoot.step(MODEL, mjx.make_data(MODEL).replace(qpos=height[None])).sensordata[0]
 
@@ -113,13 +111,7 @@ def test_an_envs_rangefinder_needs_no_material():
     assert jax.eval_shape(mjx.forward, env.mjx_model, mjx.make_data(MODEL)).sensordata.size == 1
 
 
-@pytest.fixture
-def derivatives(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module("derivatives")
-
-
-def test_the_sweep_has_every_pair_and_sensor_that_mjx_has(derivatives):
+def test_the_sweep_has_every_pair_and_sensor_that_mjx_has():
     scenes = derivatives.singular_poses
     pairs = {(a.name.lower(), b.name.lower()) for a, b in collision_driver._COLLISION_FUNC}
     assert pairs <= set(scenes.PAIRS)
@@ -127,13 +119,13 @@ def test_the_sweep_has_every_pair_and_sensor_that_mjx_has(derivatives):
     assert {x.name for x in types.SensorType if int(x) not in swept} == {"TACTILE"}
 
 
-def test_the_sweep_tells_a_kink_from_a_wrong_slope(derivatives):
-    def verdict(function, slope):
+def test_the_sweep_tells_a_kink_from_a_wrong_gradient():
+    def verdict(function, gradient):
         around = function(
             np.outer(derivatives._STEPS, np.arange(-2, 3))[..., None, None]
             * derivatives._directions(1).T
         )
-        return derivatives._judged(around[0, 2, 0], np.array([[slope]]), around).word
+        return derivatives._judged(around[0, 2, 0], np.array([[gradient]]), around).word
 
     assert verdict(np.sin, 1) == "exact" and verdict(np.abs, 1) == "one-sided"
     assert verdict(np.sin, 1.0001) == "off by 1e-04" and verdict(np.abs, np.nan) == "NaN"
@@ -141,7 +133,7 @@ def test_the_sweep_tells_a_kink_from_a_wrong_slope(derivatives):
 
 @pytest.mark.slow
 @pytest.mark.extended
-def test_the_whole_sweep(derivatives):
+def test_the_whole_sweep():
     for name, scene in derivatives.SCENES.items():
         found = derivatives.sweep(scene())
         assert {x.word for poses in found.values() for x in poses.values()} <= {
