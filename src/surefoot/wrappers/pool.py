@@ -44,8 +44,8 @@ def refill(
         needs: a flag for each env.
         make: resets a sub-batch of envs.
         shared: whether any env may take any start.
-        prefill: also provide for ends that cannot be foreseen. That is a start for every env or,
-            in a shared pool, for three quarters of them, so that none is made in vain.
+        prefill: also provide for ends that cannot be foreseen. That is a start for every env. A
+            shared pool waits for a whole sub-batch, as long as half the envs have one to spare.
         only_needed: leave the other envs' slots, whose starts depend on how their episodes end.
         on_refill: runs after each sub-batch, and so needs no branch of its own.
     """
@@ -55,8 +55,9 @@ def refill(
     def is_short(pool: Pool) -> jax.Array:
         if not shared:
             return (pool.used if prefill else pool.used & needs).any()
-        demand = pool.used.sum() + needs.sum()
-        return pool.used.any() & (demand >= size // 4 if prefill else demand > size)
+        used = pool.used.sum()
+        left = size - used - needs.sum()
+        return (used > 0) & ((used >= size // 4) | (left < size // 2) if prefill else left < 0)
 
     def replace_some(pool: Pool) -> Pool:
         is_open = pool.used & needs if only_needed else pool.used
