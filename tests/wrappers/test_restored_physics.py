@@ -10,6 +10,7 @@ from rigs import Tethered
 from toys import assert_finite, assert_same, keys, rollout, unrolls
 
 import surefoot
+from surefoot.adapters import StatefulEnv
 from surefoot.core.trees import named_leaves
 from surefoot.physics.worlds import per_world
 
@@ -45,6 +46,23 @@ def test_the_first_step_of_an_episode_finds_every_field_of_its_start(impl, field
 
     _, states = rollout(env, jnp.zeros((4, 4, 1)))
     assert_same(states.reward[2], states.obs[1, :, 0])
+
+
+def test_outside_an_unroll_a_reset_is_whole_and_leaves_later_changes_alone():
+    bare = Peeking("jax", "_impl.cinert")
+    env = surefoot.wrap(bare, 1)
+    step, action = jax.jit(env.step), jnp.zeros((4, 1))
+    state = step(jax.jit(env.reset)(keys(4)), action)
+    assert_same(state.data._impl.cinert.max(axis=(1, 2)), state.obs[:, 0])
+    assert step(bare.marked(state, 7), action).reward.tolist() == [7] * 4
+
+
+def test_an_adapters_view_sees_the_new_episodes_poses():
+    def view(state):
+        return state.data.geom_xmat.max(axis=(1, 2, 3)), state.obs[:, 0]
+
+    env = StatefulEnv(Peeking("jax", "geom_xmat"), 4, episode_length=1, view=view)
+    assert_same(*env.step(np.zeros((4, 1))))
 
 
 def public(data):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from brax.envs.wrappers.training import EvalWrapper
 from brax.training import acting
+from brax.training.agents.ars import train as ars
 from brax.training.agents.ppo import train as ppo
 from brax.training.agents.sac import train as sac
 from hypothesis import given
@@ -324,3 +325,19 @@ def test_braxs_evaluator_makes_no_starts_and_scores_the_same():
     more_loops, expected = evaluation(surefoot.Wrapper(surefoot.wrap(Marked(), 6)))
     assert loops == 0 < more_loops
     assert_same(scores, expected)
+
+
+def test_an_eval_wrapper_in_a_loop_of_your_own_gets_fresh_starts():
+    first, _, data = unrolls(EvalWrapper(surefoot.wrap(Marked(), 2)), jnp.zeros((3, 2, 4, 1)))
+    assert len(set(goals_of(first, data))) == 16
+
+
+def test_ars_gets_the_normalizers_repairs_and_the_refusal_of_an_ignored_randomizer():
+    sizes = {"number_of_directions": 2, "top_directions": 1, "num_eval_envs": 2}
+    options = sizes | {"num_timesteps": 1, "episode_length": 2, "normalize_observations": True}
+    env = Marked()
+    env.observation_size = 2
+    normalizer = ars.train(env, wrap_env_fn=surefoot.wrap, **options)[1][0]
+    assert normalizer.std[1] == 1 != normalizer.std[0]  # The mass is a constant.
+    with pytest.raises(SurefootError, match="Brax ignores randomization_fn"):
+        ars.train(surefoot.wrap(env), wrap_env=False, randomization_fn=masses, **options)

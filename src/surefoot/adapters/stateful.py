@@ -209,7 +209,8 @@ class StatefulEnv(Generic[Result]):
                 action = jnp.where(is_healthy(action)[:, None], clipped, action)
             before = flat.whole()
             state = runaways.with_glitches_held(batched.step(before, action))
-            shown = _without_gain_from_faults(runaways.shown(state), runaways.shown(before))
+            whole = autoreset.with_whole_physics(state)  # Free, unless the view reads it.
+            shown = _without_gain_from_faults(runaways.shown(whole), runaways.shown(before))
             # The state is donated at the next step, and the caller may still hold this.
             return Flat.of(state), jax.tree.map(jnp.copy, view(shown))
 

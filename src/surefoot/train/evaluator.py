@@ -13,6 +13,7 @@ from surefoot.core.env import Env, Observation
 from surefoot.core.trees import PyTree
 from surefoot.faults import glitches, runaways
 from surefoot.runs.logs import FAULT_SOURCES, TRACKING_ERROR, Line
+from surefoot.upstream.acting import score_first_episodes
 from surefoot.wrappers.velocity_tracking import popped_tracking_error
 
 Actor = Callable[[PyTree, Observation, jax.Array], jax.Array]  # From parameters, obs and a key.
@@ -31,6 +32,7 @@ class Evaluator:
         self, env: Env, actor: Actor, num_envs: int, episode_length: int, action_repeat: int = 1
     ) -> None:
         totalling = EvalWrapper(env)
+        score_first_episodes(totalling)
         actions = -(-episode_length // action_repeat)
 
         @jax.jit

@@ -7,6 +7,7 @@ and ends, filters its transitions, and leaves every other env alone.
 
 from __future__ import annotations
 
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 Collected = tuple[State, "Transition"]
 _Collect = Callable[..., Collected]
+_FIRST_EPISODES = "surefoot_scores_first_episodes"
+_in_evaluator = contextvars.ContextVar("in_evaluator", default=False)
 
 
 class Filter(NamedTuple):
@@ -62,13 +65,25 @@ def install(rule: Filter) -> None:
     hook_in_place(acting, "generate_unroll", functools.partial(_unroll, rule))
     hook_in_place(acting, "actor_step", functools.partial(_one_step, rule))
     hook_in_place(EvalWrapper, "reset", _reset_for_evaluation)
+    hook_in_place(acting.Evaluator, "__init__", _make_evaluator)
+
+
+def score_first_episodes(env: Env) -> None:
+    """States that nothing counts after an env's first end, in the unrolls of this `EvalWrapper`."""
+    vars(env)[_FIRST_EPISODES] = True
+
+
+def _make_evaluator(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """It keeps its `EvalWrapper` in a closure, but resets it here."""
+    context = contextvars.copy_context()
+    context.run(_in_evaluator.set, True)
+    context.run(init, *args, **kwargs)
 
 
 def _unroll(rule: Filter, collect: _Collect, *args: Any, **kwargs: Any) -> Collected:
     given = inspect.signature(collect).bind(*args, **kwargs).arguments
     asked = tuple(given.get("extra_fields", ()))
-    # Brax's evaluator takes nothing from the transitions, and scores each env's first episode.
-    if is_evaluation := envs.is_eval_wrapper(given["env"]) and not asked:
+    if is_evaluation := _FIRST_EPISODES in envs.attributes_of(given["env"]):
         given["unroll_length"] = _whole_episode(given["env"], given["unroll_length"])
     if (env := _unrolling(given["env"], given["env_state"])) is None:
         return _filtered(rule, collect, given)
@@ -94,6 +109,8 @@ def _reset_for_evaluation(reset: Callable[..., State], env: Env, rng: jax.Array)
             "Wrap the training and evaluation envs apart: "
             "`ppo.train(**surefoot.staggered(env, episode_length), ...)`."
         )
+    if _in_evaluator.get():
+        score_first_episodes(env)
     return reset(env, rng)
 
 

@@ -53,12 +53,9 @@ def is_builtin(layer: Env) -> bool:
 
 def only_keeps_books(layer: Env) -> bool:
     """Whether a wrapper of a batch steps it once, and reads nothing of its physics."""
-    return is_eval_wrapper(layer) or vars(type(layer)).get("only_keeps_books", False)
-
-
-def is_eval_wrapper(layer: Env) -> bool:
     cls = type(layer)
-    return (cls.__module__, cls.__name__) == ("brax.envs.wrappers.training", "EvalWrapper")
+    is_braxs = (cls.__module__, cls.__name__) == ("brax.envs.wrappers.training", "EvalWrapper")
+    return is_braxs or vars(cls).get("only_keeps_books", False)
 
 
 def users_part(env: Env) -> Env:

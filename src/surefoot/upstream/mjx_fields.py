@@ -25,11 +25,6 @@ STATE_FIELDS = (
 _COUNTS = dict.fromkeys(("ne", "nf", "nl", "nefc", "ncon"), 1)
 
 
-def is_public(name: str) -> bool:
-    """Of a leaf of `Data`. On JAX, `data.contact` is a private field's public name."""
-    return not name.startswith("_impl/") or name.startswith("_impl/contact/")
-
-
 def is_state_or_sensor(name: str) -> bool:
     return name in STATE_FIELDS or name == "sensordata"
 

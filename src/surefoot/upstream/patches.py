@@ -43,16 +43,21 @@ PATCHES = (
         "Only trainers on a Surefoot env see the change.",
     ),
     Patch(
-        "`jax` in the modules of Brax's PPO, APG and SAC",
+        "`jax` in the modules of Brax's trainers",
         _PROCESS,
         "Their `jit` and `pmap` show which program an env is traced for, and give the commands "
         "Brax's own epoch.",
     ),
     Patch(
-        "Brax's three `train` functions, and `EvalWrapper.reset`",
+        "Brax's `train` functions, and `EvalWrapper.reset`",
         _PROCESS,
         "To refuse a `randomization_fn` that Brax would ignore, and to refuse evaluating staggered "
         "episodes.",
+    ),
+    Patch(
+        "Brax's `Evaluator.__init__`",
+        _PROCESS,
+        "To know its rollout, which scores only first episodes and so needs no new starts.",
     ),
     Patch(
         "JAX's `compile_or_get_cached`, `_cache_write` and `get_executable_and_time`",

@@ -1,4 +1,4 @@
-"""Sees the programs that Brax's PPO, APG and SAC hand to `jax.jit` and `jax.pmap`.
+"""Sees the programs that Brax's trainers hand to `jax.jit` and `jax.pmap`.
 
 So Surefoot's env knows which of them it is traced for, and a loop of ours can call the trainer's
 own `training_epoch`. The networks, the optimizer and the learning are all Brax's.
@@ -32,7 +32,7 @@ _RESET_AGAIN = "reset_fn_donated_env_state"
 class _Tracing(NamedTuple):
     trainer: str | None = None
     program: str | None = None
-    state: State | None = None  # Of the envs, if the program takes it.
+    state: State | None = None  # Of the envs, if the program takes or makes one.
 
 
 _tracing = contextvars.ContextVar("tracing", default=_Tracing())  # noqa: B039  It is immutable.
@@ -42,15 +42,21 @@ _intercept = contextvars.ContextVar[Callable[[str, EpochFn], EpochFn]]("intercep
 @functools.cache
 def install() -> None:
     """Lasts for the process, and reaches a `train` that is already running, as it is in `wrap`."""
-    for name in ("ppo", "apg", "sac"):
+    for name in ("ppo", "apg", "sac", "ars", "es"):
         module = importlib.import_module(f"brax.training.agents.{name}.train")
         vars(module)["jax"] = _ObservedJax(name)
         hook_in_place(module, "train", _refuse_ignored_randomizer)
 
 
 def trainer_at_work() -> str | None:
-    """The one whose reset or epoch is being traced: "ppo", "apg" or "sac"."""
+    """The one whose reset or epoch is being traced, such as "ppo"."""
     return _tracing.get().trainer
+
+
+def note_reset(state: State) -> None:
+    """ARS and ES reset within their epoch, which so has no state to show whose env it is."""
+    if (now := _tracing.get()).program == _EPOCH and now.state is None:
+        _tracing.set(now._replace(state=state.replace(info=dict.fromkeys(state.info))))
 
 
 def state_in_training() -> State | None:

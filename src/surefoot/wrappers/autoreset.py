@@ -1,7 +1,7 @@
 """Restarts the envs that are done.
 
-A reset is made in two parts. What the caller may look at is replaced at once. The rest waits for
-the next step, which mostly overwrites it unread, so that XLA drops the copy.
+Inside an unroll, the fields that the physics derives wait for the next step. That mostly overwrites
+them unread, and XLA then drops the copy.
 """
 
 import dataclasses
@@ -183,10 +183,12 @@ class AutoReset(Wrapper, builtin=True):
             kept |= {FIRST_VALUES.name: earlier.info[FIRST_VALUES.name]} if earlier else {}
         if self._redraws:
             own[FIRST_KEY.name] = jnp.copy(rng)
-        return xla.varying_like(with_info(state, **own | kept), rng)
+        state = xla.varying_like(with_info(state, **own | kept), rng)
+        trainers.note_reset(state)
+        return state
 
     def step(self, state: State, action: jax.Array) -> State:
-        if self._refill == "unroll" and trainers.trainer_at_work() in ("sac", "apg"):
+        if self._refill == "unroll" and trainers.trainer_at_work() not in (None, "ppo"):
             _warn(
                 'This trainer does not collect in unrolls, as PPO does, so with refill="unroll" '
                 'its starts are still made in the step. Pass refill="auto".'
@@ -212,8 +214,6 @@ class AutoReset(Wrapper, builtin=True):
             starts = self._with_running_keys(starts, ended)
         new = self._restart(ended, starts, done, self._fields_at_once(state))
 
-        if self._is_guarded and not unroll:  # Or the fields that wait would show a fault's NaNs.
-            new = with_physics(new, _restored_after_fault(new, pool, slots, done))
         if is_reused is not None and mode == "prefilled":
             own[REUSED.name] += is_reused
             if self._is_guarded:  # A bad start is one fault, however often it is given.
@@ -239,6 +239,9 @@ class AutoReset(Wrapper, builtin=True):
         require_count("steps", steps, minimum=0)
         if UNROLL.name in state.info:
             raise SurefootError("This state is already in an unroll. Call end_unroll first.")
+        state = self._finish_resets(state)  # Before their slots are refilled.
+        pool, slots = state.info[POOL.name]
+        state = with_info(state, **{POOL.name: (pool, jnp.full_like(slots, -1))})
         # Time limits alone would end more episodes than there are starts.
         is_long = self._episode is not None and steps > self._episode.actions_per_episode
         outlasts_pool = is_long and self._makes_starts and not only_first_episodes
@@ -253,7 +256,7 @@ class AutoReset(Wrapper, builtin=True):
             unroll = dataclasses.replace(unroll, starts="prefilled")
             state = self._prefill(state, steps)
         if is_deferred and isinstance(self.env, Monitor) and envs.is_builtin(self.env):
-            state = self.env.begin_buffering(state, steps, state.info[POOL.name][0].starts["info"])
+            state = self.env.begin_buffering(state, steps, pool.starts["info"])
         if self._refill == "unroll" and self._monitors and EVENTS.name not in state.info:
             _warn(
                 'Despite refill="unroll", incidents are reported from the step. To wait, they need '
@@ -266,12 +269,19 @@ class AutoReset(Wrapper, builtin=True):
         """Completes the physics of the envs that the last step restarted, and reports incidents."""
         if UNROLL.name not in state.info:
             raise SurefootError("end_unroll needs a state that went through begin_unroll.")
-        state = self._restore_waiting_fields(state)
+        state = self.with_whole_physics(state)
         if self._alarm:
             fault = self._alarm.ring(state.info[UNROLL.name].alarm, state.info[FAULT.name])
             state = with_info(state, **{FAULT.name: fault})
         state = without_info(state, UNROLL.name)
         return self.env.send_events(state) if isinstance(self.env, Monitor) else state
+
+    def with_whole_physics(self, state: State) -> State:
+        """Inside an unroll, completes the physics of the envs that the last step restarted."""
+        (pool, slots), at_once = state.info[POOL.name], self._fields_at_once(state)
+        waiting = _only(pool.starts["physics"], lambda name: not at_once(name))
+        starts = rows(waiting, slots) if self._is_shared else waiting
+        return with_physics(state, _restored(physics_of(state), starts, slots >= 0))
 
     def unrolls_through(self, outer: Sequence[Env], state: State) -> bool:
         """Whether Brax's unroll may use `begin_unroll`, with these layers around this one."""
@@ -292,14 +302,13 @@ class AutoReset(Wrapper, builtin=True):
         return (REUSED.name,) if state.info[UNROLL.name].starts == "prefilled" else ()
 
     def _prefill(self, state: State, steps: int) -> State:
-        state = self._finish_resets(state)  # Before their slots are overwritten.
         pool, slots = state.info[POOL.name]
         times_out = jnp.zeros_like(pool.used)
         if self._episode:
             times_out = self._episode.times_out_within(state, steps)
         make = self._maker(state)
         pool = refill(pool, times_out, make, shared=self._is_shared, prefill=True)
-        return with_info(state, **{POOL.name: (pool, jnp.full_like(slots, -1))})
+        return with_info(state, **{POOL.name: (pool, slots)})
 
     def _refill_in_step(self, pool: Pool, done: jax.Array, before: State, ended: State) -> Pool:
         def with_alarm(pool: Pool) -> Pool:  # When all envs end, the pool is short.
@@ -350,9 +359,8 @@ class AutoReset(Wrapper, builtin=True):
 
     def _fields_at_once(self, state: State) -> Callable[[str], bool]:
         """Which fields of the physics a step gives a new episode before it returns."""
-        if not (isinstance(physics_of(state), mjx.Data) and self._is_guarded):
-            return _any_field
-        return mjx_fields.is_state_or_sensor if UNROLL.name in state.info else mjx_fields.is_public
+        can_wait = UNROLL.name in state.info and isinstance(physics_of(state), mjx.Data)
+        return mjx_fields.is_state_or_sensor if can_wait else _any_field
 
     def _restart(
         self, state: State, starts: PyTree, done: jax.Array, fields: Callable[[str], bool]
@@ -381,15 +389,9 @@ class AutoReset(Wrapper, builtin=True):
             for key in sorted(self._traits.restarting_at_zero)
             if key in state.info
         }
-        return with_info(self._restore_waiting_fields(state), **cleared).replace(
+        return with_info(self.with_whole_physics(state), **cleared).replace(
             reward=reward, done=jnp.zeros_like(state.done), metrics=state.metrics | metrics
         )
-
-    def _restore_waiting_fields(self, state: State) -> State:
-        (pool, slots), at_once = state.info[POOL.name], self._fields_at_once(state)
-        waiting = _only(pool.starts["physics"], lambda name: not at_once(name))
-        starts = rows(waiting, slots) if self._is_shared else waiting
-        return with_physics(state, _restored(physics_of(state), starts, slots >= 0))
 
 
 def pop_reused_starts(state: State) -> tuple[State, int]:
@@ -404,21 +406,6 @@ def pop_reused_starts(state: State) -> tuple[State, int]:
 def _restored(physics: PyTree, starts: PyTree, done: jax.Array) -> PyTree:
     """Gives the worlds that are done the fields that `starts` has."""
     return filled_from(select(done, starts, restricted(per_world(physics), starts)), physics)
-
-
-def _restored_after_fault(
-    state: State, pool: Pool, slots: jax.Array | None, done: jax.Array
-) -> PyTree:
-    if not isinstance(physics := physics_of(state), mjx.Data):
-        return physics
-    private = _only(pool.starts["physics"], lambda name: not mjx_fields.is_public(name))
-    current = restricted(per_world(physics), private)
-
-    def restore(current: PyTree) -> PyTree:
-        return select(done, private if slots is None else rows(private, slots), current)
-
-    has_fault = state.info[FAULT.name].any()
-    return filled_from(jax.lax.cond(has_fault, restore, lambda x: x, current), physics)
 
 
 def _only(physics: PyTree, fields: Callable[[str], bool]) -> PyTree:

@@ -16,7 +16,9 @@ from surefoot.core.env import (
     Lifetime,
     RandomizationFn,
     State,
+    physics_of,
     with_info,
+    with_physics,
     without,
     without_info,
 )
@@ -134,6 +136,16 @@ class Batch(SingleEnvWrapper, builtin=True):
         with buffers.sized_for(self.env, len(state.done)):  # An env may make data as it steps.
             state = jax.vmap(self._step_one)(state, action, parameters)
         return _with_model(state, parameters)
+
+    def map_physics(self, fn: Callable[[PyTree, PyTree], PyTree], state: State) -> State:
+        """Replaces each env's physics by `fn(its model, its physics)`."""
+
+        def of_one(physics: PyTree, parameters: Parameters | None) -> PyTree:
+            with self._using(parameters):
+                return fn(envs.model_of(self.env), physics)
+
+        parameters = state.info[MODEL] if self._randomizer else None
+        return with_physics(state, jax.vmap(of_one)(physics_of(state), parameters))
 
     def _reset_one(
         self,
