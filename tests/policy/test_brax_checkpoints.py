@@ -23,6 +23,8 @@ import surefoot
 from surefoot.algorithms.networks import ACTIVATIONS
 from surefoot.cli import main
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 OBS = np.linspace(98, 102, 9, dtype=np.float32)[:, None]
 EPISODES = 8192  # Brax draws other starts, and returns spread by about 3.
 KINDS = {
@@ -112,7 +114,6 @@ def test_evaluation_needs_the_env(trained, capsys):
     assert surefoot.load_policy(trained.folder).make_env(Slider()).action_size == 1
 
 
-@pytest.mark.slow
 def test_a_new_run_starts_from_it_with_its_networks(trained, tmp_path, capsys):
     settings = {"init_from": trained.folder, "num_timesteps": 640, "num_eval_envs": EPISODES}
     command = arguments(tmp_path, trained.algorithm, **settings)

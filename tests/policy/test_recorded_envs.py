@@ -17,6 +17,8 @@ from surefoot import SurefootError, SurefootWarning
 from surefoot.cli import main
 from surefoot.runs import checkpoints
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 SOURCE = """
 import jax.numpy as jnp
 import numpy as np

@@ -12,6 +12,8 @@ from surefoot.cli import main
 from surefoot.diagnose import rebuilding
 from surefoot.faults import records
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 BOT = """
 from pathlib import Path
 import jax.numpy as jnp

@@ -14,6 +14,8 @@ import surefoot
 from surefoot.cli import main
 from surefoot.runs import scores
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):

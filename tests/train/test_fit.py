@@ -23,6 +23,8 @@ import surefoot
 from surefoot.cli import main
 from surefoot.runs import checkpoints
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 
 class Bonus(surefoot.Wrapper):
     """Adds the model's mass to each reward."""

@@ -25,6 +25,8 @@ from toys import Slider, assert_same
 from surefoot.cli import main
 from surefoot.runs import migrations
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
@@ -53,7 +55,6 @@ def test_a_run_that_was_stopped_between_evaluations_ends_the_same(unbroken, tmp_
         assert without_times(log_of(tmp_path, name)) == without_times(log_of(unbroken, name))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("impl", C_IN_CI)
 def test_the_state_of_real_physics_goes_on_exactly(impl, tmp_path, capsys):
     unbroken, resumed = tmp_path / "unbroken", tmp_path / "resumed"

@@ -23,6 +23,8 @@ from toys import assert_same
 from surefoot.cli import main
 from surefoot.runs import checkpoints
 
+pytestmark = pytest.mark.slow  # These train whole runs.
+
 FAULTY = {"faults__inject__rate": 0.1, "faults__inject__source": "obs", "faults__records": 2}
 FAULTY |= {"faults__inject__within": 5, "faults__max_share": 1}
 
