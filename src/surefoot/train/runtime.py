@@ -129,9 +129,16 @@ def _initialize(cluster: Cluster) -> None:
         )
     # That service swallows a SIGTERM that comes before our own handler is in place.
     xla.set_jax_options({"enable_preemption_service": False})
+    # Under Open MPI 5, JAX 0.12 would ask for mpi4py even where it has been told everything.
+    is_open_mpi_5 = (
+        "OMPI_COMM_WORLD_SIZE" in os.environ and "OMPI_MCA_orte_hnp_uri" not in os.environ
+    )
+    detection = "deactivate" if is_open_mpi_5 and None not in cluster else None
     try:
         # A process that fails alone waits this long for the others, and then ends them.
-        jax.distributed.initialize(*cluster, shutdown_timeout_seconds=30)
+        jax.distributed.initialize(
+            *cluster, cluster_detection_method=detection, shutdown_timeout_seconds=30
+        )
     except (ValueError, RuntimeError) as error:
         raise SurefootError(
             f"JAX cannot join the other processes ({one_line(error)}). Give them all --coordinator "
