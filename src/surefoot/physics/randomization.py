@@ -20,6 +20,7 @@ from surefoot.core.trees import PyTree, is_traced, named_leaves, path_name
 from surefoot.physics import constants, corrections, reach
 from surefoot.physics.constants import INERTIA, InertialConstants, geom_bounds
 from surefoot.upstream import envs, mjx_fields, simple_bodies, stepping
+from surefoot.upstream.patching import assigned
 
 Parameters = dict[str, jax.Array]  # The model's leaves that differ between envs, by name.
 Derivation = Callable[[mjx.Model], Parameters]
@@ -177,12 +178,8 @@ class Randomizer:
     def reaching_physics(self) -> Iterator[None]:
         """Refuses an env that steps MJX in this block, but never with the drawn parameters."""
         models: list[mjx.Model] = []
-        token = _stepped_models.set(models)
-        try:
-            with stepping.noting_models(_note_model):
-                yield
-        finally:
-            _stepped_models.reset(token)
+        with assigned(_stepped_models, models), stepping.noting_models(_note_model):
+            yield
         for name in self._bound if models else ():
             if name.startswith(_ONLY_BRAXS):
                 if _MUJOCOS_TWINS.get(name) in self._bound:  # One randomizer for all backends.

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 from surefoot.core.env import Env, State, without
 from surefoot.core.errors import SurefootError
 from surefoot.upstream import envs
-from surefoot.upstream.patching import hook_in_place
+from surefoot.upstream.patching import assigned, hook_in_place
 
 if TYPE_CHECKING:
     from brax.training.types import Transition
@@ -75,9 +75,8 @@ def score_first_episodes(env: Env) -> None:
 
 def _make_evaluator(init: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     """It keeps its `EvalWrapper` in a closure, but resets it here."""
-    context = contextvars.copy_context()
-    context.run(_in_evaluator.set, True)
-    context.run(init, *args, **kwargs)
+    with assigned(_in_evaluator, True):
+        init(*args, **kwargs)
 
 
 def _unroll(rule: Filter, collect: _Collect, *args: Any, **kwargs: Any) -> Collected:

@@ -1,6 +1,7 @@
 """Tools to read and replace other libraries' private parts. `patches.py` lists their uses."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import importlib.metadata
@@ -8,7 +9,7 @@ import inspect
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -42,6 +43,7 @@ def find(path: str) -> Any:
     return owner
 
 
+T = TypeVar("T")
 _ABSENT = object()
 _Target = tuple[object, str, Callable[..., Any]]
 _HOOKING = threading.Lock()
@@ -65,6 +67,16 @@ def replaced(owner: object, name: str, value: object) -> Iterator[None]:
             vars(owner)[name] = previous
         else:
             setattr(owner, name, previous)
+
+
+@contextlib.contextmanager
+def assigned(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Sets a context variable for the length of a block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def hook_in_place(owner: object, name: str, hook: Callable[..., Any]) -> None:

@@ -9,7 +9,7 @@ import contextvars
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -20,7 +20,7 @@ from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
 from surefoot.upstream.envs import traits_of
-from surefoot.upstream.patching import hook_in_place
+from surefoot.upstream.patching import assigned, hook_in_place
 
 EpochFn = Callable[..., tuple[PyTree, ...]]
 Programs = dict[str, EpochFn]  # Jitted functions, by name.
@@ -72,7 +72,7 @@ def state_being_reset() -> State | None:
 
 def restarting(earlier: State) -> contextlib.AbstractContextManager[None]:
     """In a block, a `reset` goes on from the kept entries of these envs."""
-    return _set(_tracing, _Tracing("ppo", _RESET_AGAIN, earlier))
+    return assigned(_tracing, _Tracing("ppo", _RESET_AGAIN, earlier))
 
 
 class _ObservedJax:
@@ -98,7 +98,7 @@ class _ObservedJax:
         @functools.wraps(fn)
         def observed(*args: PyTree) -> tuple[PyTree, ...]:
             state = next((x for x in args if hasattr(x, "info")), None)
-            with _set(_tracing, _Tracing(self._trainer, name, state)):
+            with assigned(_tracing, _Tracing(self._trainer, name, state)):
                 return fn(*args)
 
         return observed
@@ -115,15 +115,6 @@ def _refuse_ignored_randomizer(train: Callable[..., object], *args: Any, **kwarg
                 "would be randomized. Pass it to surefoot.wrap instead."
             )
     return train(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def _set(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class Epoch(NamedTuple):
@@ -168,7 +159,7 @@ def take_epoch(
     }
     install()
     try:
-        with _set(_intercept, intercept):
+        with assigned(_intercept, intercept):
             train(env, **arguments, **own)
     except _Reached as reached:
         return reached.args[0]

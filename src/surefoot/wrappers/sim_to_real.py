@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar, cast
 
 import jax
@@ -28,6 +28,7 @@ from surefoot.core.errors import SurefootError, require_count, suggest
 from surefoot.core.trees import PyTree, is_float
 from surefoot.faults.env_spec import AddedWrapper
 from surefoot.upstream import envs
+from surefoot.upstream.patching import assigned
 from surefoot.wrappers.base import SingleEnvWrapper
 from surefoot.wrappers.delayed_physics import first_twins, step_with_both
 from surefoot.wrappers.episode import steps_per_action
@@ -40,14 +41,9 @@ POLICY_KEY = "state"  # Brax's default. A flat observation goes by this name too
 _in_place_of_rng = contextvars.ContextVar[jax.Array | None]("in_place_of_rng", default=None)
 
 
-@contextlib.contextmanager
-def drawing_from(key: jax.Array | None) -> Iterator[None]:
+def drawing_from(key: jax.Array | None) -> contextlib.AbstractContextManager[None]:
     """In a block, the wrappers draw from this key, while the env makes the start of its own."""
-    token = _in_place_of_rng.set(key)
-    try:
-        yield
-    finally:
-        _in_place_of_rng.reset(token)
+    return assigned(_in_place_of_rng, key)
 
 
 class SimToReal(SingleEnvWrapper):
