@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from surefoot.core.env import Env, InfoKey, Lifetime, State
     from surefoot.core.errors import SurefootError, SurefootWarning
     from surefoot.core.python_files import trust
+    from surefoot.core.terms import ObservationTerm, observe
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
     from surefoot.diagnose.provenance import explain_gradient
@@ -66,6 +67,7 @@ __all__ = [
     "ObservationDelay",
     "ObservationHistory",
     "ObservationNoise",
+    "ObservationTerm",
     "Precision",
     "Pushes",
     "ReportOverflow",
@@ -85,6 +87,7 @@ __all__ = [
     "fit",
     "leave_out_runaways",
     "load_policy",
+    "observe",
     "select",
     "staggered",
     "step",
@@ -98,6 +101,7 @@ _HOMES = {
     "Env": "surefoot.core.env",
     "InfoKey": "surefoot.core.env",
     "Lifetime": "surefoot.core.env",
+    "ObservationTerm": "surefoot.core.terms",
     "State": "surefoot.core.env",
     "SurefootError": "surefoot.core.errors",
     "SurefootWarning": "surefoot.core.errors",
@@ -108,6 +112,7 @@ _HOMES = {
     "fit": "surefoot.train.launch",
     "leave_out_runaways": "surefoot.faults.runaways",
     "load_policy": "surefoot.policy.loading",
+    "observe": "surefoot.core.terms",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",
     "trust": "surefoot.core.python_files",

@@ -38,7 +38,7 @@ class Leg:
 
 
 def described(env):
-    return deployment.describe(env, ConfigDict({"action_repeat": 1}), None)
+    return deployment.describe(env, ConfigDict({"action_repeat": 1}), None, (1,))
 
 
 def test_the_lists_follow_the_actions_and_say_only_what_applies():

@@ -113,6 +113,13 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     )
     sub.add_argument("--json", action="store_true")
 
+    summary = "Drive a run's policy in the browser, or look at an env before training."
+    sub = command("play", commands.play, summary, takes_overrides=True)
+    _add_run_arguments(sub, nargs="?")
+    sub.add_argument("--config", metavar="FILE_OR_ENV", help="in place of a run: zero actions")
+    sub.add_argument("--impl", help="jax, warp, or c for C MuJoCo")
+    sub.add_argument("--port", type=int, metavar="N", help="default: 8080, or the next free one")
+
     summary = "Write a run's policy as ONNX, and check it."
     sub = command("export", commands.export, summary, takes_overrides=True)
     _add_run_arguments(sub)
@@ -212,9 +219,13 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()  # The shell leaves the ~ of --out=~/runs alone.
 
 
-def _add_run_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_run_arguments(parser: argparse.ArgumentParser, nargs: str | None = None) -> None:
     parser.add_argument(
-        "run", type=_path, metavar="RUN", help="a run's folder, or one checkpoint; Brax's too"
+        "run",
+        nargs=nargs,
+        type=_path,
+        metavar="RUN",
+        help="a run's folder, or one checkpoint; Brax's too",
     )
     parser.add_argument("--checkpoint", choices=("latest", "best"), default="latest")
 

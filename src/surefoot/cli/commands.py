@@ -66,6 +66,22 @@ def _sweep(options: Namespace, checkpoint: "Checkpoint", overrides: Settings) ->
     _show_json(options, {"key": sweep.key, "rows": rows})
 
 
+def play(options: Namespace) -> None:
+    from surefoot.policy import play
+    from surefoot.runs import checkpoints
+
+    if (options.run is None) == (options.config is None):
+        raise SurefootError("play takes either a run, or --config for an env with no policy.")
+    if options.config and options.checkpoint != "latest":
+        raise SurefootError("--checkpoint is for a run, and --config has no policy. Remove it.")
+    _compile_sooner()
+    overrides = _given({"impl": options.impl}) | options.overrides
+    if options.run:
+        play.play(checkpoints.loaded(options.run, options.checkpoint), {}, overrides, options.port)
+    else:
+        play.play(None, _read(options.config, overrides), overrides, options.port)
+
+
 def export(options: Namespace) -> None:
     from surefoot.policy import export
 
@@ -107,17 +123,13 @@ def explain(options: Namespace) -> None:
 
 
 def check(options: Namespace) -> int:
-    from surefoot.config import sources, stored_code
     from surefoot.config.schema import FITS_FLOAT32
     from surefoot.train import launch, runtime
 
     for flag, count in (("--num-envs", options.num_envs), ("--steps", options.steps)):
         FITS_FLOAT32.require(flag, count)
     _compile_sooner()
-    settings = sources.read_source(options.env) | _given({"impl": options.impl})
-    settings |= options.overrides
-    if sources.is_a_runs(options.env):
-        stored_code.require_known(settings, options.overrides)
+    settings = _read(options.env, _given({"impl": options.impl}) | options.overrides)
     say = _progress(options)
     with runtime.configured(settings), _only_json_on_stdout(options):
         report = launch.check_config(
@@ -147,6 +159,15 @@ def list_envs(_options: Namespace) -> None:
         note = "needs Menagerie, or placeholder_meshes" if entry.needs_assets else ""
         note = note if entry.tested else "needs Menagerie; untested"
         print(f"{entry.name:<38}{entry.suite:<18}{note}".rstrip())
+
+
+def _read(source: str, overrides: Settings) -> Settings:
+    from surefoot.config import sources, stored_code
+
+    settings = sources.read_source(source) | overrides
+    if sources.is_a_runs(source):
+        stored_code.require_known(settings, overrides)
+    return settings
 
 
 def _compile_sooner() -> None:

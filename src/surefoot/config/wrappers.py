@@ -54,7 +54,7 @@ class Wrappers:
     push_interval: Annotated[tuple[Count, ...], _PUSHED] = sim_to_real.INTERVAL
     """The env steps between pushes."""
     push_body: Annotated[str | None, _PUSHED] = None
-    """The first that has a joint by default."""
+    """The robot's base by default."""
     own: tuple[str, ...] = ()
     """Your wrappers, innermost first, each as path/to/file.py:Class."""
     own_arguments: Settings = field(default_factory=dict)

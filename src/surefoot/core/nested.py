@@ -3,7 +3,7 @@
 import numbers
 import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from surefoot.core.errors import SurefootError
 
@@ -80,3 +80,20 @@ def fitted(key: str, value: Any, example: Any) -> Any:
     if not fits:
         raise SurefootError(f"{key} must be {kind}; got {value!r}.")
     return type(example)(value)
+
+
+def numbers_in(
+    key: str, value: Any, count: int, bound: Literal["above 0", "0 or more", "finite"] = "above 0"
+) -> list[float]:
+    """Of a setting that is `count` numbers, or one for them all."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    values = list(value) if isinstance(value, list | tuple) else [value]
+
+    def fits(x: Any) -> bool:
+        is_finite = type(x) in (int, float) and abs(x) <= sys.float_info.max
+        return is_finite and (bound == "finite" or x > 0 or (x == 0 and bound == "0 or more"))
+
+    if len(values) not in (1, count) or not all(map(fits, values)):
+        kind = "a number" if count == 1 else f"a number or a list of {count}"
+        raise SurefootError(f"{key} must be {kind}, {bound}; got {value!r}.")
+    return [float(x) for x in values] * (count // len(values))

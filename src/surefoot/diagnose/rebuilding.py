@@ -55,8 +55,12 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
             f"Your wrappers ({', '.join(wrappers)}) were left out. To include them, call "
             "surefoot.explain(record, env=your_env)."
         )
+    recorded = record.header.recipe.copy()
+    recorded.pop("robot", None)
+    if len(kept := list(record.path.absolute().parents[1].glob("robot-*.mjz"))) == 1:
+        recorded["robot"] = str(kept[0]) if "xml" in recorded.get("settings", {}) else ""
     try:
-        env = building.build(spec, record.header.recipe)
+        env = building.build(spec, recorded)
         if not name and _has_another_model(env, record):
             raise SurefootError("its model is not the one that was recorded")
         if not name and spec.get("is_guess"):

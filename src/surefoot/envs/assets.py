@@ -1,6 +1,7 @@
 """The robots' meshes: MuJoCo Menagerie's, or placeholders that the physics is shown to ignore."""
 
 import contextlib
+import contextvars
 import copy
 import io
 import re
@@ -20,6 +21,7 @@ from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.faults.env_spec import loaded_spec
 from surefoot.upstream import envs, playground
+from surefoot.upstream.patching import assigned
 
 # By Playground's package: Menagerie's folder, and the size of a placeholder in its meshes' units.
 WITH_PLACEHOLDERS = {
@@ -47,6 +49,7 @@ _FACES = ((0, 2, 1), (0, 1, 3), (0, 3, 2), (1, 2, 3))
 _OF_ASSETS = ("mesh_", "tex_", "bvh_", "body_bvh", "oct_")
 _HIDDEN_GROUP, _SHAPE_COLOUR = 5, (0.85, 0.55, 0.2, 1)  # MuJoCo shows groups 0 to 2.
 _NOT_FOUND = re.compile("Error opening file|could not open|resource not found", re.IGNORECASE)
+_placeholder_scale = contextvars.ContextVar[float]("placeholder_scale", default=0)
 
 
 def on_menagerie(name: str, build: Callable[[], Env], folder: str | None) -> Env:
@@ -58,7 +61,7 @@ def on_menagerie(name: str, build: Callable[[], Env], folder: str | None) -> Env
         with playground.menagerie_at(path):
             env = build()
     except (FileNotFoundError, ValueError) as error:
-        if not _is_missing_file(error):
+        if not is_missing_file(error):
             raise
         if not (folder or any(path.glob("*"))):
             _download(path, name)
@@ -118,18 +121,53 @@ def for_looking_up(robot: str, folder: str | None) -> contextlib.AbstractContext
     return _placeholders()
 
 
+def supply_missing(spec: mujoco.MjSpec) -> None:
+    """Finds a model's missing files in Menagerie, or gives it placeholders if those are on."""
+    missing = []
+    for asset in (x for x in (*spec.meshes, *spec.textures) if x.file):
+        is_mesh = isinstance(asset, mujoco.MjsMesh)
+        path = Path(spec.modelfiledir, spec.meshdir if is_mesh else spec.texturedir, asset.file)
+        # Playground's files name a clone that lies somewhere else.
+        in_menagerie = path.as_posix().partition("/mujoco_menagerie/")[2]
+        if path.is_file():
+            continue
+        if not (scale := _placeholder_scale.get()):
+            if (found := playground.menagerie_folder() / in_menagerie).is_file():
+                asset.file = str(found)
+            else:
+                missing.append(str(path))
+        elif is_mesh:
+            asset.file, asset.scale, asset.content_type = "", [1, 1, 1], ""
+            asset.uservert, asset.userface = (0.01 * scale * _CORNERS).ravel(), np.ravel(_FACES)
+        else:
+            asset.file, asset.builtin = "", mujoco.mjtBuiltin.mjBUILTIN_FLAT
+            asset.content_type, asset.width, asset.height = "", 2, 2
+    if missing:
+        others = ", ".join(Path(x).name for x in missing[1:6]) + " and more" * (len(missing) > 6)
+        raise SurefootError(
+            f"The model's meshes or textures are missing: {missing[0]}{', ' * bool(others)}{others}"
+            '. Put them there, or name their folder in <compiler meshdir="..."/>. If they are only '
+            "for show, set placeholder_meshes=true."
+        )
+
+
 def for_rendering(env: Env, model: mujoco.MjModel) -> mujoco.MjModel:
-    """`model`, or for an env on placeholders a copy that shows what collides in their place."""
-    if not loaded_spec(env).get("placeholder_meshes"):
-        return model
+    """A copy that shows what collides, where a robot has placeholders or little else to show."""
+    model, bodies = copy.copy(model), model.geom_bodyid
     is_mesh = model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH)
     tetrahedra = np.flatnonzero(model.mesh_vertnum == len(_CORNERS))
     hidden = is_mesh & np.isin(model.geom_dataid, tetrahedra) & ~_matters(model)
-    model = copy.copy(model)
-    robots = np.isin(model.body_rootid, model.body_rootid[model.geom_bodyid[hidden]])
-    is_shape = robots[model.geom_bodyid] & (model.geom_bodyid > 0) & ~hidden
+    hidden &= bool(loaded_spec(env).get("placeholder_meshes"))
     model.geom_group[hidden] = _HIDDEN_GROUP
-    revealed = is_shape & (model.geom_group > 2)
+    roots = model.body_rootid[bodies]
+    is_seen = np.isin(bodies, bodies[model.geom_group <= 2])
+    bare = [
+        x
+        for x in set(roots)
+        if 2 * len({*bodies[is_seen & (roots == x)]}) < len({*bodies[roots == x]})
+    ]
+    revealed = np.isin(roots, [*roots[hidden], *bare]) & (bodies > 0) & ~hidden
+    revealed &= model.geom_group > 2
     model.geom_group[revealed], model.geom_matid[revealed] = 0, -1
     model.geom_rgba[revealed] = _SHAPE_COLOUR
     return model
@@ -158,7 +196,7 @@ def _commit_of(folder: Path) -> str:
         return ""
 
 
-def _is_missing_file(error: Exception) -> bool:
+def is_missing_file(error: BaseException | None) -> bool:
     """MuJoCo raises a ValueError for one, as for any other mistake in an XML."""
     is_mujocos = not isinstance(error, SurefootError) and bool(_NOT_FOUND.search(str(error)))
     return isinstance(error, FileNotFoundError) or is_mujocos
@@ -179,7 +217,8 @@ def _placeholders(scale: float = 1) -> Iterator[None]:
             (folder := Path(root, name, "assets")).mkdir(parents=True)
             for file in _missing_files(robot):
                 (folder / file).write_bytes(_placeholder(file, scale * size))
-        yield
+        with assigned(_placeholder_scale, scale):
+            yield
 
 
 def _require_visual_only(model: mujoco.MjModel, with_other_meshes: mujoco.MjModel) -> None:

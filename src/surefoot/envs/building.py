@@ -8,11 +8,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from surefoot.core import nested, python_files
-from surefoot.core.env import Env
+from surefoot.core.env import Env, without
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
 from surefoot.envs import objects
-from surefoot.envs.loading import fitted_argument, load, sources_of
+from surefoot.envs.loading import fitted_argument, load, sources_of, takes_config
 from surefoot.faults.env_spec import AddedWrapper, EnvSpec, loaded_spec, plain
 from surefoot.upstream import envs
 from surefoot.wrappers import InjectFaults, TunePhysics, Wrapper
@@ -39,15 +39,17 @@ def build(spec: EnvSpec, recorded: EnvSpec | None = None) -> Env:
             name, *options, assets=spec.get("assets"), num_envs=spec.get("num_envs"), **given
         )
 
-    env = loaded(overrides)
     if not (recorded and is_of(recorded, name)):
-        return with_additions(env, spec)
+        return with_additions(loaded(overrides), spec)
+    if recorded.get("robot") and takes_config(name):
+        recorded, overrides = _on_kept_robot(recorded, overrides)
 
-    changes = _changes(recorded, env, overrides)
+    changes = _changes(recorded, env := loaded(overrides), overrides)
     if changes and plain(overrides) != plain(recorded["overrides"]):
         # Some may only follow from the new overrides, such as a gain that is twice a mass.
+        pinned = {k: x for k, x in changes.items() if k in getattr(env, "policy_depends_on", ())}
         with contextlib.suppress(SurefootError):
-            changes = _changes(recorded, loaded(recorded["overrides"]), overrides)
+            changes = _changes(recorded, loaded(recorded["overrides"]), overrides) | pinned
     restored: Settings = {}
     for keys in [list(changes), *([key] for key in changes if len(changes) > 1)]:  # Else singly.
         if restored.keys() >= set(keys):
@@ -59,6 +61,23 @@ def build(spec: EnvSpec, recorded: EnvSpec | None = None) -> Env:
                 env, restored = rebuilt, values
     _warn(recorded, env, changes, restored)
     return with_additions(env, spec)
+
+
+def _on_kept_robot(recorded: EnvSpec, overrides: Settings) -> tuple[EnvSpec, Settings]:
+    """Both with the run's own copy of its robot, unless the overrides name another."""
+    kept, sources = {"xml": recorded["robot"]}, recorded.get("sources", {})
+    code = {path: digest for path, digest in sources.items() if path.endswith(".py")}
+    on_kept = recorded | EnvSpec(overrides=recorded["overrides"] | kept, sources=code)
+    if overrides.get("xml") != recorded["overrides"].get("xml"):
+        return on_kept, overrides
+    for path in _changed_files(without(sources, code), {}):
+        warnings.warn(
+            f"{path} has changed, and the run keeps the robot that it was trained on. To use the "
+            f"file instead, set env_overrides.xml={path}.",
+            SurefootWarning,
+            stacklevel=1,
+        )
+    return on_kept, overrides | kept
 
 
 def as_it_is(env: Env, *code: object) -> EnvSpec:

@@ -27,6 +27,7 @@ _OURS = {
     **dict.fromkeys(("BoxDrop", "BoxLevels"), "box_drop"),
     **dict.fromkeys(("Gantry", "Linkage", "PushPuck", "Starfish"), "reference"),
     **dict.fromkeys(("Go1Gait", "Go1Trot"), "go1"),
+    "Joystick": "joystick",
 }
 _RANDOMIZER = "domain_randomize"
 _LIBRARIES = ("mujoco_playground", "brax", "surefoot")

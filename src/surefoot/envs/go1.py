@@ -11,14 +11,16 @@ from mujoco_playground import State, registry
 
 from surefoot.core.env import Info
 from surefoot.core.nested import Settings
+from surefoot.envs import gait
+from surefoot.envs.gait import smooth_norm
 from surefoot.upstream import playground
 
 _PARENT = "Go1JoystickFlatTerrain"
 _Joystick = playground.registrations()[_PARENT].cls
-_TROT = np.array([1, -1, -1, 1])  # Front right, front left, rear right, rear left.
+_TROT = np.array([0, 0.5, 0.5, 0])  # Front right, front left, rear right, rear left.
 _STANCE = np.array([[0.19, -0.12], [0.19, 0.12], [-0.19, -0.12], [-0.19, 0.12]])
 _FOOT_RADIUS = 0.023
-_LEAD = 0.4  # In m/s. Strides for a speed further from the present one would trip it.
+_LEAD = 0.4  # In m/s.
 _FALLEN = np.cos(np.radians(60))
 
 Terms = dict[str, jax.Array]
@@ -76,7 +78,7 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         return self.get_upvector(data)[2] < _FALLEN
 
     def _get_obs(self, data: mjx.Data, info: Info) -> dict[str, jax.Array]:
-        phase = self._phase(data)
+        phase = 2 * jnp.pi * self._config.gait_config.frequency * data.time
         clock = jnp.stack([jnp.sin(phase), jnp.cos(phase)])
         # Playground's has contact flags and an accelerometer, whose gradients are none and spiky.
         exact = [
@@ -94,10 +96,11 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
         return {name: terms[name] for name in self._config.reward_config.scales}
 
     def _terms(self, data: mjx.Data, action: jax.Array, info: Info) -> Terms:
-        command, gait = info["command"], self._config.gait_config
+        command, config = info["command"], self._config.gait_config
         velocity, turn_rate = self.get_local_linvel(data), self.get_gyro(data)[2]
-        swing = _FOOT_RADIUS + gait.step_height * self._lifts(data)
-        aim = velocity[:2] + _LEAD * jnp.tanh((command[:2] - velocity[:2]) / _LEAD)
+        swing = _FOOT_RADIUS + config.step_height * gait.lifts(self._cycles(data))
+        aim = gait.within_reach(command[:2], velocity[:2], _LEAD)
+        strides = gait.strides(self._cycles(data), config.frequency, _STANCE, aim, command[2])
         torso = self._torso_body_id
         feet = (data.site_xpos[self._feet_site_id] - data.xpos[torso]) @ data.xmat[torso]
         off_pose = jnp.square(data.qpos[7:] - self._default_pose).reshape(4, 3)
@@ -107,39 +110,20 @@ class Go1Gait(_Joystick):  # type: ignore[misc, valid-type]
             "lin_vel_error": smooth_norm(velocity[:2] - command[:2]),
             "ang_vel_error": smooth_norm(turn_rate - command[2]),
             "orientation": self._cost_orientation(self.get_upvector(data)),
-            "height": jnp.square(data.qpos[2] - gait.height),
+            "height": jnp.square(data.qpos[2] - config.height),
             "lin_vel_z": self._cost_lin_vel_z(self.get_global_linvel(data)),
             "ang_vel_xy": self._cost_ang_vel_xy(self.get_global_angvel(data)),
             "pose": (off_pose * np.array([1, 1, 0.1], np.float32)).sum(),
             "action_rate": jnp.square(action - info["last_act"]).sum(),
             "trot": jnp.square(self._feet_heights(data) - swing).sum(),
-            "stride": jnp.square(feet[:, :2] - self._strides(data, aim, command[2])).sum(),
+            "stride": jnp.square(feet[:, :2] - strides).sum(),
         }
 
-    def _phase(self, data: mjx.Data) -> jax.Array:
-        return 2 * jnp.pi * self._config.gait_config.frequency * data.time
-
-    def _lifts(self, data: mjx.Data) -> jax.Array:
-        """For each foot, from 0 in stance to 1 at the top of its swing."""
-        return jnp.maximum(_TROT * jnp.sin(self._phase(data)), 0)
-
-    def _strides(self, data: mjx.Data, velocity: jax.Array, turn_rate: jax.Array) -> jax.Array:
-        """Where each foot belongs under the trunk: back at this speed in stance, then forward.
-
-        Without this the gradient speeds the robot up by leaning on planted feet, until it tips.
-        """
-        frequency = self._config.gait_config.frequency
-        ahead = 1 - 4 * jnp.abs(frequency * data.time % 1 - 0.5)  # From -1 at lift-off to 1.
-        speeds = velocity + turn_rate * _STANCE[:, ::-1] * np.array([-1, 1])
-        return _STANCE + (_TROT * ahead)[:, None] * speeds / (4 * frequency)
+    def _cycles(self, data: mjx.Data) -> jax.Array:
+        return self._config.gait_config.frequency * data.time + _TROT
 
     def _feet_heights(self, data: mjx.Data) -> jax.Array:
         return data.site_xpos[self._feet_site_id, 2]
-
-
-def smooth_norm(error: jax.Array, rounding: float = 0.1) -> jax.Array:
-    """Below `rounding` an error costs its square, and above it its size."""
-    return jnp.sqrt(jnp.square(error).sum() + rounding**2)
 
 
 _LEG_LENGTH = 0.426  # Thigh and calf are half of it each.
@@ -171,6 +155,6 @@ class Go1Trot(Go1Gait):
     def _reference(self, data: mjx.Data) -> jax.Array:
         """The standing pose, with each swinging foot drawn straight up."""
         standing = self._default_pose.reshape(4, 3)
-        lift = self._config.gait_config.step_height * self._lifts(data)
+        lift = self._config.gait_config.step_height * gait.lifts(self._cycles(data))
         thighs = jnp.arccos(jnp.cos(standing[:, 1]) - lift / _LEG_LENGTH)
         return (standing + (thighs - standing[:, 1])[:, None] * _THIGH_AND_KNEE).ravel()

@@ -116,6 +116,10 @@ def sources_of(env: Env, *others: object) -> dict[str, str]:
     return python_files.digests(filter(python_files.is_the_users, files))
 
 
+def takes_config(name: str) -> bool:
+    return "config" in _parameters(class_of(name))[0]
+
+
 def _built(name: str, cls: Builder, spec: EnvSpec) -> Env:
     """Calls the constructor, with the meshes that the spec asks for."""
     impl, overrides, num_envs = spec["impl"], spec["overrides"], spec["num_envs"]
@@ -134,7 +138,7 @@ def _built(name: str, cls: Builder, spec: EnvSpec) -> Env:
     is_robot = robot or (entry and entry.needs_assets)
     explained = python_files.explained(f"Could not build {name}", name.rpartition(":")[0])
     with contextlib.nullcontext() if entry else explained:
-        if entry and not is_robot:
+        if entry and not (is_robot or "xml" in overrides):
             return build()
         if spec["placeholder_meshes"]:
             return on_placeholders(short, build, robot)

@@ -34,6 +34,7 @@ class EnvSpec(TypedDict, total=False):
     # What they came to, so that a later change to the env's files does not go unnoticed.
     settings: Settings  # Its whole config and its constructor's arguments, by dotted key.
     sources: dict[str, str]  # The SHA-256 of the user's files, by path.
+    robot: str  # In a checkpoint: the file in the run's folder that takes the place of its `xml`.
     # What goes around it, innermost first.
     physics: Settings  # The arguments of `TunePhysics`.
     largest_batch: int | None

@@ -141,7 +141,7 @@ def prepared(
         algorithm = algorithms.named(policy.config.algorithm)
         config = _resolved(algorithm, checkpoint, settings, overrides, own)
         policy.config = config  # Its guard follows `faults.bounds.obs`.
-        recorded = environments.recorded_in(checkpoint)
+        recorded = environments.recorded_in(checkpoint, overrides)
         env = environments.single_for_evaluation(config, own, recorded)
         resolution.settle_from_env(config, env)
         policy.require_fit(env, config)

@@ -18,7 +18,7 @@ from surefoot.core.nested import Settings
 from surefoot.policy import evaluation
 from surefoot.policy.loading import Policy, load_policy
 from surefoot.runs import checkpoints
-from surefoot.train import deployment
+from surefoot.train import deployment, environments
 from surefoot.upstream import xla
 
 if TYPE_CHECKING:
@@ -118,7 +118,10 @@ def _of_env(policy: Policy, overrides: Settings) -> Settings:
 def _described(policy: Policy, overrides: Settings) -> Settings:
     unused = {"eval_env": None, "randomization": "off", "randomization_fn": None}
     with evaluation.prepared(policy.checkpoint, overrides | unused, policy=policy) as (_, env):
-        return deployment.describe(env, policy.config, policy.obs_key)
+        shapes = environments.shapes_of(
+            environments.observation_types(env, policy.config.precision)
+        )
+        return deployment.describe(env, policy.config, policy.obs_key, shapes)
 
 
 def _require_replaceable(path: Path) -> None:

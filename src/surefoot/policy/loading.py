@@ -21,8 +21,9 @@ from surefoot.core.trees import PyTree, is_float
 from surefoot.envs import building, objects
 from surefoot.faults.detection import representable
 from surefoot.runs import checkpoints
-from surefoot.train import environments
+from surefoot.train import deployment, environments, transfer
 from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
+from surefoot.wrappers.sim_to_real import POLICY_KEY
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 
@@ -146,7 +147,10 @@ class Policy:
     def require_fit(self, env: Env, config: ConfigDict) -> None:
         """Refuses a single env, built from this config, that has other sizes."""
         obs = environments.observation_types(env, config.precision)
-        shapes = networks.policy_shapes(config, environments.shapes_of(obs))
+        whole = environments.shapes_of(obs)
+        layout = transfer.Layout(whole, deployment.terms_of(env, whole))
+        transfer.require_same_terms(self.checkpoint, layout, [self.obs_key or POLICY_KEY])
+        shapes = networks.policy_shapes(config, whole)
         if self._has_integer_obs is None:
             self._note_dtype(environments.is_integer(obs, config))
         for verb, what, ours, theirs in (

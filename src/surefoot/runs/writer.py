@@ -24,10 +24,15 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
     """Writes one run, inside `run_folder.writing`. Only process 0 has one."""
 
     def __init__(
-        self, folder: Path, config: ConfigDict, env_config: Settings, resumed: Checkpoint | None
+        self,
+        folder: Path,
+        config: ConfigDict,
+        env_config: Settings,
+        resumed: Checkpoint | None,
+        files: Mapping[str, bytes],
     ) -> None:
         self._folder, self._config, self._env_config = folder, config, env_config
-        self._resumed = resumed
+        self._resumed, self._files = resumed, files
         self._own: list[Checkpoint] = []
         self._drawn_at, self._has_news = time.monotonic(), False
         self._unsent: Line = {}
@@ -71,6 +76,12 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         own_files: Mapping[str, bytes] | None = None,
     ) -> None:
         """Saves a checkpoint and, if it was evaluated, its log line."""
+        for name, contents in self._files.items():  # Each name stands for its contents.
+            try:
+                if not (self._folder / name).exists():
+                    storage.write_atomically(self._folder / name, contents)
+            except OSError as error:
+                raise run_folder.write_failure(str(self._folder / name), error) from error
         self._own.append(checkpoints.save(self._folder, header, arrays, state, own_files))
         if len(self._own) == 1:
             run_folder.write_config(self._folder, self._config.to_dict(), self._env_config)

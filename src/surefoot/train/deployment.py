@@ -1,6 +1,8 @@
 """What a robot's controller must know in order to run a policy, as checkpoints record it."""
 
+import dataclasses
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,11 +13,13 @@ from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 from mujoco import mjx
 
-from surefoot.core.env import Env, State, physics_of
-from surefoot.core.errors import warn_of
+from surefoot.core.env import Env, Shapes, State, physics_of
+from surefoot.core.errors import SurefootError, warn_of
 from surefoot.core.nested import Settings
+from surefoot.core.terms import ObservationTerm
 from surefoot.core.trees import PyTree
 from surefoot.envs.building import peeled
+from surefoot.faults.env_spec import plain
 from surefoot.upstream import envs, stepping
 from surefoot.wrappers import (
     ActionDelay,
@@ -25,9 +29,13 @@ from surefoot.wrappers import (
     Wrapper,
 )
 from surefoot.wrappers.in_c import InC
+from surefoot.wrappers.sim_to_real import POLICY_KEY
 
 _STEPS = 32  # Long enough for an action to pass through any latency of the env's own.
 _JOINTS = [int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT)]
+_FILTERS = [int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT)]
+_UNLIMITED = [-np.inf, np.inf]
+_SERVO = "kp * (ctrl - joint_position) - kv * joint_velocity"
 # The attribute that states the controls of a zero action, and Playground's names for it.
 _POSES = ("default_pose", "_default_ctrl", "_default_tendon", "_default_pose")
 
@@ -43,7 +51,7 @@ class _Rollout(NamedTuple):
     seconds: float  # Of one step.
 
 
-def describe(env: Env, config: ConfigDict, obs_key: str | None) -> Settings:
+def describe(env: Env, config: ConfigDict, obs_key: str | None, obs_shapes: Shapes) -> Settings:
     """`env` is single, with the config's wrappers. `obs_key` is None for a flat observation."""
     env = env.env if isinstance(env, InC) else env
     facts = _actuation(peeled(env.env if isinstance(env, InjectFaults) else env)[0])
@@ -62,10 +70,41 @@ def describe(env: Env, config: ConfigDict, obs_key: str | None) -> Settings:
     for name, ranges in delays.items():
         if any(ends := [sum(end) for end in zip(*ranges, strict=True)]):
             facts[name] = ends
-    stacks = (x for x in layers if isinstance(x, ObservationHistory) and x.affects(obs_key))
-    if (length := math.prod(x.length for x in stacks)) > 1:
+    if (length := _history(env, obs_key)) > 1:
         facts["observation_history"] = length
-    return facts
+    if terms := terms_of(env, obs_shapes).get(obs_key or POLICY_KEY):
+        facts["observation_terms"] = terms
+    return facts | plain(getattr(env, "onnx_metadata", {}))
+
+
+def terms_of(env: Env, obs_shapes: Shapes) -> dict[str, list[Settings]]:
+    """The terms that a single env declares, by observation, checked against its shapes."""
+    declared = getattr(env, "observation_terms", None)
+    is_flat = not isinstance(obs_shapes, Mapping)
+    shapes = obs_shapes if isinstance(obs_shapes, Mapping) else {POLICY_KEY: obs_shapes}
+    found = {}
+    for key, terms in (
+        declared if isinstance(declared, Mapping) else {POLICY_KEY: declared}
+    ).items():
+        if not (
+            isinstance(terms, list | tuple) and terms and isinstance(terms[0], ObservationTerm)
+        ):
+            continue  # An env may use that name for something else.
+        size = sum(term.size for term in terms) * _history(env, None if is_flat else key)
+        if shapes.get(key) != (size,):
+            raise SurefootError(
+                f"observation_terms has {size} values for {key!r}, and the observation has the "
+                f"shapes {shapes}. List every term, also in a wrapper that adds one."
+            )
+        if len({term.name for term in terms}) < len(terms):
+            raise SurefootError(f"Two observation terms of {key!r} have one name. Rename one.")
+        found[key] = [plain(dataclasses.asdict(term)) for term in terms]
+    return found
+
+
+def _history(env: Env, key: str | None) -> int:
+    stacks = (x for x in envs.layers(env) if isinstance(x, ObservationHistory) and x.affects(key))
+    return math.prod(x.length for x in stacks)
 
 
 def _actuation(env: Env) -> Settings:
@@ -145,7 +184,7 @@ def _rule(
 
     # MuJoCo clips a control to its range, whether or not the env has.
     limited = np.asarray(model.actuator_ctrllimited, bool)[:, None]
-    low, high = np.where(limited, model.actuator_ctrlrange, [-np.inf, np.inf])[actuators].T
+    low, high = np.where(limited, model.actuator_ctrlrange, _UNLIMITED)[actuators].T
     actual = np.clip(rollout.ctrl[:, actuators], low, high)
     ruled = {
         k: np.clip(x + np.asarray(scale) * rollout.actions, low, high) for k, x in bases.items()
@@ -171,20 +210,55 @@ def _of_model(
     def of(field: str) -> np.ndarray:
         return np.asarray(getattr(model, f"actuator_{field}"))[actuators]
 
-    gain, bias, gear = of("gainprm")[:, 0], of("biasprm"), of("gear")[:, 0]
-    is_affine = of("biastype") == int(mujoco.mjtBias.mjBIAS_AFFINE)
+    gains, bias, gear = of("gainprm"), of("biasprm"), of("gear")[:, 0]
+    gain, is_affine = gains[:, 0], of("biastype") == int(mujoco.mjtBias.mjBIAS_AFFINE)
     is_servo = is_affine & (bias[:, 1] == -gain) & (gain != 0)
+    # A DC motor under position control, as `Joystick` makes them.
+    has_curve = of("gaintype") == int(mujoco.mjtGain.mjGAIN_DCMOTOR)
+    has_curve &= names.actuator_ctrlspec[actuators] == int(mujoco.mjtCtrlInput.mjINPUT_POS)
     damping = np.asarray(model.dof_damping)[names.jnt_dofadr[joints]] if names.njnt else gain
     columns = {
         "actuator_names": [names.actuator(i).name or None for i in actuators],
         "joint_names": [(i >= 0 and names.joint(i).name) or None for i in joints],
-        "kp": _where(is_servo, gain),
-        "kv": _where(is_affine, 0 - bias[:, 2]),
+        "kp": _where(is_servo | has_curve, np.where(has_curve, gains[:, 4], gain)),
+        "kv": _where(is_affine | has_curve, np.where(has_curve, gains[:, 6], 0 - bias[:, 2])),
         "joint_damping": _where(joints >= 0, damping),
         "gear": _where(np.full(len(gear), (gear != 1).any()), gear),
         "control_range": _where(of("ctrllimited"), of("ctrlrange")),
+        "torque_range": _where(*_torque_ranges(model, actuators, joints)),
+        "no_load_speed": _where(has_curve, gains[:, 7] / np.where(has_curve, gains[:, 1], 1)),
+        "time_constant": _where(np.isin(of("dyntype"), _FILTERS), of("dynprm")[:, 0]),
     }
-    return {name: x for name, x in columns.items() if any(item is not None for item in x)}
+    is_fixed = of("gaintype") == int(mujoco.mjtGain.mjGAIN_FIXED)
+    has_no_bias = ~(is_affine[:, None] * bias).any(axis=1)
+    laws = {
+        _SERVO: ((is_fixed & is_servo & (bias[:, 0] == 0)) | has_curve) & (gear == 1),
+        "gear * ctrl": is_fixed & (gain == 1) & has_no_bias,
+        "kv * (ctrl - joint_velocity)": is_fixed
+        & is_affine
+        & (gear == 1)
+        & (bias[:, :3] == gain[:, None] * [0, 0, -1]).all(axis=1),
+    }
+    is_direct = (joints >= 0) & np.isin(of("dyntype"), [int(mujoco.mjtDyn.mjDYN_NONE), *_FILTERS])
+    law = next(
+        (law for law, holds in laws.items() if (holds & (is_direct | has_curve)).all()), None
+    )
+    if law == "gear * ctrl" and (gear == 1).all():
+        law = "ctrl"
+    known = {name: x for name, x in columns.items() if any(item is not None for item in x)}
+    return known | ({"torque": law} if law else {})
+
+
+def _torque_ranges(
+    model: mjx.Model, actuators: np.ndarray, joints: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Whether each has one at its joint, and the narrower of the actuator's and the joint's."""
+    gear = np.asarray(model.actuator_gear)[actuators, :1]
+    own = np.sort(np.asarray(model.actuator_forcerange)[actuators] * gear)
+    ranges = np.where(np.asarray(model.actuator_forcelimited)[actuators, None], own, _UNLIMITED)
+    for i in (i for i, joint in enumerate(joints) if joint >= 0 and model.jnt_actfrclimited[joint]):
+        ranges[i] = np.clip(ranges[i], *np.asarray(model.jnt_actfrcrange)[joints[i]])
+    return np.isfinite(ranges).all(axis=1) & (joints >= 0), ranges
 
 
 def _where(applies: np.ndarray, values: np.ndarray) -> list[PyTree]:

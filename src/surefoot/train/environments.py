@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,14 +11,15 @@ import jax.numpy as jnp
 import mujoco
 from ml_collections import ConfigDict
 
-from surefoot.config import wrappers
+from surefoot.config import keys, schema, wrappers
 from surefoot.config.resolution import envs_per_device, randomizer_of
 from surefoot.core import nested, storage
 from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.envs import building, objects
+from surefoot.envs import building, mjcf, objects
 from surefoot.envs.catalogue import parents_of
+from surefoot.envs.joystick import Joystick
 from surefoot.envs.loading import default_impl
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.faults.env_spec import EnvSpec
@@ -90,22 +92,34 @@ def single_for_evaluation(config: ConfigDict, own: Objects, recorded: Recorded) 
     return single(wanted, env, its_own_first)
 
 
-def record(config: ConfigDict, own: Objects, env: Env, eval_env: Env) -> Recorded:
-    """For the checkpoints of a run that has these single envs. The config holds their wrappers."""
+def record(
+    config: ConfigDict, own: Objects, env: Env, eval_env: Env
+) -> tuple[Recorded, dict[str, bytes]]:
+    """For the checkpoints of a run that has these single envs, and the files that it is to keep.
+
+    The config holds their wrappers.
+    """
     randomizer = None if config.randomization == "off" else randomizer_of(config, own)
-    recorded = {}
+    recorded, files = {}, {}
     for role, built in {"env": env, "eval_env": eval_env}.items():
         if name := config[role]:
             overrides = {} if objects.is_label(name) else config.env_overrides.to_dict()
             resolved = building.as_it_is(built, getattr(randomizer, "func", randomizer))
             recorded[role] = EnvSpec(env=name, overrides=overrides) | resolved
-    return recorded
+            if hasattr(built, "packed_robot"):
+                file, files[file] = built.packed_robot()
+                recorded[role]["robot"] = file
+    return recorded, files
 
 
-def recorded_in(checkpoint: checkpoints.Checkpoint) -> Recorded:
-    """A checkpoint with no env spec gets one from `env_config.json`, which is of the latest."""
-    if checkpoint.header.snapshots:
-        return checkpoint.header.snapshots
+def recorded_in(checkpoint: checkpoints.Checkpoint, asked: Settings | None = None) -> Recorded:
+    """A checkpoint with no env spec gets one from `env_config.json`, which is of the latest.
+
+    `asked` are the user's dotted settings. If they name the run's XML again, that file is meant.
+    """
+    if snapshots := checkpoint.header.snapshots:
+        xml = schema.grouped(keys.SHARED, asked or {})["env_overrides"].get("xml")
+        return {role: _with_robot_found(x, checkpoint.run, xml) for role, x in snapshots.items()}
     try:
         stored = storage.decode_json((checkpoint.run / run_folder.ENV_CONFIG).read_bytes())
         config = checkpoints.find(checkpoint.run).header.config
@@ -122,9 +136,19 @@ def recorded_in(checkpoint: checkpoints.Checkpoint) -> Recorded:
     return {"env": EnvSpec(env=config["env"], overrides=overrides, settings=settings)}
 
 
-def for_resuming(checkpoint: checkpoints.Checkpoint, config: ConfigDict) -> Recorded:
+def _with_robot_found(before: EnvSpec, run: Path, xml: object) -> EnvSpec:
+    name = str(before.get("robot"))
+    is_named = xml == before.get("overrides", {}).get("xml") and Path(str(xml)).is_file()
+    is_kept = mjcf.PACKED.fullmatch(name) and (run / name).is_file()
+    path = str(run / name) if is_kept and not is_named else ""
+    return before | {"robot": path} if "robot" in before else before
+
+
+def for_resuming(
+    checkpoint: checkpoints.Checkpoint, config: ConfigDict, asked: Settings
+) -> Recorded:
     """A resumed run's env is the same env, also if it is now named in a copy of its file."""
-    recorded = {role: before.copy() for role, before in recorded_in(checkpoint).items()}
+    recorded = {role: before.copy() for role, before in recorded_in(checkpoint, asked).items()}
     for role, before in recorded.items():
         if objects.short_name(config.get(role) or "") == objects.short_name(before["env"] or ""):
             before["env"] = config[role]
@@ -205,8 +229,8 @@ def guard_options(config: ConfigDict) -> Settings:
 
 def task_options(config: ConfigDict, own: Objects = NO_OBJECTS) -> Settings:
     """The arguments of `wrap` that training, evaluation and `check` share."""
-    keys = ("action_repeat", "keep", "precision", "recompute")
-    options = guard_options(config) | {key: config[key] for key in keys}
+    shared = ("action_repeat", "keep", "precision", "recompute")
+    options = guard_options(config) | {key: config[key] for key in shared}
     if config.randomization != "off":
         options["randomization_fn"] = randomizer_of(config, own)
         options["randomize"] = config.randomization
@@ -248,9 +272,15 @@ def describe(config: ConfigDict, own: Objects, env: Env) -> dict[str, str]:
         randomization = f"{when}, by {whose}{objects.short_name(objects.label(randomize))}"
     return {
         "variant of" if own.env is None else "tuned as": parents,
+        **summary_of(env),
         "randomization": randomization,
         "wrappers": ", ".join(reversed(list(_wrappers(env)))) or "none",
     }
+
+
+def summary_of(env: Env) -> dict[str, str]:
+    """What a `Joystick` found in its model."""
+    return base.summary if isinstance(base := envs.innermost(env), Joystick) else {}
 
 
 def _wrappers(env: Env) -> Iterator[str]:

@@ -105,6 +105,12 @@ def launch(
 
 def check_config(settings: Settings, num_envs: int, **options: Any) -> Report:
     """Runs `check` on the env of a config, as training would wrap it."""
+    config, env = env_of_config(settings, num_envs)
+    return checks.check(env, num_envs=num_envs, **options, **environments.task_options(config))
+
+
+def env_of_config(settings: Settings, num_envs: int) -> tuple[ConfigDict, Env]:
+    """The resolved config, and its single env for a batch of another size than in training."""
     if seeds := _listed_seeds(settings.get("seed")):
         settings = settings | {"seed": seeds[0]}
     config = algorithms.named(settings.get("algorithm", "ppo")).resolve(settings, trains=False)
@@ -119,7 +125,7 @@ def check_config(settings: Settings, num_envs: int, **options: Any) -> Report:
 
     (env,), _ = environments.on_fastest(build, config, NO_OBJECTS)
     settle_from_env(config, env)
-    return checks.check(env, num_envs=num_envs, **options, **environments.task_options(config))
+    return config, env
 
 
 class _Run(NamedTuple):
@@ -127,6 +133,7 @@ class _Run(NamedTuple):
     settings: Settings
     is_stored: bool  # Whether they lie over those of a run to resume.
     from_source: Settings
+    asked: Settings  # What the user set this time.
     last: checkpoints.Checkpoint | None
 
 
@@ -155,7 +162,7 @@ def _plan(
         settings = layering.layered(stored | of_a_run, new, own)
         move = _move_of(source) if source and is_a_runs else last.move if last else None
         stored_code.require_known(settings, new | layering.keys_of(own), move)
-        runs.append(_Run(seed, settings, bool(stored), earlier | plain(read), last))
+        runs.append(_Run(seed, settings, bool(stored), earlier | plain(read), new, last))
     return runs
 
 
@@ -193,6 +200,7 @@ def _train(
                     own,
                     setup,
                     run.from_source,
+                    run.asked,
                 )
                 if stopped_by:
                     break

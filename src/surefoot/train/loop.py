@@ -44,12 +44,14 @@ def train(
     own: Objects,
     earlier: Setup | None,
     from_source: Settings,
+    asked: Settings,
 ) -> tuple[int, Setup]:
     """Returns the signal that stopped the run or 0, and its setup.
 
     Args:
         earlier: the setup of a run of another seed, so that this one need not compile.
         from_source: what `--config` said, which the checkpoints keep for a resume to compare with.
+        asked: what the user set this time.
     """
     is_writer = jax.process_index() == 0
     if is_writer and not resume:
@@ -58,19 +60,21 @@ def train(
         compiling = stack.enter_context(contextlib.ExitStack())
         compiling.enter_context(runtime.ticking("compiling"))
         last = checkpoints.latest(folder) if resume else None
-        before = environments.for_resuming(last, config) if last else {}
+        before = environments.for_resuming(last, config, asked) if last else {}
         setup = earlier and earlier.moved_to(config, folder, before)
         setup = setup or Setup(algorithm, config, own, folder, before)
 
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
         last = resuming.latest_checkpoint(folder) if resume else None  # Again, under the lock.
-        params = resuming.starting_params(algorithm, config, last, setup.abstract_params)
+        params = resuming.starting_params(
+            algorithm, config, last, setup.abstract_params, setup.layout
+        )
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)
         if is_writer:
             env_config = nested.unflatten(nested.flatten(envs.config_of(setup.env)))
-            writer = stack.enter_context(RunWriter(folder, config, env_config, last))
+            writer = stack.enter_context(RunWriter(folder, config, env_config, last, setup.files))
             changed = resuming.changes(algorithm, config, last) if last else {}
             print(conclusion or setup.describe(folder, schedule.first_step, changed), flush=True)
         if conclusion:

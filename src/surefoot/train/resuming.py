@@ -15,14 +15,14 @@ from surefoot.algorithms.networks import Params
 from surefoot.config import resolution
 from surefoot.config.sources import parsed
 from surefoot.core import nested
-from surefoot.core.env import Env, Lifetime, with_info, without
+from surefoot.core.env import Env, Lifetime, Shapes, with_info, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.trees import T, from_storable, is_key, map_named, named_leaves, storable
 from surefoot.envs import objects
 from surefoot.runs import checkpoints, imported, migrations
 from surefoot.runs.checkpoints import Arrays, Checkpoint
-from surefoot.train import devices
+from surefoot.train import devices, transfer
 from surefoot.upstream import envs, normalizers, rsl
 from surefoot.wrappers.batch import MODEL
 from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
@@ -46,7 +46,11 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 
 
 def starting_params(
-    algorithm: Algorithm, config: ConfigDict, last: Checkpoint | None, template: Params
+    algorithm: Algorithm,
+    config: ConfigDict,
+    last: Checkpoint | None,
+    template: Params,
+    layout: transfer.Layout,
 ) -> Params | None:
     """Those of the checkpoint to resume or of `init_from`, checked before anything compiles."""
     if last is None and config.init_from is None:
@@ -57,6 +61,14 @@ def starting_params(
     if last:
         _require_same_env(last, config.env)
         _refuse_another_start(changes(algorithm, config, last))
+        transfer.require_same_terms(last, layout, layout.terms)
+    elif layout.differing(transfer.Layout.of(source)):
+
+        def taken(shapes: Shapes) -> Params:
+            nets = algorithm.make_networks(config, shapes, source.header.action_size)
+            return without(algorithm.abstract_params(config, nets, shapes), left_out)
+
+        source = transfer.carried_over(source, layout, taken)
     template = without(template, left_out)
     if source.saved_by == "surefoot":
         return source.fill(template)

@@ -22,6 +22,7 @@ from surefoot.core.nested import Settings
 from surefoot.upstream import patches, warp, xla
 
 TICK_SECONDS = 30.0
+_ticking: list[threading.Event] = []
 
 
 class Cluster(NamedTuple):
@@ -87,9 +88,17 @@ def ticking(doing: str) -> Iterator[None]:
             tqdm.write(f"surefoot: {doing}, {so_far} so far", sys.stderr)
 
     threading.Thread(target=tick, daemon=True).start()
+    _ticking.append(ended)
     try:
         yield
     finally:
+        _ticking.remove(ended)
+        ended.set()
+
+
+def stop_ticking() -> None:
+    """For a command that is ready, and now runs until it is stopped."""
+    for ended in _ticking:
         ended.set()
 
 

@@ -29,6 +29,7 @@ from surefoot.train import (
     environments,
     resuming,
     runtime,
+    transfer,
 )
 from surefoot.train.environments import Recorded
 from surefoot.train.evaluator import Evaluator
@@ -60,7 +61,8 @@ class Setup:
         algorithm.check_env(config, env, self.obs_shapes)
         if config.eval_env:
             _require_alike(config, env, self.obs_shapes, eval_env)
-        self.recorded = environments.record(config, own, env, eval_env)
+        self.recorded, self.files = environments.record(config, own, env, eval_env)
+        self.layout = transfer.Layout(self.obs_shapes, deployment.terms_of(env, self.obs_shapes))
 
         self.networks = algorithm.make_networks(config, self.obs_shapes, env.action_size)
         self.abstract_params = algorithm.abstract_params(config, self.networks, self.obs_shapes)
@@ -120,6 +122,7 @@ class Setup:
             matmul_precision=xla.jax_option("default_matmul_precision"),
             snapshots=self.recorded,
             deployment=self._deployment,
+            observation_terms=self.layout.terms,
             xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
             folder=str(folder.resolve()),
             from_source=from_source,
@@ -165,7 +168,7 @@ class Setup:
     def _deployment(self) -> Settings:
         is_dict = isinstance(self.obs_shapes, Mapping)
         key = self._config.network_factory.policy_obs_key if is_dict else None
-        return deployment.describe(self._single_env, self._config, key)
+        return deployment.describe(self._single_env, self._config, key, self.obs_shapes)
 
     def _wrapped(self, env: Env, eval_env: Env) -> tuple[Env, Env]:
         config, own, counter, recorder = self._config, self._own, self.counter, self._recorder

@@ -430,7 +430,7 @@ class Pushes(SimToReal):
             horizontally is pushed along whatever joints it has, so this may be in rad/s.
         interval: the steps between pushes, or `(least, most)`. The first comes at a random step
             within one interval.
-        body: its name. By default, the first that has a joint, which is usually the robot's base.
+        body: its name. By default, the env's `base_body`, or else the first that has a joint.
     """
 
     memory_name = "pending_push"
@@ -448,7 +448,7 @@ class Pushes(SimToReal):
         model = envs.mj_model_of(env)
         if model is None or not model.njnt:
             raise SurefootError("Pushes needs an env with an `mj_model` that has joints.")
-        self._dofs = _pushed_dofs(model, model.jnt_bodyid[0] if body is None else _id(model, body))
+        self._dofs = pushed_dofs(model, base_of(env, model) if body is None else _id(model, body))
 
     def reset(self, rng: jax.Array) -> State:
         state = self._start(rng)
@@ -481,7 +481,12 @@ def _id(model: mujoco.MjModel, name: str) -> int:
     return jointed[name]
 
 
-def _pushed_dofs(model: mujoco.MjModel, body: int) -> np.ndarray:
+def base_of(env: Env, model: mujoco.MjModel) -> int:
+    stated = getattr(env, "base_body", None)
+    return stated if isinstance(stated, int) else int(model.jnt_bodyid[0])
+
+
+def pushed_dofs(model: mujoco.MjModel, body: int) -> np.ndarray:
     data = mujoco.MjData(model)
     mujoco.mj_kinematics(model, data)
     horizontal = []

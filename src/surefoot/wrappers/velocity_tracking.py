@@ -25,7 +25,7 @@ class MeasureTracking(SingleEnvWrapper, builtin=True):
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
-        self._velocity = _velocity_reader(env)
+        self._velocity = velocity_reader(env)
 
     def reset(self, rng: jax.Array) -> State:
         state = super().reset(rng)
@@ -75,7 +75,7 @@ class ShapeReward(SingleEnvWrapper, builtin=True):
         self._steps, self._alive, self._speed_steps, self._speed = steps, alive, speed_steps, speed
         first = jax.eval_shape(lambda: super(ShapeReward, self).reset(jax.random.PRNGKey(0)))
         self._terms = [name for name in first.metrics if name.startswith("reward/")]
-        velocity = _velocity_reader(env)
+        velocity = velocity_reader(env)
         if not (velocity and _has_command(first) and self._terms and hasattr(env, "dt")):
             raise SurefootError(
                 "shaping.steps needs a joystick env like Playground's: a free base, `dt`, "
@@ -107,7 +107,7 @@ def _has_command(state: State) -> bool:
     return shape == (3,) and isinstance(physics_of(state), mjx.Data)
 
 
-def _velocity_reader(env: Env) -> Callable[[mjx.Data], jax.Array] | None:
+def velocity_reader(env: Env) -> Callable[[mjx.Data], jax.Array] | None:
     """Of the base's forward and sideways speed: by its sensor, or else by its free joint."""
     if (model := envs.mj_model_of(env)) is None:
         return None

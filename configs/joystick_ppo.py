@@ -1,0 +1,45 @@
+"""PPO on any legged robot, sized for a laptop. Name its MJCF as env_overrides.xml."""
+
+from ml_collections import ConfigDict
+
+
+def get_config() -> ConfigDict:
+    return ConfigDict(
+        {
+            "env": "Joystick",
+            # What hardware adds: up to 20 ms from the policy to the motors, and a shove in m/s.
+            "wrappers": {"action_delay": (0, 1), "push_strength": (0.1, 0.5)},
+            "num_timesteps": 6_144_000,
+            "num_evals": 11,
+            "num_eval_envs": 32,
+            "train_episode_length": 500,
+            "num_envs": 256,
+            "batch_size": 64,
+            "num_minibatches": 4,
+            "unroll_length": 24,
+            "num_updates_per_batch": 4,
+            "learning_rate": 1e-3,
+            "learning_rate_schedule": "ADAPTIVE_KL",
+            # Samples are few, so each update takes a longer step than is usual.
+            "desired_kl": 0.04,
+            "clipping_epsilon": 0.3,
+            "discounting": 0.97,
+            "entropy_cost": 0.002,
+            "reward_scaling": 3.0,
+            "max_grad_norm": 1.0,
+            "network_factory": {
+                "policy_hidden_layer_sizes": (128, 128, 128),
+                "value_hidden_layer_sizes": (128, 128, 128),
+                "activation": "elu",
+                # The critic also sees the speed, the height and the feet, without noise.
+                "policy_obs_key": "state",
+                "value_obs_key": "privileged_state",
+                "distribution_type": "normal",
+                "noise_std_type": "log",
+                "init_noise_std": 0.3,
+                # So that the first policy holds the standing pose.
+                "mean_kernel_init_fn": "orthogonal",
+                "mean_kernel_init_kwargs": {"scale": 0.01},
+            },
+        }
+    )

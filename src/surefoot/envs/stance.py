@@ -1,0 +1,211 @@
+"""How a legged robot stands in one pose: on which feet, which way round, and whether it can."""
+
+import copy
+from collections.abc import Sequence
+
+import mujoco
+import numpy as np
+
+from surefoot.core.errors import SurefootError, require_choice, suggest
+
+AXES = {"x": (1, 0, 0), "y": (0, 1, 0), "z": (0, 0, 1)}
+AXES |= {f"-{name}": (-x, -y, -z) for name, (x, y, z) in AXES.items()}
+_FAR = 1000.0
+# Of the height of the centre of mass. A pose is seldom quite level.
+_TOUCHING, _NEARLY = 0.03, 0.15
+
+
+def with_probe(spec: mujoco.MjSpec) -> mujoco.MjSpec:
+    """A copy with a plane far below, to measure heights from. It comes last, so no id moves."""
+    spec = spec.copy()
+    probe = spec.worldbody.add_body(pos=[0, 0, -_FAR])
+    probe.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=0, conaffinity=0)
+    return spec
+
+
+def name_of(model: mujoco.MjModel, kind: str, index: int) -> str:
+    return getattr(model, kind)(int(index)).name or f"{kind} {index}"
+
+
+class Stance:
+    """A robot in one pose.
+
+    Args:
+        model: with the probe.
+        base: the free body.
+        joints: those that the policy drives.
+        feet: the names of geoms or bodies, or None to take the lowest.
+
+    Attributes:
+        bodies: the feet.
+        soles: the middle of what each stands on, in the world.
+        height: of the centre of mass, above the soles.
+    """
+
+    def __init__(
+        self,
+        model: mujoco.MjModel,
+        base: int,
+        joints: list[int],
+        qpos: np.ndarray,
+        feet: Sequence[str] | None,
+    ) -> None:
+        self._model, self._base, self._joints = model, base, joints
+        self._data = data = mujoco.MjData(model)
+        data.qpos[:] = qpos
+        mujoco.mj_kinematics(model, data)
+        mujoco.mj_comPos(model, data)
+        self._collides = (model.geom_contype | model.geom_conaffinity) != 0
+        self._collides[model.pair_geom1] = self._collides[model.pair_geom2] = True
+        own = np.flatnonzero(self._collides & (model.body_rootid[model.geom_bodyid] == base))
+        if not own.size:
+            raise SurefootError('No geom of the robot collides. Give its feet contype="1".')
+        self._bottoms = {geom: self._bottom(geom) for geom in own.tolist()}
+        self._ground = min(point[2] for point in self._bottoms.values())
+        self.height = data.subtree_com[base, 2] - self._ground
+        groups = self._lowest() if feet is None else [self._named(name) for name in feet]
+        groups = [self._touching(geoms) for geoms in groups]
+        self._geoms = [geoms[0] for geoms in groups]
+        self.bodies = model.geom_bodyid[self._geoms].tolist()
+        self._corners = [np.concatenate([self._outline(x) for x in geoms]) for geoms in groups]
+        self.soles = np.stack([(x.min(axis=0) + x.max(axis=0)) / 2 for x in self._corners])
+        self._are_stated = feet is not None
+
+    def flaw(self) -> str | None:
+        """Why it cannot stand like this."""
+        model, data = self._model, self._data
+        for joint in (model.joint(x) for x in self._joints):
+            angle, (low, high) = data.qpos[joint.qposadr[0]], joint.range
+            if joint.limited[0] and not low - 0.01 <= angle <= high + 0.01:
+                return f"{joint.name} is at {angle:g}, outside its range of {low:g} to {high:g}"
+        for body, corners in zip(self.bodies, self._corners, strict=True):
+            if not self._leg(body) or not (self._are_stated or self._is_a_tip(body, corners)):
+                return f"it rests on {name_of(model, 'body', body)}, which is no foot"
+        if len(self.bodies) < 2:
+            return f"it has only {self.names()[0]} to stand on"
+        offsets = (np.concatenate(self._corners) - data.subtree_com[self._base])[:, :2]
+        angles = np.linspace(0, 2 * np.pi, 65)
+        if (offsets @ [np.cos(angles), np.sin(angles)]).max(axis=0).min() < -_NEARLY * self.height:
+            return f"its centre of mass is not above {' and '.join(self.names())}"
+        return None
+
+    def names(self) -> list[str]:
+        model = self._model
+        return [
+            model.body(body).name or name_of(model, "geom", geom)
+            for body, geom in zip(self.bodies, self._geoms, strict=True)
+        ]
+
+    def leg_length(self) -> float:
+        hips = self._data.xanchor[[self._leg(body)[0] for body in self.bodies]]
+        return float(np.linalg.norm(hips - self.soles, axis=1).mean())
+
+    def forward(self) -> str:
+        """The base's x axis, unless both the joints and the feet say that it points sideways."""
+        rotation = self._data.xmat[self._base].reshape(3, 3)
+        legs = list({joint for body in self.bodies for joint in self._leg(body)})
+        hinges = np.square(self._data.xaxis[legs] @ rotation).sum(axis=0)
+        spread = np.ptp(self.soles @ rotation, axis=0)
+        is_long = (spread[0] > spread[1:].max()) == (len(self.bodies) > 2)  # A biped is wide.
+        if (hinges[0] > 1.2 * hinges[1:].max() and not is_long) or abs(rotation[2, 0]) > 0.7:
+            raise SurefootError(
+                "The robot does not seem to face along its base's x axis. Set forward to the axis "
+                "of the base that it does face, such as y or -y."
+            )
+        return "x"
+
+    def axes(self, forward: str) -> np.ndarray:
+        """The columns are forward, left and up, in the base's frame."""
+        require_choice("forward", forward, AXES)
+        up = self._data.xmat[self._base].reshape(3, 3)[2]
+        if np.linalg.norm(left := np.cross(up, AXES[forward])) < 0.7:
+            raise SurefootError(f"forward={forward} points up or down as the robot stands.")
+        left /= np.linalg.norm(left)
+        return np.stack([np.cross(left, up), left, up], axis=1)
+
+    def footprint(self, axes: np.ndarray) -> np.ndarray:
+        """Where each foot is from the base, along these axes."""
+        rotation = self._data.xmat[self._base].reshape(3, 3)
+        return (self.soles - self._data.xpos[self._base]) @ rotation @ axes
+
+    def soles_in_feet(self) -> np.ndarray:
+        """Each in its own body's frame."""
+        rotations = self._data.xmat[self.bodies].reshape(-1, 3, 3)
+        return np.einsum("fi,fij->fj", self.soles - self._data.xpos[self.bodies], rotations)
+
+    def on_the_ground(self) -> np.ndarray:
+        """Its `qpos`, moved straight up or down until a foot just touches."""
+        model, data = copy.copy(self._model), self._data
+        is_ground = self._collides & (model.body_weldid[model.geom_bodyid] == 0)
+        model.geom_group[:], only_ground = ~is_ground, np.eye(6, dtype=np.uint8)[0]
+        model.geom_matid[:], model.geom_rgba[:, 3] = -1, 1  # A ray passes through what is unseen.
+        top, gaps = max(data.xpos[self._base, 2], 0) + self.height, []
+        for x, y, z in (self._bottoms[geom] for geom in self._geoms):
+            depth = mujoco.mj_ray(model, data, [x, y, top], [0, 0, -1], only_ground, True, -1, None)
+            if depth < 0:
+                raise SurefootError(
+                    'The scene has no ground under the robot. Add <geom type="plane" size="0 0 1"/>'
+                    " to its worldbody, or start the robot above the ground that it has."
+                )
+            gaps.append(z - (top - depth))
+        qpos = data.qpos.copy()
+        qpos[model.jnt_qposadr[model.body_jntadr[self._base]] + 2] -= min(gaps)
+        return qpos
+
+    def _lowest(self) -> list[list[int]]:
+        """Geoms of one leg go together, as a heel and its toes do."""
+        legs: dict[int, list[int]] = {}
+        for geom, (_, _, z) in self._bottoms.items():
+            body = self._model.geom_bodyid[geom]
+            if z <= self._ground + (_NEARLY if self._leg(body) else _TOUCHING) * self.height:
+                above = (x for x in self._lineage(body) if x in legs and self._leg(x))
+                legs.setdefault(next(above, self._model.body_weldid[body]), []).append(geom)
+        return list(legs.values())
+
+    def _named(self, name: str) -> list[int]:
+        model, choices = self._model, dict[str, list[int]]()
+        for geom in self._bottoms:
+            for owner in {model.geom(geom).name, model.body(model.geom_bodyid[geom]).name} - {""}:
+                choices.setdefault(owner, []).append(geom)
+        if name not in choices:
+            raise SurefootError(
+                f"feet names {name!r}, which is no colliding geom or body of the robot. "
+                + suggest(name, choices)
+            )
+        return choices[name]
+
+    def _touching(self, geoms: list[int]) -> list[int]:
+        heights = {geom: self._bottoms[geom][2] for geom in geoms}
+        level = min(heights.values()) + _TOUCHING * self.height
+        return sorted((x for x in geoms if heights[x] <= level), key=heights.__getitem__)
+
+    def _bottom(self, geom: int, up: Sequence[float] = (0, 0, 1)) -> np.ndarray:
+        """Its lowest point, if that way were up."""
+        model, data, probe = self._model, self._data, self._model.ngeom - 1
+        mujoco.mju_quatZ2Vec(quat := np.zeros(4), np.array(up, float))
+        mujoco.mju_quat2Mat(data.geom_xmat[probe], quat)
+        mujoco.mj_geomDistance(model, data, probe, geom, 2 * _FAR, ends := np.zeros(6))
+        return ends[3:]
+
+    def _outline(self, geom: int) -> np.ndarray:
+        """Where it would touch the ground if it rocked a little: a sole's corners, or a tip."""
+        return np.stack([self._bottom(geom, (x, y, 1)) for x in (-0.1, 0.1) for y in (-0.1, 0.1)])
+
+    def _is_a_tip(self, body: int, corners: np.ndarray) -> bool:
+        """Where a robot kneels or sits, its leg goes on past the place that touches the ground."""
+        model, data, joint = self._model, self._data, self._leg(body)[-1]
+        limb = [x for x in self._bottoms if joint in self._leg(model.geom_bodyid[x])]
+        beyond = [x for x in limb if self._leg(model.geom_bodyid[x])[-1] != joint]
+        longest, touch = (
+            np.linalg.norm(points - data.xanchor[joint], axis=1).max()
+            for points in (data.geom_xpos[limb], corners)
+        )
+        rises = (data.geom_xpos[beyond, 2] > self._ground + _NEARLY * self.height).any()
+        return bool(touch > longest / 2 and not rises)
+
+    def _lineage(self, body: int) -> list[int]:
+        return [int(body), *self._lineage(self._model.body_parentid[body])] if body else []
+
+    def _leg(self, body: int) -> list[int]:
+        """The driven joints from the base down to this body."""
+        return sorted(x for x in self._joints if self._model.jnt_bodyid[x] in self._lineage(body))
