@@ -253,3 +253,22 @@ def equations(program):
         yield eqn
         for inner in jaxprs_in_params(eqn.params):
             yield from equations(inner)
+
+
+class Termed(Slider):
+    """Observes the terms that it is given by name, of which "position" is the one to learn from."""
+
+    def __init__(self, terms=("position", "wave"), scale=1.0):
+        sizes = {"position": 1, "wave": 2, "extra": 3}
+        own = [surefoot.ObservationTerm(name, sizes[name], scale=scale) for name in terms]
+        self.observation_terms = {"state": own, "critic": own[::-1]}
+        super().__init__(dict_obs=True)
+
+    @property
+    def observation_size(self):
+        return jax.tree.map(jnp.shape, self._observe(jnp.zeros(1)))
+
+    def _observe(self, x):
+        wave, extra = jnp.append(jnp.sin(x), jnp.cos(3 * x)), (x - 100) * jnp.arange(1, 4)
+        readings = {"position": x, "wave": wave, "extra": extra}
+        return {k: surefoot.observe(terms, readings) for k, terms in self.observation_terms.items()}

@@ -125,3 +125,74 @@ def test_the_sac_runner_takes_the_final_observations():
     runner.learn(3)
     after = torch.nn.utils.parameters_to_vector(runner.alg.actor.parameters())
     assert after.isfinite().all() and not torch.equal(before, after)
+
+
+class Hidden(Slider):
+    """Only the first step shows where it is, so a policy must remember. The critic always sees."""
+
+    def __init__(self):
+        super().__init__(dict_obs=True)
+
+    def step(self, state, action):
+        state = super().step(state, action)
+        return state.replace(obs=state.obs | {"state": 0 * state.obs["state"] + 100})
+
+
+GAUSSIAN = {"distribution_cfg": {"class_name": "GaussianDistribution", "init_std": 0.5}}
+GRU = {"rnn_type": "gru", "rnn_hidden_dim": 16}
+PPO = {"class_name": "PPO", "gamma": 0.8, "learning_rate": 0.01, "num_mini_batches": 2}
+
+
+@functools.cache
+def hidden():
+    # A single step could close half the distance at most.
+    return surefoot.adapters.RslRlEnv(Hidden(), 64, episode_length=8, clip_actions=1)
+
+
+def distance_left(runner):
+    """From 0.5 at the start. Without memory, the least is 0.32."""
+    env, policy = hidden(), runner.get_inference_policy()
+    obs = env.reset(1)
+    with torch.inference_mode():
+        policy.reset()
+        for _ in range(7):
+            obs = env.step(policy(obs))[0]
+    return float((obs["critic"][:, 0] - 100).abs().mean())
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_recurrent_policy_learns_what_needs_memory(seed):
+    torch.manual_seed(seed)
+    hidden().reset(seed)
+    cfg = train_cfg(dict(PPO), model("RNNModel", **GRU, **GAUSSIAN), model("RNNModel", **GRU))
+    runner = runners.OnPolicyRunner(hidden(), cfg)
+    runner.learn(30)
+    assert distance_left(runner) < 0.22
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_student_learns_from_a_teacher_that_sees_more(seed, tmp_path):
+    torch.manual_seed(seed)
+    hidden().reset(seed)
+    cfg = train_cfg(dict(PPO), model(**GAUSSIAN), model())
+    cfg["obs_groups"]["actor"] = ["critic"]
+    teacher = runners.OnPolicyRunner(hidden(), cfg, str(tmp_path))
+    teacher.learn(15)
+    teacher.save(path := str(tmp_path / "teacher.pt"))
+
+    cfg = {
+        "num_steps_per_env": 8,
+        "save_interval": 100,
+        "obs_groups": {"student": ["state"], "teacher": ["critic"]},
+        "student": model("RNNModel", **GRU, **GAUSSIAN),
+        "teacher": model(**GAUSSIAN),
+        "algorithm": {"class_name": "Distillation", "gradient_length": 8, "learning_rate": 0.02},
+    }
+    student = runners.DistillationRunner(hidden(), cfg)
+    student.load(path)
+    assert distance_left(student) > 0.4
+    hidden().reset(seed)
+    with torch.inference_mode():
+        student.get_inference_policy().reset()
+    student.learn(80)
+    assert distance_left(student) < 0.22

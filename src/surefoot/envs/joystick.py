@@ -41,14 +41,15 @@ class Joystick(playground.MjxEnv):
     # A run keeps its own values of these, also when it is tried on another XML.
     policy_depends_on = ("joints", "pose", "forward", "kp", "kv", "gait.frequency")
     reward_weights: ClassVar[dict[str, float]] = {
-        "alive": 4.0,
+        "alive": 5.0,
         "speed": 1.5,
         "speed_error": -5.0,
         "turn": 0.75,
         "turn_error": -1.0,
-        "lift": -6.0,
+        "lift": -5.0,
+        "tuck": -3.0,
         "stride": -12.0,
-        "tilt": -10.0,
+        "tilt": -15.0,
         "height": -10.0,
         "bounce": -1.0,
         "wobble": -0.5,
@@ -118,7 +119,8 @@ class Joystick(playground.MjxEnv):
         unsensed = [
             term("velocity", 3, "m/s", "command_axes"),
             term("height", 1, "m", meaning="above the lowest foot, less that as it stands"),
-            term("feet", 3 * len(robot.feet), "m", meaning="ahead, left, and above the lowest"),
+            term("feet", 3 * len(robot.feet), "m", "command_axes"),
+            term("clearance", len(robot.feet), "m", meaning="of each foot, above the lowest"),
         ]
         self.observation_terms = {"state": sensed, "privileged_state": sensed + unsensed}
 
@@ -130,7 +132,7 @@ class Joystick(playground.MjxEnv):
         defaults = {
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
             "gait.frequency": [0.48 / robot.time],
-            "gait.step_height": [0.17 * pace * robot.length],
+            "gait.step_height": [0.17 * robot.length],
             "gait.offsets": gait.alternating(robot.footprint),
         }
         settled = dict(robot.choices)
@@ -193,13 +195,7 @@ class Joystick(playground.MjxEnv):
         """The value of each observation term, without noise."""
         robot, velocity = self.robot, data.qvel[self._base_qvel]
         rotation = Rotation.from_quat(jnp.roll(data.qpos[self._base_qpos[3:]], -1)).as_matrix()
-        feet = (
-            (data.site_xpos[robot.feet] - data.xpos[robot.base])
-            @ data.xmat[robot.base]
-            @ robot.axes
-        )
-        # In the base's frame, and from the lowest foot. So they hold on any ground, and a biped
-        # is paid for drawing up a leg before it has learned to take the weight off it.
+        feet = data.site_xpos[robot.feet] - data.xpos[robot.base]
         rise = feet[:, 2] - robot.footprint[:, 2]
         phase = 2 * jnp.pi * self._config.gait.frequency * data.time
         return {
@@ -212,7 +208,8 @@ class Joystick(playground.MjxEnv):
             "clock": jnp.stack([jnp.sin(phase), jnp.cos(phase)]),
             "velocity": velocity[:3] @ rotation @ robot.axes,
             "height": -rise.min(),
-            "feet": feet.at[:, 2].set(rise - rise.min()),
+            "feet": feet @ data.xmat[robot.base] @ robot.axes,
+            "clearance": rise - rise.min(),  # Above the lowest foot, so it holds on any ground.
         }
 
     def reward_terms(self, data: mjx.Data, readings: Values, action: jax.Array) -> Values:
@@ -227,7 +224,7 @@ class Joystick(playground.MjxEnv):
         is_moving = jnp.any(command != 0)
         aim = is_moving * gait.within_reach(command[:2], velocity[:2], 0.25 * robot.speed)
         strides = gait.strides(cycles, config.frequency, robot.footprint[:, :2], aim, command[2])
-        lift_error = feet[:, 2] / config.step_height - is_moving * gait.lifts(cycles)
+        lifts, rise = is_moving * gait.lifts(cycles), feet[:, 2] - robot.footprint[:, 2]
         torques = data.actuator_force[self._actuators]
         return {
             "alive": jnp.ones(()),
@@ -235,7 +232,9 @@ class Joystick(playground.MjxEnv):
             "speed_error": gait.smooth_norm(speed_error, 0.02),
             "turn": jnp.exp(-square(turn_error / 0.35)),
             "turn_error": gait.smooth_norm(turn_error, 0.05),
-            "lift": square(lift_error).clip(max=1).mean(),
+            "lift": square(readings["clearance"] / config.step_height - lifts).clip(max=1).mean(),
+            # The same in the base's frame, which pays a biped before it can shift its weight.
+            "tuck": square((rise - rise.min()) / config.step_height - lifts).clip(max=1).mean(),
             "stride": square((feet[:, :2] - strides) / robot.length).sum(axis=1).mean(),
             "tilt": square(down[:2]).sum(),
             "height": square(readings["height"] / robot.length),
