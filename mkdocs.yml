@@ -30,6 +30,7 @@ plugins:
               - ^(begin_unroll|end_unroll|declare_info|names|steps)$
               - ^(reset|step|state|flush|close|render|episode_length_buf)$
               - ^(with_flag|sample|make_env)$
+              - ^(readings|reward_terms)$
             docstring_section_style: table
             show_labels: false
             docstring_options:
@@ -37,6 +38,8 @@ plugins:
 nav:
   - Guide:
       - index.md
+      - tutorial.md
+      - joystick.md
       - wrappers.md
       - faults.md
       - training.md

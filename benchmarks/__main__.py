@@ -68,6 +68,15 @@ def make_parser() -> argparse.ArgumentParser:
         impls={"nargs": "*", "choices": ("c", "jax", "warp")},
         out=folder,
     )
+    add(
+        "learning",
+        "joystick",
+        "Trains robots from their MJCF, and deploys each policy",
+        robots={"type": Path, "nargs": "+"},
+        seeds=seeds,
+        steps=number,
+        out=folder,
+    )
     add("physics", "gradients", "The error and cost of a humanoid's gradient", rounds=number)
     add("physics", "healthy", "What the guards flag in healthy envs", envs={"nargs": "+"})
     add(

@@ -227,6 +227,37 @@ def _trained(
     return runs
 
 
+def joystick(
+    robots: Sequence[Path] = (harness.ROOT / "examples/quadruped.xml",),
+    seeds: Sequence[int] = SEEDS,
+    steps: int | None = None,
+    out: Path = OUT,
+    trial: bool = False,
+) -> None:
+    def row(robot: Path, run: Path) -> list[object]:
+        found = surefoot.evaluate(run, episodes=2 if trial else 128, seed=1000)
+        subprocess.run([sys.executable, "-m", "surefoot", "export", str(run)], check=True)
+        deploy = [sys.executable, harness.ROOT / "examples/deploy.py", run / "policy.onnx", robot]
+        held = []
+        for i, command in enumerate([*np.diag([0.5, 0.3, 0.7]), np.zeros(3)]):
+            flags = ["--seconds", "1" if trial else "20", "--command", *map(str, command)]
+            report = json.loads(subprocess.check_output([*deploy, *flags]).splitlines()[-1])
+            speeds = [report[name] for name in ("vx", "vy", "yaw_rate")]
+            held.append("fell" if report["fell"] else f"{[*speeds, np.abs(speeds).max()][i]:.2f}")
+        scores = (f"{found['eval/tracking_error']:.2f}", f"{found['length_mean']:.0f}")
+        return [robot.stem, run.name, f"{found['step']:,}", *scores, *held]
+
+    rows = []
+    for robot in robots:
+        keys = {"env_overrides.xml": robot} | ({"num_timesteps": steps} if steps else {})
+        keys |= {"placeholder_meshes": True}  # Only for those that are missing.
+        runs = _trained("ppo", "joystick_ppo", out / robot.stem, seeds, trial, **keys)
+        rows += [row(robot, run) for run in runs]
+    header = ["Robot", "Run", "Steps", "Tracking error", "Length"]
+    header += ["0.5 m/s ahead", "0.3 m/s sideways", "0.7 rad/s", "Zero"]
+    harness.print_table("On new starts, and then under deploy.py:", header, rows)
+
+
 def delay(out: Path = OUT, trial: bool = False) -> None:
     delays = (0, 10)
 

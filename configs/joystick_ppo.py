@@ -21,9 +21,9 @@ def get_config() -> ConfigDict:
             "learning_rate": 1e-3,
             "learning_rate_schedule": "ADAPTIVE_KL",
             # Samples are few, so each update takes a longer step than is usual.
-            "desired_kl": 0.04,
+            "desired_kl": 0.06,
             "clipping_epsilon": 0.3,
-            "discounting": 0.97,
+            "discounting": 0.98,
             "entropy_cost": 0.002,
             "reward_scaling": 3.0,
             "max_grad_norm": 1.0,

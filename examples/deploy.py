@@ -35,7 +35,7 @@ class Controller:
     def step(self, readings, command):
         meta = self.meta
         phase = 2 * np.pi * meta.get("clock_frequency", 0) * self.steps * meta["control_period"]
-        clock = [np.sin(phase), np.cos(phase)]
+        clock = np.array([np.sin(phase), np.cos(phase)]) * np.any(command)
         known = readings | {"command": command, "last_action": self.action, "clock": clock}
         obs = []
         for term in meta["observation_terms"]:

@@ -21,6 +21,7 @@ TRIALS = [
     "delay",
     "shac --runs swingup-shac",
     "go1 --impls c",
+    "joystick --seeds 0",
     "gradients",
     "healthy --envs CartpoleBalance",
     "catalogue --envs CartpoleBalance --impl c",

@@ -10,7 +10,10 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from commands import ROOT
@@ -20,7 +23,7 @@ from surefoot.cli import main
 
 MANUAL = Path(os.environ.get("MANUAL", ROOT)).resolve()
 PAGES = [MANUAL / "README.md", *sorted((MANUAL / "docs").glob("*.md"))]
-MARKS = {"pytorch": pytest.mark.torch, "robots": pytest.mark.extended}
+MARKS = {"pytorch": pytest.mark.torch} | dict.fromkeys(("robots", "joystick"), pytest.mark.extended)
 TRAINERS = ("ppo", "apg", "sac", "shac", "rsl")
 # These set up the environment and start the tests; `.ci/run` is what runs them.
 RUN_BY_CI = ("./dev pytest", "./dev mkdocs", "pip install")
@@ -28,6 +31,9 @@ RUN_BY_CI = ("./dev pytest", "./dev mkdocs", "pip install")
 
 def run_command(line):
     words = shlex.split(line.removeprefix("./dev "), comments=True)
+    if words[1] == "examples/deploy.py":
+        subprocess.run([sys.executable, *words[1:], "--seconds=0.1"], check=True)
+        return
     if words[0] == "python":
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
     if words[1] in TRAINERS:  # The same config, for fewer steps.
@@ -36,7 +42,9 @@ def run_command(line):
         words = [word for word in words if word != "--video"]
     if words[1] == "explain":  # It would also succeed with nothing to explain.
         assert list(Path(words[2]).glob("faults/*.npz")), line
-    assert words[0] == "surefoot" and main(words[1:]) == 0, line
+    # `play` is stopped at its first pause. `test_own_robot.py` has it in a browser.
+    with mock.patch("surefoot.policy.play.sleep", side_effect=KeyboardInterrupt):
+        assert words[0] == "surefoot" and main(words[1:]) == 0, line
 
 
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")
@@ -52,10 +60,11 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     if page.stem == "pytorch":
         pytest.importorskip("rsl_rl")
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(MANUAL / "configs", tmp_path / "configs")
+    for folder in ("configs", "examples"):
+        shutil.copytree(MANUAL / folder, tmp_path / folder)
     names = {}
-    for language, code in re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.DOTALL):
-        if file := re.match(r"# (\w+\.py)\n", code):
+    for language, code in re.findall(r"```(python|sh|xml)\n(.*?)```", page.read_text(), re.DOTALL):
+        if file := re.match(r"(?:#|<!--) (\w+\.(?:py|xml))(?: -->)?\n", code):
             (tmp_path / file[1]).write_text(code)
             continue
         if language == "python":

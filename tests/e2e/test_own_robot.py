@@ -140,7 +140,7 @@ def test_deploy_reports_standing_and_falling_and_refuses_another_robot(handed_on
 def playing(*arguments):
     """Yields the page and the port. The command must then end cleanly on Ctrl-C."""
     chromium = shutil.which("chromium")
-    if not chromium and not os.environ.get("CI"):
+    if not chromium:  # `.ci/run` installs it.
         pytest.skip("needs chromium on the PATH")
     with Forked(["play", *arguments, "--port", 0]) as command, sync_playwright() as playwright:
         command.wait_for(lambda: "Ctrl-C stops" in command.output)
@@ -157,7 +157,7 @@ def playing(*arguments):
 
 
 def field(page, label):
-    return page.locator(f"xpath=//label[text()='{label}']/following::input[@type!='hidden'][1]")
+    return page.locator(f"xpath=//*[text()='{label}']/following::input[not(@type='hidden')][1]")
 
 
 def test_play_takes_commands_and_pushes_in_a_real_browser(handed_on):

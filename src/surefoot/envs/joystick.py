@@ -23,6 +23,7 @@ from surefoot.envs import gait, legged, mjcf
 
 Values = dict[str, jax.Array]
 _FALLEN_TILT, _FALLEN_DROP = math.radians(60), 0.4  # The drop is in leg lengths.
+_CLOCK = "sine and cosine of 2 pi * clock_frequency * seconds; zeros while the command is all zero"
 _ALL_ZERO, _PART_ZERO = 0.1, 0.3  # The chances that a command is, and that each part of it is.
 
 
@@ -39,20 +40,21 @@ class Joystick(playground.MjxEnv):
 
     contacts_per_env = 48
     # A run keeps its own values of these, also when it is tried on another XML.
-    policy_depends_on = ("joints", "pose", "forward", "kp", "kv", "gait.frequency")
+    policy_depends_on = ("joints", "pose", "forward", "kp", "kv", "action_scale", "gait.frequency")
     reward_weights: ClassVar[dict[str, float]] = {
         "alive": 5.0,
-        "speed": 1.5,
+        "speed": 2.5,
         "speed_error": -5.0,
-        "turn": 0.75,
+        "turn": 1.0,
         "turn_error": -1.0,
         "lift": -5.0,
-        "tuck": -3.0,
+        "tuck": -2.0,
+        "unload": -5.0,
         "stride": -12.0,
         "tilt": -15.0,
         "height": -10.0,
-        "bounce": -1.0,
-        "wobble": -0.5,
+        "bounce": -8.0,
+        "wobble": -2.0,
         "pose": -1.0,
         "action_rate": -0.5,
         "torque": -0.2,
@@ -66,9 +68,9 @@ class Joystick(playground.MjxEnv):
                 "xml": "",
                 **dict.fromkeys(("base", "joints", "pose", "feet", "forward")),
                 **dict.fromkeys(("kp", "kv", "torque_limit", "no_load_speed")),
-                "action_scale": 0.5,
+                "action_scale": None,
                 "noise_level": 1.0,
-                "command": {"limits": None, "seconds": 4.0},
+                "command": {"limits": None, "seconds": 6.0},
                 "gait": dict.fromkeys(("frequency", "step_height", "offsets")),
                 "reward_weights": dict(cls.reward_weights),
                 "ctrl_dt": 0.02,
@@ -114,22 +116,25 @@ class Joystick(playground.MjxEnv):
             term("joint_velocity", n, "rad/s", scale=0.05, noise=0.5 * level),
             term("last_action", n, meaning="as the policy gave it; zeros at first"),
             term("command", 3, "m/s, m/s, rad/s", "command_axes", meaning="vx, vy, yaw rate"),
-            term("clock", 2, meaning="sine and cosine of 2 pi * clock_frequency * seconds"),
+            term("clock", 2, meaning=_CLOCK),
         ]
         unsensed = [
             term("velocity", 3, "m/s", "command_axes"),
             term("height", 1, "m", meaning="above the lowest foot, less that as it stands"),
             term("feet", 3 * len(robot.feet), "m", "command_axes"),
             term("clearance", len(robot.feet), "m", meaning="of each foot, above the lowest"),
+            term("load", len(robot.feet), meaning="on each foot, over its share of the weight"),
         ]
         self.observation_terms = {"state": sensed, "privileged_state": sensed + unsensed}
 
     def _settle(self, config: ConfigDict) -> None:
         """Writes what follows from the model into the config, where a run records it."""
         robot = self.robot
-        pace = 1.0 if len(robot.feet) > 2 else 0.6  # A biped has its balance to keep.
-        speed = pace * robot.speed
+        # A biped has its balance to keep.
+        self._speed = speed = robot.speed * (1.0 if len(robot.feet) > 2 else 0.6)
+        softness = legged.STIFFNESS * robot.load * robot.length / max(robot.choices["kp"])
         defaults = {
+            "action_scale": [np.clip(0.5 * softness ** (1 / 3), 0.25, 1)],
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
             "gait.frequency": [0.48 / robot.time],
             "gait.step_height": [0.17 * robot.length],
@@ -205,10 +210,11 @@ class Joystick(playground.MjxEnv):
             "joint_velocity": data.qvel[self._qvel],
             "last_action": info["last_action"],
             "command": info["command"],
-            "clock": jnp.stack([jnp.sin(phase), jnp.cos(phase)]),
+            "clock": jnp.stack([jnp.sin(phase), jnp.cos(phase)]) * info["command"].any(),
             "velocity": velocity[:3] @ rotation @ robot.axes,
             "height": -rise.min(),
             "feet": feet @ data.xmat[robot.base] @ robot.axes,
+            "load": data.sensordata[-len(robot.feet) :] / robot.load,
             "clearance": rise - rise.min(),  # Above the lowest foot, so it holds on any ground.
         }
 
@@ -217,24 +223,25 @@ class Joystick(playground.MjxEnv):
         robot, config, square = self.robot, self._config.gait, jnp.square
         command, velocity, feet = (readings[name] for name in ("command", "velocity", "feet"))
         spin, down = (readings[name] @ robot.axes for name in ("gyro", "gravity"))
-        speed_error = (velocity[:2] - command[:2]) / robot.speed
+        speed_error = (velocity[:2] - command[:2]) / self._speed
         turn_error = (spin[2] - command[2]) * robot.time / 0.2
 
         cycles = config.frequency * data.time + np.array(config.offsets)
-        is_moving = jnp.any(command != 0)
+        is_moving = command.any()
         aim = is_moving * gait.within_reach(command[:2], velocity[:2], 0.25 * robot.speed)
         strides = gait.strides(cycles, config.frequency, robot.footprint[:, :2], aim, command[2])
         lifts, rise = is_moving * gait.lifts(cycles), feet[:, 2] - robot.footprint[:, 2]
         torques = data.actuator_force[self._actuators]
         return {
             "alive": jnp.ones(()),
-            "speed": jnp.exp(-square(speed_error / 0.15).sum()),
+            "speed": jnp.exp(-square(speed_error / 0.13).sum()),
             "speed_error": gait.smooth_norm(speed_error, 0.02),
             "turn": jnp.exp(-square(turn_error / 0.35)),
             "turn_error": gait.smooth_norm(turn_error, 0.05),
             "lift": square(readings["clearance"] / config.step_height - lifts).clip(max=1).mean(),
             # The same in the base's frame, which pays a biped before it can shift its weight.
             "tuck": square((rise - rise.min()) / config.step_height - lifts).clip(max=1).mean(),
+            "unload": (readings["load"].clip(max=2) * jnp.sqrt(lifts)).mean(),
             "stride": square((feet[:, :2] - strides) / robot.length).sum(axis=1).mean(),
             "tilt": square(down[:2]).sum(),
             "height": square(readings["height"] / robot.length),
@@ -352,7 +359,7 @@ class Joystick(playground.MjxEnv):
 def _require_valid(config: ConfigDict) -> None:
     if not config.xml:
         raise SurefootError("Joystick needs a robot: --config.env_overrides.xml=my_robot.xml")
-    for key in ("action_scale", "command.seconds", "ctrl_dt", "sim_dt"):
+    for key in ("command.seconds", "ctrl_dt", "sim_dt"):
         numbers_in(key, config[key], 1)
     numbers_in("noise_level", config.noise_level, 1, "0 or more")
     if not math.isclose(substeps := config.ctrl_dt / config.sim_dt, round(substeps)):

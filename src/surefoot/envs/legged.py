@@ -12,15 +12,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from surefoot.core.errors import SurefootError, require_choice, suggest
-from surefoot.core.nested import numbers_in
+from surefoot.core.nested import Settings, numbers_in
 from surefoot.envs import mjcf, servos
 from surefoot.envs.servos import Servo
 from surefoot.envs.stance import Stance, name_of, with_probe
 from surefoot.physics.c_models import without_warnings
 
 VELOCIMETER = "local_linvel"  # Playground's name, which is where `eval/tracking_error` looks.
+_SITE = mujoco.mjtObj.mjOBJ_SITE
 _POSE_NAMES = ("home", "stand", "standing")
-_STIFFNESS = 3.5  # Times a leg's load and its length. A bent leg then sags by about a tenth.
+STIFFNESS = 3.5  # Times a leg's load and its length. A bent leg then sags by about a tenth.
 _LAG = 0.15  # Damping over stiffness, in the leg's time scale.
 _HOLD = 2.0  # In that scale too. A collapse is quicker, and a biped takes longer to tip.
 _ADD_A_POSE = (
@@ -62,7 +63,7 @@ class Robot:
     length: float
     time: float
     load: float
-    choices: dict[str, object]
+    choices: Settings
     report: dict[str, str]
 
     @property
@@ -97,7 +98,7 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
 
     def tuned(servo: Servo, stated: dict[str, float]) -> Servo:
         slides = model.jnt_type[servo.joint] == int(mujoco.mjtJoint.mjJNT_SLIDE)
-        stiffness = _STIFFNESS * load * (1 / length if slides else length)
+        stiffness = STIFFNESS * load * (1 / length if slides else length)
         return servos.with_gains(servo, stated, stiffness, _LAG * time)
 
     driven = list(map(tuned, own, _stated_gains(config, len(own))))
@@ -190,13 +191,15 @@ def _add_sites(spec: mujoco.MjSpec, base: int, axes: np.ndarray, stance: Stance)
     spec.add_sensor(
         name=VELOCIMETER,
         type=mujoco.mjtSensor.mjSENS_VELOCIMETER,
-        objtype=mujoco.mjtObj.mjOBJ_SITE,
+        objtype=_SITE,
         objname=site.name,
     )
-    return [
-        bodies[body].add_site(name=f"surefoot_sole_{i}", pos=sole, group=5).name
-        for i, (body, sole) in enumerate(zip(stance.bodies, stance.soles_in_feet(), strict=True))
-    ]
+    names = [f"surefoot_sole_{i}" for i in range(len(stance.bodies))]
+    for name, body, sole in zip(names, stance.bodies, stance.soles_in_feet(), strict=True):
+        zone = {"type": mujoco.mjtGeom.mjGEOM_SPHERE, "size": [stance.leg_length() / 2] * 3}
+        bodies[body].add_site(name=name, pos=sole, group=5, **zone)
+        spec.add_sensor(name=name, type=mujoco.mjtSensor.mjSENS_TOUCH, objtype=_SITE, objname=name)
+    return names
 
 
 def _base(model: mujoco.MjModel, stated: str | None) -> int:

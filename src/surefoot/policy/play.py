@@ -2,9 +2,9 @@
 
 import contextlib
 import queue
-import time
 from collections import deque
 from collections.abc import Iterator
+from time import monotonic, sleep
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -118,13 +118,13 @@ class _Panel:
             self._scene.create_scene_gui(camera_distance=session.distance, camera_azimuth=135)
 
         self._recent: deque[np.ndarray] = deque(maxlen=max(round(_AVERAGED / session.seconds), 1))
-        self._due, self._steps = time.monotonic(), 0
+        self._due, self._steps = monotonic(), 0
 
     def frame(self) -> None:
-        session, end = self._session, time.monotonic() + _FRAME
+        session, end = self._session, monotonic() + _FRAME
         command = np.array([slider.value for slider in self._sliders], float)
-        self._due = max(self._due, time.monotonic() - _FRAME)  # A slow env does not catch up.
-        while self._due < end and time.monotonic() < end and not self._paused.value:
+        self._due = max(self._due, monotonic() - _FRAME)  # A slow env does not catch up.
+        while self._due < end and monotonic() < end and not self._paused.value:
             click = None if self._clicks.empty() else self._clicks.get()
             if click == "Reset":
                 session.reset()
@@ -135,7 +135,7 @@ class _Panel:
         self._achieved.value = _listed(np.mean(self._recent or [np.zeros(3)], axis=0))
         self._status.value = f"{self._steps * session.seconds:.1f} s; falls: {session.endings}"
         self._scene.update_from_mjdata(session.data)
-        time.sleep(max(end - time.monotonic(), 0))
+        sleep(max(end - monotonic(), 0))
 
 
 def _listed(values: np.ndarray) -> str:

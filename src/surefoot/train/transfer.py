@@ -83,7 +83,7 @@ def carried_over(
         order = np.array([places.get(column, -1) for column in now.columns(key)])
         for name, axis in axes.items():
             old = np.moveaxis(arrays[name], axis, -1)
-            moved = np.where(order >= 0, old[..., order], _new_value(name, arrays))
+            moved = np.where(order >= 0, old[..., order], _new_value(name, source.arrays()))
             # A Q-network's actions follow the observation.
             whole = np.concatenate([moved, old[..., len(places) :]], axis=-1, dtype=old.dtype)
             arrays[name] = np.moveaxis(whole, -1, axis)
@@ -98,12 +98,7 @@ def _identity(term: Settings) -> str:
 
 def _new_value(name: str, arrays: Mapping[str, np.ndarray]) -> float:
     """A weight is 0, and the statistics are those of a mean of 0 and a variance of 1."""
-    if name.startswith("normalizer/summed_variance"):
-        return _count(name, arrays)
+    if name.startswith("normalizer/summed_variance"):  # Over the count, if it is a sum at all.
+        std = arrays[name.replace("summed_variance", "std")]
+        return float(np.median(arrays[name] / np.square(std)))
     return float(name.startswith("normalizer/std") or name.endswith(("._std", "._var")))
-
-
-def _count(name: str, arrays: Mapping[str, np.ndarray]) -> float:
-    """What a variance of 1 is summed to, whether the normalizer keeps sums or moving averages."""
-    std = arrays[name.replace("summed_variance", "std")]
-    return float(np.median(arrays[name] / np.square(std)))
