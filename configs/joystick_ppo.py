@@ -10,8 +10,8 @@ def get_config() -> ConfigDict:
             # What hardware adds: up to 20 ms from the policy to the motors, and a shove in m/s.
             "wrappers": {"action_delay": (0, 1), "push_strength": (0.1, 0.5)},
             "num_timesteps": 6_144_000,
-            "num_evals": 11,
-            "num_eval_envs": 32,
+            "num_evals": 9,
+            "num_eval_envs": 64,
             "train_episode_length": 500,
             "num_envs": 256,
             "batch_size": 64,

@@ -145,7 +145,6 @@ PPO = {"class_name": "PPO", "gamma": 0.8, "learning_rate": 0.01, "num_mini_batch
 
 @functools.cache
 def hidden():
-    # A single step could close half the distance at most.
     return surefoot.adapters.RslRlEnv(Hidden(), 64, episode_length=8, clip_actions=1)
 
 

@@ -1,6 +1,7 @@
 """A robot's MJCF through `ppo`, `eval`, `export`, `examples/deploy.py` and `play`."""
 
 import contextlib
+import io
 import json
 import os
 import re
@@ -18,6 +19,7 @@ import numpy as np
 import pytest
 from commands import ROOT, Forked, log_of, resume
 from legged import JOINTS, POSE, QUADRUPED, edited, joystick, with_mesh
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import surefoot
@@ -147,7 +149,9 @@ def playing(*arguments):
         address, asked = re.search(r"http://127\.0\.0\.1:(\d+)", command.output), []
         flags = ["--disable-background-networking", "--enable-unsafe-swiftshader"]
         browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-        page = browser.new_page(viewport={"width": 700, "height": 600})
+        # Few pixels, since they are drawn in software.
+        page = browser.new_page(viewport={"width": 1000, "height": 500}, device_scale_factor=0.25)
+        page.set_default_timeout(60_000)
         page.on("request", lambda request: asked.append(request.url))
         page.goto(address[0])
         yield page, int(address[1])
@@ -157,7 +161,7 @@ def playing(*arguments):
 
 
 def field(page, label):
-    return page.locator(f"xpath=//*[text()='{label}']/following::input[not(@type='hidden')][1]")
+    return page.locator(f"xpath=//label[.='{label}']/following::input[not(@type='hidden')][1]")
 
 
 def test_play_takes_commands_and_pushes_in_a_real_browser(handed_on):
@@ -167,9 +171,13 @@ def test_play_takes_commands_and_pushes_in_a_real_browser(handed_on):
         field(page, "Forward (m/s)").fill("0.4")
         expect(field(page, "Commanded")).to_have_value("0.40, 0.00, 0.00")
         expect(field(page, "Time")).to_have_value(re.compile("falls: 0"))
+        red, _, blue = np.moveaxis(np.array(Image.open(io.BytesIO(page.screenshot())), int), 2, 0)[
+            :3
+        ]
+        assert (red - blue > 60).sum() > 20  # The trunk is orange.
         field(page, "Shove (m/s)").fill("3")
         for _ in range(100):  # A push takes a random direction, and not all knock it over.
-            page.get_by_role("button", name="Push").click()
+            page.get_by_role("button", name="Push").dispatch_event("click")
             if "falls: 0" not in field(page, "Time").input_value():
                 break
         expect(field(page, "Time")).not_to_have_value(re.compile("falls: 0"))

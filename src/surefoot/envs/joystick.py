@@ -134,7 +134,7 @@ class Joystick(playground.MjxEnv):
         self._speed = speed = robot.speed * (1.0 if len(robot.feet) > 2 else 0.6)
         softness = legged.STIFFNESS * robot.load * robot.length / max(robot.choices["kp"])
         defaults = {
-            "action_scale": [np.clip(0.5 * softness ** (1 / 3), 0.25, 1)],
+            "action_scale": [np.clip(0.5 * softness ** (1 / 3), 0.4, 1)],
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
             "gait.frequency": [0.48 / robot.time],
             "gait.step_height": [0.17 * robot.length],

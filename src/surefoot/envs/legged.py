@@ -22,7 +22,8 @@ VELOCIMETER = "local_linvel"  # Playground's name, which is where `eval/tracking
 _SITE = mujoco.mjtObj.mjOBJ_SITE
 _POSE_NAMES = ("home", "stand", "standing")
 STIFFNESS = 3.5  # Times a leg's load and its length. A bent leg then sags by about a tenth.
-_LAG = 0.15  # Damping over stiffness, in the leg's time scale.
+_BANDWIDTH = 4.5  # At least, in the leg's time scale: half as fast again as the gait.
+_LAG = 0.15  # Damping over stiffness, in that scale.
 _HOLD = 2.0  # In that scale too. A collapse is quicker, and a biped takes longer to tip.
 _ADD_A_POSE = (
     'Add <keyframe><key name="home" qpos="..."/></keyframe> to the model, with the base\'s '
@@ -98,7 +99,9 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
 
     def tuned(servo: Servo, stated: dict[str, float]) -> Servo:
         slides = model.jnt_type[servo.joint] == int(mujoco.mjtJoint.mjJNT_SLIDE)
-        stiffness = STIFFNESS * load * (1 / length if slides else length)
+        inertia = 1 / model.dof_invweight0[model.jnt_dofadr[servo.joint]]
+        bearing = STIFFNESS * load * (1 / length if slides else length)
+        stiffness = max(bearing, inertia * (_BANDWIDTH / time) ** 2)
         return servos.with_gains(servo, stated, stiffness, _LAG * time)
 
     driven = list(map(tuned, own, _stated_gains(config, len(own))))
@@ -108,6 +111,9 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
         ctrl[servo.actuator] = qpos[model.jnt_qposadr[servo.joint]]
     sites = _add_sites(spec, base, axes, stance)
     spec.option.timestep = config.sim_dt
+    # Models for MJX often cut these to what just holds at their own timestep.
+    spec.option.iterations = max(spec.option.iterations, 10)
+    spec.option.ls_iterations = max(spec.option.ls_iterations, 20)
     if spec.option.integrator != mujoco.mjtIntegrator.mjINT_DISCRETE:
         spec.option.integrator = mujoco.mjtIntegrator.mjINT_IMPLICITFAST
 

@@ -33,7 +33,7 @@ def play(
     optional("mjviser", "play")
     if port is not None and not 0 <= port < 65536:
         raise SurefootError(f"--port must be from 0 to 65535; got {port}.")
-    with _serving(port) as server, _opened(checkpoint, settings, overrides) as (session, title):
+    with _opened(checkpoint, settings, overrides) as (session, title), _serving(port) as server:
         panel = _Panel(server, session, title)
         print(f"Open http://{_HOST}:{server.get_port()} in a browser. Ctrl-C stops.", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
@@ -79,7 +79,8 @@ def _serving(port: int | None) -> Iterator["ViserServer"]:
         def request_share_url(self, verbose: bool = True) -> None:
             """Any page that connects could otherwise have it open a tunnel to the internet."""
 
-    server = LocalServer(_HOST, _PORT if port is None else port, verbose=False)
+    with contextlib.redirect_stdout(None):  # Its banner, which `verbose` does not turn off.
+        server = LocalServer(_HOST, _PORT if port is None else port, verbose=False)
     try:
         if port and server.get_port() != port:
             raise SurefootError(f"The port {port} is in use. Choose another --port.")
