@@ -133,6 +133,7 @@ class Joystick(playground.MjxEnv):
         # A biped has its balance to keep.
         self._speed = speed = robot.speed * (1.0 if len(robot.feet) > 2 else 0.6)
         softness = legged.STIFFNESS * robot.load * robot.length / max(robot.choices["kp"])
+        self._torque = robot.load * robot.length / min(softness, 1)  # Stiff joints take more.
         defaults = {
             "action_scale": [np.clip(0.5 * softness ** (1 / 3), 0.4, 1)],
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
@@ -249,7 +250,7 @@ class Joystick(playground.MjxEnv):
             "wobble": square(spin[:2] * robot.time).sum(),
             "pose": square(readings["joint_position"] - self.default_pose).mean(),
             "action_rate": square(action - readings["last_action"]).mean(),
-            "torque": square(torques / (robot.load * robot.length)).mean(),
+            "torque": square(torques / self._torque).mean(),
         }
 
     def _observe(self, data: mjx.Data, info: Info, key: jax.Array) -> Values:
