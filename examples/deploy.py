@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 
 TEXT = ("obs_key", "ctrl", "torque")  # The rest of the metadata is JSON.
-DRIVER_PERIOD = 0.0005  # A motor driver closes its loop far more often than the policy acts.
+DRIVER_RATE = 2000  # Hz. A motor driver closes its loop far more often than the policy acts.
 
 
 class Controller:
@@ -84,16 +84,16 @@ class Simulation:
     """The robot's own MJCF in C MuJoCo, with its actuators switched off and torques applied."""
 
     def __init__(self, path, meta):
-        spec = mujoco.MjSpec.from_file(path)
-        spec.compiler.discardvisual = True
-        model = spec.compile()
+        try:
+            model = (spec := mujoco.MjSpec.from_file(path)).compile()
+        except ValueError as error:
+            sys.exit(f"{error}\nThe run's own robot-*.mjz can take the place of {path}.")
         collides = (model.geom_contype | model.geom_conaffinity) != 0
-        if not (model.npair or collides[model.body_weldid[model.geom_bodyid] == 0].any()):
+        collides[model.pair_geom1] = collides[model.pair_geom2] = True
+        if not collides[model.body_weldid[model.geom_bodyid] == 0].any():
             floor = spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
             floor.contype, floor.conaffinity, floor.condim = 2**31 - 1, 2**31 - 1, 3
         self.model = model = spec.compile()
-        self.substeps = int(np.ceil(meta["control_period"] / DRIVER_PERIOD))
-        model.opt.timestep = meta["control_period"] / self.substeps
         model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ACTUATION)
         self.data = data = mujoco.MjData(model)
 
@@ -104,6 +104,11 @@ class Simulation:
         self.qpos, self.qvel = self.addresses(meta["joint_names"])
         self.held_qpos, self.held_qvel = self.addresses(held)
         self.held = [np.array([x[key] for x in held.values()]) for key in ("target", "kp", "kv")]
+        # On a light joint, damping overshoots unless it is applied more often still.
+        rates = np.append(np.broadcast_to(meta.get("kv", 0), len(self.qvel)), self.held[2])
+        rates = rates * model.dof_invweight0[[*self.qvel, *self.held_qvel]]
+        self.substeps = int(np.ceil(meta["control_period"] * max(DRIVER_RATE, *rates)))
+        model.opt.timestep = meta["control_period"] / self.substeps
         self.base = model.body_rootid[model.dof_bodyid[self.qvel[0]]]
         if pose := meta.get("standing_qpos"):
             first = model.jnt_qposadr[model.body_jntadr[self.base]]

@@ -38,6 +38,13 @@ def with_mesh(folder, geom='contype="0" conaffinity="0" mass="0"', exists=True):
     )
 
 
+def light_legged(folder):
+    """Strong damping, and no rotor to slow a joint down."""
+    servo = '<position kp="60" kv="4" forcerange="-17 17"/>'
+    changes = ('<motor ctrlrange="-17 17"/>', servo, "<motor", "<position")
+    return edited(folder, *changes, 'armature="0.01"', 'armature="0"', name="light.xml")
+
+
 def walker(folder, hips, size=1.0, turn=0):
     """A box on a bent leg at each (x, y) of `hips`, drawn standing, and turned within its base."""
     spec = mujoco.MjSpec()

@@ -18,7 +18,7 @@ import mujoco
 import numpy as np
 import pytest
 from commands import ROOT, Forked, log_of, resume
-from legged import JOINTS, POSE, QUADRUPED, edited, joystick, with_mesh
+from legged import JOINTS, POSE, QUADRUPED, edited, joystick, light_legged, with_mesh
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -136,6 +136,24 @@ def test_deploy_reports_standing_and_falling_and_refuses_another_robot(handed_on
     assert not stood["fell"] and max(abs(stood[x]) for x in ("vx", "vy", "yaw_rate")) < 0.2
     assert report(edited(handed_on, 'mass="4"', 'mass="80"'))["fell"]
     assert "no joint 'rear_right_knee'" in report(edited(handed_on, "rear_right_knee", "other"))
+    assert "robot-*.mjz can take the place" in report(with_mesh(handed_on, exists=False))
+
+
+def test_deploys_robot_stands_with_light_legs_and_a_contact_pair_of_its_own(trained, tmp_path):
+    meta = deploy["Controller"](str(trained / "run/policy.onnx")).meta | {"kv": [20] * 11}
+    pair = '<contact><pair geom1="front_left_foot" geom2="rear_left_foot"/></contact><actuator>'
+    (path := light_legged(tmp_path)).write_text(path.read_text().replace("<actuator>", pair))
+    robot = deploy["Simulation"](str(path), meta)
+    for _ in range(25):
+        robot.step(np.array(meta["default_pose"]))
+    assert np.abs(robot.data.qvel).max() < 0.5
+
+
+def test_a_policy_is_not_carried_over_to_its_joints_in_another_order(trained, tmp_path, capsys):
+    command = ["ppo", "--config", trained / "run/config.json", f"{XML}={trained}/robot.xml"]
+    command += [f"--config.env_overrides.joints={JOINTS[1:]}", f"--config.init_from={trained}/run"]
+    assert main([*map(str, command), "--out", str(tmp_path / "run")]) == 2
+    assert f"env_overrides.joints={','.join(JOINTS[:0:-1])}" in capsys.readouterr().err
 
 
 @contextlib.contextmanager
@@ -171,10 +189,8 @@ def test_play_takes_commands_and_pushes_in_a_real_browser(handed_on):
         field(page, "Forward (m/s)").fill("0.4")
         expect(field(page, "Commanded")).to_have_value("0.40, 0.00, 0.00")
         expect(field(page, "Time")).to_have_value(re.compile("falls: 0"))
-        red, _, blue = np.moveaxis(np.array(Image.open(io.BytesIO(page.screenshot())), int), 2, 0)[
-            :3
-        ]
-        assert (red - blue > 60).sum() > 20  # The trunk is orange.
+        pixels = np.array(Image.open(io.BytesIO(page.screenshot())), int)
+        assert (pixels[..., 0] - pixels[..., 2] > 60).sum() > 20  # The trunk is orange.
         field(page, "Shove (m/s)").fill("3")
         for _ in range(100):  # A push takes a random direction, and not all knock it over.
             page.get_by_role("button", name="Push").dispatch_event("click")

@@ -9,7 +9,18 @@ import mujoco
 import numpy as np
 import pytest
 from hypothesis import strategies as st
-from legged import JOINTS, LEGS, POSE, QUADRUPED, edited, episode, joystick, walker, with_mesh
+from legged import (
+    JOINTS,
+    LEGS,
+    POSE,
+    QUADRUPED,
+    edited,
+    episode,
+    joystick,
+    light_legged,
+    walker,
+    with_mesh,
+)
 from mujoco_playground._src.locomotion.berkeley_humanoid import berkeley_humanoid_constants
 from toys import keys, physics_skipped
 
@@ -34,7 +45,7 @@ def test_a_robot_alone_gets_a_floor_a_pd_loop_and_a_trot():
     env = joystick()
     config = env._config
     assert (config.joints, config.pose, config.forward) == (JOINTS, POSE, "x")
-    assert env.summary["feet"] == ", ".join(f"{leg}_shin" for leg in LEGS)
+    assert env.summary["feet"] == ", ".join(f"{leg}_foot" for leg in LEGS)
     assert config.gait.offsets == [0.5, 0, 0, 0.5] and "an added floor" in env.summary["robot"]
     assert env.robot.qpos[2] == pytest.approx(0.36 * np.cos(0.8) + 0.02)
     assert torques(env, 0.1, speed=1) == pytest.approx(0.1 * config.kp[0] - config.kv[0])
@@ -86,7 +97,7 @@ def test_a_torque_speed_curve_takes_torque_away_only_along_the_motion():
 def test_each_choice_can_be_stated():
     stated = {"joints": JOINTS[:0:-1], "pose": [-1.4, 0.7, 0] * 3 + [-1.4, 0.7], "kp": [40] * 11}
     stated |= {"forward": "-x", "feet": [f"{leg}_foot" for leg in LEGS[::-1]], "base": "trunk"}
-    env = joystick(**stated, gait={"frequency": 3, "offsets": [0, 0, 0.5, 0.5]})
+    env = joystick(**stated, action_scale=0.5, gait={"frequency": 3, "offsets": [0, 0, 0.5, 0.5]})
     assert env.action_size == 11 and env.summary["held still"] == JOINTS[0]
     assert env.robot.qpos[7:].tolist() == [0, 0.7, -1.4] * 4 and env._config.kp == [40] * 11
     assert env.robot.axes[:, 0].tolist() == [-1, 0, 0] and env._config.gait.frequency == 3
@@ -118,10 +129,44 @@ def test_a_robot_that_faces_sideways_is_asked_about(tmp_path, pairs):
     np.testing.assert_allclose(footprint[0, :2], [pairs[0], 0.09], atol=1e-3)
 
 
+def test_light_legs_get_a_shorter_timestep_at_which_the_robot_stands(tmp_path):
+    path = light_legged(tmp_path)
+    with pytest.raises(SurefootError, match=r"shake or blow up at sim_dt=0\.005.*armature"):
+        joystick(path, sim_dt=0.005)
+    env = joystick(path, "c")
+    assert env.sim_dt == env.mj_model.opt.timestep < 0.005 and "Armature" in env.summary["timestep"]
+    steps = episode(env, 0.3 * jax.random.normal(jax.random.PRNGKey(0), (25, 12)))[1]
+    assert not steps.done.any() and steps.data.time[-1] == pytest.approx(0.5, rel=1e-4)
+    assert joystick().sim_dt == 0.005 and "timestep" not in joystick().summary
+
+
+def test_a_low_robot_has_fallen_before_its_belly_touches(tmp_path):
+    keel = '<freejoint/><geom size=".02" pos="0 0 -.2" mass="0"/>'
+    robot = joystick(edited(tmp_path, "<freejoint/>", keel)).robot
+    assert 0.02 < robot.drop < robot.qpos[2] - 0.22 < joystick().robot.drop
+
+
+def test_a_slide_moves_by_the_legs_length_where_a_hinge_moves_by_a_radian(tmp_path):
+    spec = mujoco.MjSpec.from_file(
+        str(walker(tmp_path, [(x, y) for x in (0.2, -0.2) for y in (0.1, -0.1)]))
+    )
+    for joint in (x for x in spec.joints if x.name.startswith("knee")):
+        joint.type, joint.axis = mujoco.mjtJoint.mjJNT_SLIDE, [0, 0, 1]
+    spec.compile()
+    (path := tmp_path / "slides.xml").write_text(spec.to_xml())
+    env = joystick(path)
+    hinge, slide = env._config.action_scale[:2]
+    assert slide == pytest.approx(hinge * env.robot.length, rel=0.05)
+    with physics_skipped():
+        first, later = episode(env, jnp.ones((1, 8)))
+    assert np.abs(first.data.qpos[8::2]).max() <= 0.1 * env.robot.length
+    np.testing.assert_allclose(later.data.ctrl[0], [hinge, slide] * 4)
+
+
 def test_playgrounds_biped_loads_on_placeholders():
     path = berkeley_humanoid_constants.FEET_ONLY_FLAT_TERRAIN_XML
     env = joystick(path, placeholder_meshes=True)
-    assert env.summary["feet"] == "ll_faa, lr_faa" and env._config.kp[:6] == [35] * 5 + [1]
+    assert env.summary["feet"] == "l_foot1, r_foot1" and env._config.kp[:6] == [35] * 5 + [1]
 
 
 ACTUATORS = QUADRUPED.read_text().partition("<actuator>")[2].partition("</actuator>")[0]
@@ -141,6 +186,11 @@ HOME = "0 0.8 -1.6"
         (('<motor joint="rear_left_knee"', '<velocity joint="rear_left_knee"'), {}, "neither a"),
         (("<geom rgba", '<geom contype="0" conaffinity="0" rgba'), {}, "No geom of the robot"),
         (("</mujoco>", ""), {}, "cannot read"),
+        (
+            ('<motor ctrlrange="-17 17"', '<motor kp="30" ctrlrange="-1 1"', "<motor", "<position"),
+            {},
+            "outside its servo's ctrlrange",
+        ),
         ((), {"pose": "hmoe"}, "Did you mean 'home'"),
         ((), {"pose": [0, 1]}, "pose must be .*a list of 12"),
         ((), {"feet": ["front_left_fot"]}, "Did you mean 'front_left_foot'"),

@@ -22,7 +22,7 @@ from surefoot.core.trees import PyTree
 from surefoot.envs import gait, legged, mjcf
 
 Values = dict[str, jax.Array]
-_FALLEN_TILT, _FALLEN_DROP = math.radians(60), 0.4  # The drop is in leg lengths.
+_FALLEN_TILT = math.radians(60)
 _CLOCK = "sine and cosine of 2 pi * clock_frequency * seconds; zeros while the command is all zero"
 _ALL_ZERO, _PART_ZERO = 0.1, 0.3  # The chances that a command is, and that each part of it is.
 
@@ -74,7 +74,7 @@ class Joystick(playground.MjxEnv):
                 "gait": dict.fromkeys(("frequency", "step_height", "offsets")),
                 "reward_weights": dict(cls.reward_weights),
                 "ctrl_dt": 0.02,
-                "sim_dt": 0.005,
+                "sim_dt": None,
                 "episode_length": 1000,
                 "action_repeat": 1,
                 "impl": "jax",
@@ -109,11 +109,12 @@ class Joystick(playground.MjxEnv):
 
         n, base, term = len(joints), model.body(robot.base).name or "base", ObservationTerm
         level, pose = config.noise_level, config.pose
+        rad = "rad" if (robot.units == 1).all() else "(rad or m)"
         sensed = [
             term("gyro", 3, "rad/s", base, scale=0.25, noise=0.1 * level),
             term("gravity", 3, "", base, noise=0.025 * level, meaning="a unit vector, downwards"),
-            term("joint_position", n, "rad", noise=0.01 * level, offset=pose),
-            term("joint_velocity", n, "rad/s", scale=0.05, noise=0.5 * level),
+            term("joint_position", n, rad, noise=0.01 * level, offset=pose),
+            term("joint_velocity", n, f"{rad}/s", scale=0.05, noise=0.5 * level),
             term("last_action", n, meaning="as the policy gave it; zeros at first"),
             term("command", 3, "m/s, m/s, rad/s", "command_axes", meaning="vx, vy, yaw rate"),
             term("clock", 2, meaning=_CLOCK),
@@ -132,10 +133,12 @@ class Joystick(playground.MjxEnv):
         robot = self.robot
         # A biped has its balance to keep.
         self._speed = speed = robot.speed * (1.0 if len(robot.feet) > 2 else 0.6)
-        softness = legged.STIFFNESS * robot.load * robot.length / max(robot.choices["kp"])
+        stiffest = max(robot.choices["kp"] * robot.units**2)
+        softness = legged.STIFFNESS * robot.load * robot.length / stiffest
         self._torque = robot.load * robot.length / min(softness, 1)  # Stiff joints take more.
+        units = robot.units if np.ptp(robot.units) else robot.units[:1]
         defaults = {
-            "action_scale": [np.clip(0.5 * softness ** (1 / 3), 0.4, 1)],
+            "action_scale": np.clip(0.5 * softness ** (1 / 3), 0.4, 1) * units,
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
             "gait.frequency": [0.48 / robot.time],
             "gait.step_height": [0.17 * robot.length],
@@ -144,15 +147,18 @@ class Joystick(playground.MjxEnv):
         settled = dict(robot.choices)
         for key, default in defaults.items():
             given = [float(f"{x:.2g}") for x in default] if config[key] is None else config[key]
-            values = numbers_in(key, given, len(default), "0 or more" if default[1:] else "above 0")
+            values = numbers_in(
+                key, given, len(default), "0 or more" if len(default) > 1 else "above 0"
+            )
             settled[key] = values if values[1:] else values[0]
         with config.ignore_type():
             config.update_from_flattened_dict(settled)
+        self._sim_dt = config.sim_dt
 
     def reset(self, rng: jax.Array) -> State:
         rng, for_pose, for_speed, for_command, for_noise = jax.random.split(rng, 5)
         config, robot = self._config, self.robot
-        bend = 0.1 * jax.random.uniform(for_pose, self._qpos.shape, minval=-1)
+        bend = 0.1 * robot.units * jax.random.uniform(for_pose, self._qpos.shape, minval=-1)
         shove = 0.15 * robot.speed * jax.random.uniform(for_speed, (2,), minval=-1)
         qpos = jnp.array(robot.qpos).at[self._base_qpos[2]].add(0.05 * robot.length)
         data = mjx.make_data(
@@ -172,7 +178,7 @@ class Joystick(playground.MjxEnv):
 
     def step(self, state: State, action: jax.Array) -> State:
         robot, weights = self.robot, self._config.reward_weights
-        targets = self.default_pose + self._config.action_scale * action
+        targets = self.default_pose + np.array(self._config.action_scale) * action
         ctrl = jnp.array(robot.ctrl).at[self._actuators].set(targets)
         data = playground.step(self.mjx_model, state.data, ctrl, self.n_substeps)
 
@@ -182,7 +188,7 @@ class Joystick(playground.MjxEnv):
             raise SurefootError(f"{name!r} must be in both reward_weights and reward_terms.")
         rewards = {f"reward/{name}": weights[name] * term for name, term in terms.items()}
         has_tipped = -readings["gravity"] @ robot.axes[:, 2] < math.cos(_FALLEN_TILT)
-        has_fallen = has_tipped | (readings["height"] < -_FALLEN_DROP * robot.length)
+        has_fallen = has_tipped | (readings["height"] < -robot.drop)
 
         rng, for_command, for_noise = jax.random.split(state.info["rng"], 3)
         info = state.info | {"rng": rng, "last_action": action}
@@ -250,7 +256,7 @@ class Joystick(playground.MjxEnv):
             "wobble": square(spin[:2] * robot.time).sum(),
             "pose": square(readings["joint_position"] - self.default_pose).mean(),
             "action_rate": square(action - readings["last_action"]).mean(),
-            "torque": square(torques / self._torque).mean(),
+            "torque": square(torques * robot.units / self._torque).mean(),
         }
 
     def _observe(self, data: mjx.Data, info: Info, key: jax.Array) -> Values:
@@ -360,10 +366,13 @@ class Joystick(playground.MjxEnv):
 def _require_valid(config: ConfigDict) -> None:
     if not config.xml:
         raise SurefootError("Joystick needs a robot: --config.env_overrides.xml=my_robot.xml")
-    for key in ("command.seconds", "ctrl_dt", "sim_dt"):
+    for key in ("command.seconds", "ctrl_dt"):
         numbers_in(key, config[key], 1)
     numbers_in("noise_level", config.noise_level, 1, "0 or more")
-    if not math.isclose(substeps := config.ctrl_dt / config.sim_dt, round(substeps)):
+    if config.sim_dt is None:
+        return
+    substeps = config.ctrl_dt / numbers_in("sim_dt", config.sim_dt, 1)[0]
+    if not math.isclose(substeps, round(substeps)):
         raise SurefootError(
             f"ctrl_dt={config.ctrl_dt} must be a multiple of sim_dt={config.sim_dt}."
         )

@@ -3,6 +3,7 @@
 Whatever is found can be stated instead, and what cannot be found is asked for.
 """
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -25,9 +26,11 @@ STIFFNESS = 3.5  # Times a leg's load and its length. A bent leg then sags by ab
 _BANDWIDTH = 4.5  # At least, in the leg's time scale: half as fast again as the gait.
 _LAG = 0.15  # Damping over stiffness, in that scale.
 _HOLD = 2.0  # In that scale too. A collapse is quicker, and a biped takes longer to tip.
+_TIMESTEP, _HALVINGS = 0.005, 3
 _ADD_A_POSE = (
-    'Add <keyframe><key name="home" qpos="..."/></keyframe> to the model, with the base\'s '
-    "position and quaternion and then every joint, or set pose to the actuated joints' angles."
+    'Add or correct <keyframe><key name="home" qpos="..."/></keyframe>, or set pose to the '
+    "actuated joints' angles. A qpos has every joint of the scene in order, with seven numbers for "
+    'a free one. It is in radians, but ranges are in degrees without <compiler angle="radian"/>.'
 )
 
 
@@ -42,12 +45,14 @@ class Robot:
         ctrl: the controls that hold it.
         driven: the servos that the actions drive, in their order.
         held: the others, which hold the pose.
+        units: of each driven joint's travel: a radian, or the leg's length for a slide.
         feet: the site at each sole.
         axes: the columns are forward, left and up, in the base's frame.
         footprint: where each foot stands, from the base along those axes.
         length: of a leg in that pose, from hip to sole.
         time: the square root of that over gravity. Gaits of all sizes are alike in these units.
         load: the weight on each leg.
+        drop: how far the base sinks before that is a fall.
         choices: as the config would state them.
         report: says all that in words.
     """
@@ -58,12 +63,14 @@ class Robot:
     ctrl: np.ndarray
     driven: list[Servo]
     held: list[Servo]
+    units: np.ndarray
     feet: np.ndarray
     axes: np.ndarray
     footprint: np.ndarray
     length: float
     time: float
     load: float
+    drop: float
     choices: Settings
     report: dict[str, str]
 
@@ -97,20 +104,25 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     time = math.sqrt(length / gravity)
     load = model.body_subtreemass[base] * gravity / len(stance.bodies)
 
+    units = np.where(model.jnt_type == int(mujoco.mjtJoint.mjJNT_SLIDE), length, 1)
+
     def tuned(servo: Servo, stated: dict[str, float]) -> Servo:
-        slides = model.jnt_type[servo.joint] == int(mujoco.mjtJoint.mjJNT_SLIDE)
         inertia = 1 / model.dof_invweight0[model.jnt_dofadr[servo.joint]]
-        bearing = STIFFNESS * load * (1 / length if slides else length)
+        bearing = STIFFNESS * load * length / units[servo.joint] ** 2
         stiffness = max(bearing, inertia * (_BANDWIDTH / time) ** 2)
         return servos.with_gains(servo, stated, stiffness, _LAG * time)
 
     driven = list(map(tuned, own, _stated_gains(config, len(own))))
     held = [tuned(servo, {}) for servo in others]
     for servo in (*driven, *held):
-        servos.write(spec, servo, model.joint(servo.joint).name)
-        ctrl[servo.actuator] = qpos[model.jnt_qposadr[servo.joint]]
+        ctrl[servo.actuator] = target = qpos[model.jnt_qposadr[servo.joint]]
+        servos.write(spec, servo, name := model.joint(servo.joint).name)
+        if servo in driven and abs(np.clip(target, *servo.target_range) - target) > 0.05:
+            raise SurefootError(
+                f"In {pose}, {name} is at {target:g}, which is outside its servo's ctrlrange. "
+                "Widen that, or set another pose."
+            )
     sites = _add_sites(spec, base, axes, stance)
-    spec.option.timestep = config.sim_dt
     # Models for MJX often cut these to what just holds at their own timestep.
     spec.option.iterations = max(spec.option.iterations, 10)
     spec.option.ls_iterations = max(spec.option.ls_iterations, 20)
@@ -140,8 +152,12 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     }
     model = mjcf.compiled(spec)
     feet = np.array([model.site(name).id for name in sites])
-    found = (driven, held, feet, axes, stance.footprint(axes), length, time, load)
-    robot = Robot(model, base, qpos, ctrl, *found, choices, report)
+    parts = (driven, held, units[[servo.joint for servo in driven]], feet, axes)
+    sizes = (stance.footprint(axes), length, time, load, min(0.4 * length, 0.75 * stance.clearance))
+    robot = Robot(model, base, qpos, ctrl, *parts, *sizes, choices, report)
+    model.opt.timestep = choices["sim_dt"] = _timestep(robot, config)
+    if not config.sim_dt and model.opt.timestep <= _TIMESTEP / 2:
+        report["timestep"] = f"{model.opt.timestep:g} s. Armature on the joints would allow more"
     _require_holding(robot, stance.height)
     return robot
 
@@ -294,9 +310,43 @@ def _standing(
     )
 
 
-def _require_holding(robot: Robot, height: float) -> None:
-    model, data, seconds = robot.model, mujoco.MjData(robot.model), _HOLD * robot.time
+def _standing_data(robot: Robot) -> mujoco.MjData:
+    data = mujoco.MjData(robot.model)
     data.qpos[:], data.ctrl[:], data.act[:] = robot.qpos, robot.ctrl, robot.act
+    return data
+
+
+def _timestep(robot: Robot, config: ConfigDict) -> float:
+    """The longest at which the legs do not chatter as they flail in the air."""
+    model, actuators = copy.copy(robot.model), [servo.actuator for servo in robot.driven]
+    model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_CONTACT)
+    dofs = model.jnt_dofadr[[servo.joint for servo in robot.driven]]
+
+    def is_smooth(timestep: float) -> bool:
+        model.opt.timestep, data, speeds = timestep, _standing_data(robot), []
+        for move in np.random.default_rng(0).uniform(-0.5, 0.5, (20, len(dofs))):
+            data.ctrl[actuators] = robot.ctrl[actuators] + move * robot.units
+            for _ in range(math.ceil(robot.time / 2 / timestep)):
+                mujoco.mj_step(model, data)
+                speeds.append(data.qvel[dofs] * robot.time / robot.units)
+        # A saturated motor overshoots on a light leg, and then turns about at every step.
+        changes = np.diff(speeds, axis=0)
+        chatter = (changes[1:] * changes[:-1] < -25).mean(axis=0).max()
+        return not data.warning.number.any() and chatter < 0.1
+
+    longest = config.ctrl_dt / math.ceil(config.ctrl_dt / _TIMESTEP - 1e-9)
+    tried = [config.sim_dt] if config.sim_dt else [longest / 2**i for i in range(_HALVINGS + 1)]
+    with without_warnings():
+        for timestep in filter(is_smooth, tried):
+            return timestep
+    raise SurefootError(
+        f"The robot's legs shake or blow up at sim_dt={tried[-1]:g}. Give its joints their "
+        'armature, as in <joint armature="0.01"/>, or lower sim_dt.'
+    )
+
+
+def _require_holding(robot: Robot, height: float) -> None:
+    model, data, seconds = robot.model, _standing_data(robot), _HOLD * robot.time
     with without_warnings():
         mujoco.mj_forward(model, data)
         start = data.subtree_com[robot.base, 2]
@@ -304,7 +354,7 @@ def _require_holding(robot: Robot, height: float) -> None:
     if data.warning.number.any() or np.abs(data.qvel).max() > 100:
         raise SurefootError(
             f"The robot blows up as it stands, at sim_dt={model.opt.timestep:g}. Lower sim_dt, or "
-            "give its joints their armature and damping."
+            "soften its contacts."
         )
     if (sag := start - data.subtree_com[robot.base, 2]) > height / 2:
         raise SurefootError(

@@ -20,7 +20,10 @@ _MAX_BYTES = 2**30
 def opened(path: Path) -> mujoco.MjSpec:
     """The model as its file has it, checked to compile."""
     if not path.is_file():
-        raise SurefootError(f"There is no file {path}. Set env_overrides.xml to the robot's MJCF.")
+        raise SurefootError(
+            f"There is no file {path}. Set env_overrides.xml to the robot's MJCF, or to the "
+            "robot-*.mjz that a run keeps."
+        )
     if path.suffix not in _KINDS:
         raise SurefootError(f"MuJoCo reads {', '.join(_KINDS)} files. Rename {path}.")
     try:

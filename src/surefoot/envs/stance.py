@@ -40,6 +40,7 @@ class Stance:
         bodies: the feet.
         soles: the middle of what each stands on, in the world.
         height: of the centre of mass, above the soles.
+        clearance: of the base's own geoms, above them.
     """
 
     def __init__(
@@ -64,12 +65,14 @@ class Stance:
         self._ground = min(point[2] for point in self._bottoms.values())
         self.height = data.subtree_com[base, 2] - self._ground
         groups = self._lowest() if feet is None else [self._named(name) for name in feet]
-        groups = [self._touching(geoms) for geoms in groups]
-        self._geoms = [geoms[0] for geoms in groups]
-        self.bodies = model.geom_bodyid[self._geoms].tolist()
+        self._groups = groups = [self._touching(geoms) for geoms in groups]
+        self.bodies = model.geom_bodyid[[geoms[0] for geoms in groups]].tolist()
         self._corners = [np.concatenate([self._outline(x) for x in geoms]) for geoms in groups]
         self.soles = np.stack([(x.min(axis=0) + x.max(axis=0)) / 2 for x in self._corners])
         self._are_stated = feet is not None
+        of_base = model.body_weldid[model.geom_bodyid] == base
+        belly = min((x[2] for geom, x in self._bottoms.items() if of_base[geom]), default=np.inf)
+        self.clearance = belly - self.soles[:, 2].min()
 
     def flaw(self) -> str | None:
         """Why it cannot stand like this."""
@@ -81,6 +84,8 @@ class Stance:
         for body, corners in zip(self.bodies, self._corners, strict=True):
             if not self._leg(body) or not (self._are_stated or self._is_a_tip(body, corners)):
                 return f"it rests on {name_of(model, 'body', body)}, which is no foot"
+        if self.clearance < _TOUCHING * self.height:
+            return f"it rests on {name_of(model, 'body', self._base)}, which is no foot"
         if len(self.bodies) < 2:
             return f"it has only {self.names()[0]} to stand on"
         offsets = (np.concatenate(self._corners) - data.subtree_com[self._base])[:, :2]
@@ -90,27 +95,27 @@ class Stance:
         return None
 
     def names(self) -> list[str]:
+        """Of each foot's geom, or of its body if it has several."""
         model = self._model
         return [
-            model.body(body).name or name_of(model, "geom", geom)
-            for body, geom in zip(self.bodies, self._geoms, strict=True)
+            (not others and model.geom(geom).name) or name_of(model, "body", body)
+            for body, (geom, *others) in zip(self.bodies, self._groups, strict=True)
         ]
 
     def leg_length(self) -> float:
-        hips = self._data.xanchor[[self._leg(body)[0] for body in self.bodies]]
-        return float(np.linalg.norm(hips - self.soles, axis=1).mean())
+        return float(np.linalg.norm(self._hips() - self.soles, axis=1).mean())
 
     def forward(self) -> str:
-        """The base's x axis, unless both the joints and the feet say that it points sideways."""
+        """The base's x axis, unless both the hinges and the hips say that it points sideways."""
         rotation = self._data.xmat[self._base].reshape(3, 3)
         legs = list({joint for body in self.bodies for joint in self._leg(body)})
         hinges = np.square(self._data.xaxis[legs] @ rotation).sum(axis=0)
-        spread = np.ptp(self.soles @ rotation, axis=0)
+        spread = np.ptp(self._hips() @ rotation, axis=0)
         is_long = (spread[0] > spread[1:].max()) == (len(self.bodies) > 2)  # A biped is wide.
         if (hinges[0] > 1.2 * hinges[1:].max() and not is_long) or abs(rotation[2, 0]) > 0.7:
             raise SurefootError(
                 "The robot does not seem to face along its base's x axis. Set forward to the axis "
-                "of the base that it does face, such as y or -y."
+                "of the base that it does face, such as y or -y, or to x if that is right."
             )
         return "x"
 
@@ -140,7 +145,7 @@ class Stance:
         model.geom_group[:], only_ground = ~is_ground, np.eye(6, dtype=np.uint8)[0]
         model.geom_matid[:], model.geom_rgba[:, 3] = -1, 1  # A ray passes through what is unseen.
         top, gaps = max(data.xpos[self._base, 2], 0) + self.height, []
-        for x, y, z in (self._bottoms[geom] for geom in self._geoms):
+        for x, y, z in (self._bottoms[geoms[0]] for geoms in self._groups):
             depth = mujoco.mj_ray(model, data, [x, y, top], [0, 0, -1], only_ground, True, -1, None)
             if depth < 0:
                 raise SurefootError(
@@ -151,6 +156,9 @@ class Stance:
         qpos = data.qpos.copy()
         qpos[model.jnt_qposadr[model.body_jntadr[self._base]] + 2] -= min(gaps)
         return qpos
+
+    def _hips(self) -> np.ndarray:
+        return self._data.xanchor[[self._leg(body)[0] for body in self.bodies]]
 
     def _lowest(self) -> list[list[int]]:
         """Geoms of one leg go together, as a heel and its toes do."""

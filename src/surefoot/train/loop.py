@@ -68,7 +68,7 @@ def train(
             stack.enter_context(run_folder.writing(folder, resume))
         last = resuming.latest_checkpoint(folder) if resume else None  # Again, under the lock.
         params = resuming.starting_params(
-            algorithm, config, last, setup.abstract_params, setup.layout
+            algorithm, config, last, setup.abstract_params, setup.layout, lambda: setup.deployment
         )
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)

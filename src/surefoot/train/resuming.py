@@ -51,6 +51,7 @@ def starting_params(
     last: Checkpoint | None,
     template: Params,
     layout: transfer.Layout,
+    deployment: Callable[[], Settings],
 ) -> Params | None:
     """Those of the checkpoint to resume or of `init_from`, checked before anything compiles."""
     if last is None and config.init_from is None:
@@ -62,7 +63,9 @@ def starting_params(
         _require_same_env(last, config.env)
         _refuse_another_start(changes(algorithm, config, last))
         transfer.require_same_terms(last, layout, layout.terms)
-    elif layout.differing(transfer.Layout.of(source)):
+    elif source.header.deployment:
+        transfer.require_same_order(source, deployment())
+    if not last and layout.differing(transfer.Layout.of(source)):
 
         def taken(shapes: Shapes) -> Params:
             nets = algorithm.make_networks(config, shapes, source.header.action_size)

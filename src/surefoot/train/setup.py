@@ -121,7 +121,7 @@ class Setup:
             action_size=int(self.env.action_size),
             matmul_precision=xla.jax_option("default_matmul_precision"),
             snapshots=self.recorded,
-            deployment=self._deployment,
+            deployment=self.deployment,
             observation_terms=self.layout.terms,
             xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
             folder=str(folder.resolve()),
@@ -165,7 +165,7 @@ class Setup:
         return Evaluator(self._eval_env, actor, config.num_eval_envs, *lengths)
 
     @functools.cached_property
-    def _deployment(self) -> Settings:
+    def deployment(self) -> Settings:
         is_dict = isinstance(self.obs_shapes, Mapping)
         key = self._config.network_factory.policy_obs_key if is_dict else None
         return deployment.describe(self._single_env, self._config, key, self.obs_shapes)

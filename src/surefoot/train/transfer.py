@@ -57,6 +57,16 @@ def require_same_terms(checkpoint: Checkpoint, now: Layout, keys: Collection[str
         )
 
 
+def require_same_order(source: Checkpoint, deployment: Settings) -> None:
+    """Nothing else would tell, since the sizes are the same."""
+    old, new = (x.get("joint_names", []) for x in (source.header.deployment or {}, deployment))
+    if old != new and None not in old and sorted(old) == sorted(filter(None, new)):
+        raise SurefootError(
+            f"The policy in {source.path} drives these joints in another order than this env. Put "
+            f"the actuators in its order, or set a Joystick's env_overrides.joints={','.join(old)}"
+        )
+
+
 def carried_over(
     source: Checkpoint, now: Layout, template: Callable[[Shapes], Params]
 ) -> Checkpoint:
