@@ -237,7 +237,8 @@ def joystick(
     def row(robot: Path, run: Path) -> list[object]:
         found = surefoot.evaluate(run, episodes=2 if trial else 128, seed=1000)
         subprocess.run([sys.executable, "-m", "surefoot", "export", str(run)], check=True)
-        deploy = [sys.executable, harness.ROOT / "examples/deploy.py", run / "policy.onnx", robot]
+        (kept,) = run.glob("robot-*.mjz")
+        deploy = [sys.executable, harness.ROOT / "examples/deploy.py", run / "policy.onnx", kept]
         held = []
         for i, command in enumerate([*np.diag([0.5, 0.3, 0.7]), np.zeros(3)]):
             flags = ["--seconds", "1" if trial else "20", "--command", *map(str, command)]

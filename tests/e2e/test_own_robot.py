@@ -140,7 +140,7 @@ def test_deploy_reports_standing_and_falling_and_refuses_another_robot(handed_on
 
 
 def test_deploys_robot_stands_with_light_legs_and_a_contact_pair_of_its_own(trained, tmp_path):
-    meta = deploy["Controller"](str(trained / "run/policy.onnx")).meta | {"kv": [20] * 11}
+    meta = deploy["Controller"](str(trained / "run/policy.onnx")).meta | {"kv": [60] * 11}
     pair = '<contact><pair geom1="front_left_foot" geom2="rear_left_foot"/></contact><actuator>'
     (path := light_legged(tmp_path)).write_text(path.read_text().replace("<actuator>", pair))
     robot = deploy["Simulation"](str(path), meta)

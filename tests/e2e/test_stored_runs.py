@@ -59,3 +59,10 @@ def test_format_2_resumes_with_its_optimizer_and_its_curriculum(tmp_path, capsys
     )
     old, new = (on_disk.rollout_arrays(x)["envs/info/level"] for x in (before, after))
     assert (new >= old).all() and old.min() > 10
+
+
+def test_format_2_of_a_joystick_resumes_on_the_robot_that_it_keeps(tmp_path, capsys):
+    before, after = resumed("run_v2_joystick", tmp_path, "num_timesteps=1280")
+    assert int(after.name) > int(before.name) and "changed" not in capsys.readouterr().err
+    for key in ("observation_terms", "deployment"):
+        assert on_disk.header(after)[key] == on_disk.header(before)[key]
