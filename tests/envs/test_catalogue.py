@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
+from legged import QUADRUPED
 from toys import Counter, keys, physics_skipped, rollout, types_of
 
 import surefoot
@@ -36,7 +37,7 @@ def test_every_envs_own_code_traces_under_wrap(entry):
     with physics_skipped():
         assert_reset_and_step_agree(entry.name, "jax")
     if entry.suite != "brax":  # Warp refuses what it cannot simulate when the model is loaded.
-        assert load(entry.name, "warp", placeholder_meshes=True).mjx_model.impl.value == "warp"
+        assert loaded(entry.name, "warp").mjx_model.impl.value == "warp"
 
 
 @pytest.mark.slow
@@ -45,8 +46,13 @@ def test_physics_traces_under_wrap(name, impl):
     assert_reset_and_step_agree(name, impl)
 
 
+def loaded(name, impl, **options):
+    options |= {"xml": str(QUADRUPED)} if name == "Joystick" else {}
+    return load(name, impl, placeholder_meshes=True, **options)
+
+
 def assert_reset_and_step_agree(name, impl):
-    env = load(name, impl, placeholder_meshes=True, num_envs=2)
+    env = loaded(name, impl, num_envs=2)
     randomizer = surefoot.envs.randomizer(name)
     env = surefoot.wrap(env, 10, randomization_fn=randomizer, randomize="episode")
     state = jax.eval_shape(env.reset, keys(2))
