@@ -147,9 +147,8 @@ class Joystick(playground.MjxEnv):
         settled = dict(robot.choices)
         for key, default in defaults.items():
             given = [float(f"{x:.2g}") for x in default] if config[key] is None else config[key]
-            values = numbers_in(
-                key, given, len(default), "0 or more" if len(default) > 1 else "above 0"
-            )
+            count = len(default)
+            values = numbers_in(key, given, count, "0 or more" if count > 1 else "above 0")
             settled[key] = values if values[1:] else values[0]
         with config.ignore_type():
             config.update_from_flattened_dict(settled)

@@ -151,10 +151,24 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
         f"{limits.replace('inf', 'none (set torque_limit)')}",
     }
     model = mjcf.compiled(spec)
-    feet = np.array([model.site(name).id for name in sites])
-    parts = (driven, held, units[[servo.joint for servo in driven]], feet, axes)
-    sizes = (stance.footprint(axes), length, time, load, min(0.4 * length, 0.75 * stance.clearance))
-    robot = Robot(model, base, qpos, ctrl, *parts, *sizes, choices, report)
+    robot = Robot(
+        model=model,
+        base=base,
+        qpos=qpos,
+        ctrl=ctrl,
+        driven=driven,
+        held=held,
+        units=units[[servo.joint for servo in driven]],
+        feet=np.array([model.site(name).id for name in sites]),
+        axes=axes,
+        footprint=stance.footprint(axes),
+        length=length,
+        time=time,
+        load=load,
+        drop=min(0.4 * length, 0.75 * stance.clearance),
+        choices=choices,
+        report=report,
+    )
     model.opt.timestep = choices["sim_dt"] = _timestep(robot, config)
     if not config.sim_dt and model.opt.timestep <= _TIMESTEP / 2:
         report["timestep"] = f"{model.opt.timestep:g} s. Armature on the joints would allow more"
