@@ -142,8 +142,37 @@ def test_light_legs_get_a_shorter_timestep_at_which_the_robot_stands(tmp_path):
 
 def test_a_low_robot_has_fallen_before_its_belly_touches(tmp_path):
     keel = '<freejoint/><geom size=".02" pos="0 0 -.2" mass="0"/>'
-    robot = joystick(edited(tmp_path, "<freejoint/>", keel)).robot
-    assert 0.02 < robot.drop < robot.qpos[2] - 0.22 < joystick().robot.drop
+    low, plain = joystick(edited(tmp_path, "<freejoint/>", keel)), joystick()
+    assert 0.02 < low.robot.drop < low.robot.qpos[2] - 0.22 < plain.robot.drop
+
+    def ends_in_a_crouch(env):
+        state = env.reset(jax.random.PRNGKey(0))
+        feet = env.robot.footprint + np.array([0, 0, 0.06]) + state.data.xpos[env.robot.base]
+        data = state.data.replace(site_xpos=state.data.site_xpos.at[env.robot.feet].set(feet))
+        return env.step(state.replace(data=data), jnp.zeros(12)).done
+
+    with physics_skipped():
+        ends = jax.jit(lambda: [ends_in_a_crouch(env) for env in (low, plain)])()
+    assert ends == [1, 0]
+
+
+def test_heavy_rotors_get_stiffer_gains_and_a_solver_cut_short_gets_its_iterations(tmp_path):
+    option = '<option iterations="1" ls_iterations="4"/><worldbody>'
+    env = joystick(edited(tmp_path, 'armature="0.01"', 'armature="0.3"', "<worldbody>", option))
+    assert env._config.kp[0] == 34 > joystick()._config.kp[0]  # Twice the torque limit.
+    assert (env.mj_model.opt.iterations, env.mj_model.opt.ls_iterations) == (10, 20)
+
+
+def test_stiffer_joints_pay_less_for_the_same_torque():
+    def cost(kp):
+        env = joystick(kp=kp)
+        state = env.reset(jax.random.PRNGKey(0))
+        data = state.data.replace(actuator_force=jnp.ones(12))
+        terms = env.reward_terms(data, env.readings(data, state.info), jnp.zeros(12))
+        return float(terms["torque"])
+
+    with physics_skipped():
+        assert cost(40) == pytest.approx(4 * cost(80), rel=1e-5) and cost(40) > 0
 
 
 def test_a_slide_moves_by_the_legs_length_where_a_hinge_moves_by_a_radian(tmp_path):
