@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from surefoot import adapters, envs, wrappers
     from surefoot.core.env import Env, InfoKey, Lifetime, State
     from surefoot.core.errors import SurefootError, SurefootWarning
-    from surefoot.core.python_files import trust
     from surefoot.core.terms import ObservationTerm, observe
+    from surefoot.core.trusted import trust
     from surefoot.diagnose.checks import check
     from surefoot.diagnose.explanation import explain
     from surefoot.diagnose.provenance import explain_gradient
@@ -115,7 +115,7 @@ _HOMES = {
     "observe": "surefoot.core.terms",
     "select": "surefoot.physics.worlds",
     "step": "surefoot.physics.implicit",
-    "trust": "surefoot.core.python_files",
+    "trust": "surefoot.core.trusted",
 }
 
 

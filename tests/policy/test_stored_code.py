@@ -88,7 +88,7 @@ def test_python_runs_it_only_once_it_is_trusted_and_that_lasts(project, stranger
             call()
     assert not stranger.exists()
     surefoot.trust(project / "robots/bot.py")
-    monkeypatch.setattr("surefoot.core.python_files._markers_of_this_process", set())
+    monkeypatch.setattr("surefoot.core.trusted._markers_of_this_process", set())
     with pytest.warns(surefoot.SurefootWarning, match="has changed"):
         assert policy.make_env().action_size == 1 and stranger.exists()
 

@@ -18,7 +18,7 @@ from surefoot.core.errors import SurefootError, require_count, require_positive,
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs import load
-from surefoot.faults import runaways
+from surefoot.faults import penalties, runaways
 from surefoot.upstream import envs, warp
 from surefoot.upstream.envs import traits_of
 from surefoot.wrappers import AutoReset, Episode, TerminateOnFault, wrap
@@ -207,10 +207,11 @@ class StatefulEnv(Generic[Result]):
             if clip_actions is not None:
                 clipped = jnp.clip(action, -clip_actions, clip_actions)
                 action = jnp.where(is_healthy(action)[:, None], clipped, action)
-            before = flat.whole()
-            state = runaways.with_glitches_held(batched.step(before, action))
+            state = runaways.with_glitches_held(batched.step(flat.whole(), action))
             whole = autoreset.with_whole_physics(state)  # Free, unless the view reads it.
-            shown = _without_gain_from_faults(runaways.shown(whole), runaways.shown(before))
+            shown = runaways.shown(whole)
+            state, reward = penalties.penalized_step(state, shown.reward)
+            shown = shown.replace(reward=reward)
             # The state is donated at the next step, and the caller may still hold this.
             return Flat.of(state), jax.tree.map(jnp.copy, view(shown))
 
@@ -327,12 +328,6 @@ class StatefulEnv(Generic[Result]):
 
     def _layer(self, kind: type[Layer]) -> Layer:
         return next(layer for layer in envs.layers(self.env) if isinstance(layer, kind))
-
-
-def _without_gain_from_faults(state: State, before: State) -> State:
-    """These trainers learn from a truncated step, where a reward of 0 would beat a negative one."""
-    is_cut = (state.info["fault"] != 0) & (state.info["truncation"] != 0)
-    return state.replace(reward=jnp.where(is_cut, jnp.minimum(before.reward, 0), state.reward))
 
 
 def _is_at_home(value: PyTree, dtype: np.dtype, device: jax.Device) -> bool:

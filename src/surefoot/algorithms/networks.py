@@ -1,16 +1,17 @@
 """What the algorithms' networks share: their keys, their inputs and how a policy acts."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from brax.training import types
 from brax.training.acme import running_statistics
 from brax.training.acme.running_statistics import RunningStatisticsState
-from brax.training.distribution import ParametricDistribution
+from brax.training.distribution import NormalDistribution, ParametricDistribution
 from brax.training.networks import FeedForwardNetwork
 from ml_collections import ConfigDict
 
@@ -41,6 +42,7 @@ Activation = Annotated[str, OneOf(ACTIVATIONS)]
 Initializer = Annotated[str, OneOf(_INITIALIZERS)]
 Layers = tuple[Size, ...]
 UNSQUASHED = OnlyWith("network_factory.distribution_type", "normal")
+_MIN_STD = 1e-3  # As in Brax's squashed distribution.
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,32 @@ class Networks(Protocol):
 
     @property
     def parametric_action_distribution(self) -> ParametricDistribution: ...
+
+
+N = TypeVar("N", bound=Networks)
+
+
+class _NormalWithFloor(NormalDistribution):
+    """Brax takes the network's output for the std as it is, and learning can push that below 0."""
+
+    def __init__(self, event_size: int, min_std: float) -> None:
+        super().__init__(event_size)
+        self._min_std = min_std
+
+    def create_dist(self, parameters: tuple[jax.Array, jax.Array]) -> object:
+        mean, std = parameters
+        # Reflected at the floor. Clipped, it would have no gradient by which to come back.
+        floored = jnp.where(std < self._min_std, 2 * self._min_std - std, std)
+        return super().create_dist((mean, floored))
+
+
+def with_positive_std(config: ConfigDict, nets: N, action_size: int) -> N:
+    """For Brax's PPO and SAC networks."""
+    section = config.network_factory
+    if section.distribution_type != "normal":
+        return nets
+    distribution = _NormalWithFloor(action_size, min(_MIN_STD, section.init_noise_std))
+    return dataclasses.replace(nets, parametric_action_distribution=distribution)  # type: ignore[type-var]
 
 
 def factory_arguments(config: ConfigDict) -> Settings:

@@ -248,15 +248,10 @@ class PPO(Algorithm):
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int
     ) -> PPONetworks:
         if config.vision:
-            return _vision_networks(config, obs_shapes, action_size)
-        for key in ("policy_obs_key", "value_obs_key"):
-            networks.shape_of(obs_shapes, config.network_factory[key], key)
-        return make_ppo_networks(
-            obs_shapes,
-            action_size,
-            use_distributional_critic=config.use_distributional_critic,
-            **without(networks.factory_arguments(config), [x.name for x in fields(_Convolutions)]),
-        )
+            nets = _vision_networks(config, obs_shapes, action_size)
+        else:
+            nets = _mlp_networks(config, obs_shapes, action_size)
+        return networks.with_positive_std(config, nets, action_size)
 
     def abstract_params(self, config: ConfigDict, nets: PPONetworks, obs_shapes: Shapes) -> Params:
         std_eps, mode = config.normalize_observations_std_eps, config.normalize_observations_mode
@@ -368,6 +363,17 @@ def _check_vision_env(config: ConfigDict, env: Env) -> None:
         )
     if envs.renders(env) and resolution.local_device_count(config) > 1:
         raise SurefootError("The env's renderer lives on one device. Set max_devices_per_host=1.")
+
+
+def _mlp_networks(config: ConfigDict, obs_shapes: Shapes, action_size: int) -> PPONetworks:
+    for key in ("policy_obs_key", "value_obs_key"):
+        networks.shape_of(obs_shapes, config.network_factory[key], key)
+    return make_ppo_networks(
+        obs_shapes,
+        action_size,
+        use_distributional_critic=config.use_distributional_critic,
+        **without(networks.factory_arguments(config), [x.name for x in fields(_Convolutions)]),
+    )
 
 
 def _vision_networks(config: ConfigDict, obs_shapes: Shapes, action_size: int) -> PPONetworks:

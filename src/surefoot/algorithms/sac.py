@@ -129,7 +129,8 @@ class SAC(Algorithm):
     ) -> SACNetworks:
         arguments = networks.factory_arguments(config)
         (size,) = networks.shape_of(obs_shapes, arguments.pop("policy_obs_key"))
-        return make_sac_networks(size, action_size, **arguments)
+        nets = make_sac_networks(size, action_size, **arguments)
+        return networks.with_positive_std(config, nets, action_size)
 
     def abstract_params(self, config: ConfigDict, nets: SACNetworks, obs_shapes: Shapes) -> Params:
         shape = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)

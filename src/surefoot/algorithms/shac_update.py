@@ -157,9 +157,9 @@ class Update:
     def _rollout(
         self, last: State, transitions: Transition, normalizer: PyTree, critic: PyTree
     ) -> _Rollout:
-        masked = jnp.zeros(transitions.reward.shape, bool)
-        if runaways.MEMORY.name in last.info:
-            last, transitions, masked = runaways.filtered_with_mask(last, transitions)
+        last, transitions, masked = runaways.for_learning(
+            last, transitions, self.config.discounting
+        )
         reported = transitions.extras["state_extras"]
         done, truncated = transitions.discount == 0, reported["truncation"] != 0
         window = Window(

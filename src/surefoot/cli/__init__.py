@@ -19,7 +19,7 @@ from surefoot.config.sources import Text, parsed
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.garbage import rare_full_collections
 from surefoot.core.nested import Settings, is_switch
-from surefoot.core.python_files import trust
+from surefoot.core.trusted import trust
 
 __all__ = ["main"]
 

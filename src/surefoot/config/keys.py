@@ -69,7 +69,7 @@ class FaultBounds(Bounds):
 @dataclass(frozen=True)
 class Faults:
     on_fault: OnFault = "auto"
-    """Auto truncates once an env has had a negative reward."""
+    """Unless it is truncate, the learner pays for a fault, so that going on is always better."""
     max_share: Fraction = 0.25
     """Stop if more of the recent episodes end in a fault: of the last num_envs, or of 100."""
     runaways: Annotated[bool, RESTARTS_ENVS] = True
@@ -108,7 +108,7 @@ class XLA:
     autotuner_fix: Annotated[str, OneOf(AUTOTUNER_FIXES)] = "off"
     """For "results do not match the reference". Each includes those before it."""
     deterministic: bool = False
-    """Ask XLA for deterministic GPU kernels, which are slower."""
+    """Ask XLA and Warp for deterministic GPU kernels, which are slower."""
     cache: bool = True
     """Keep compiled programs: in JAX's folder, or ~/.cache/surefoot/xla."""
 

@@ -8,12 +8,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from surefoot.core import nested, storage
+from surefoot.core import nested, paths, storage
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import existing_file, explained, import_file
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES, MAX_KEYS, MAX_DEPTH = 2**24, 50_000, 64
 _NOT_SETTINGS = ("format_version", "versions")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -57,6 +57,12 @@ def is_a_runs(source: str) -> bool:
     return is_in_a_run or "versions" in json.loads(path.read_bytes())
 
 
+def run_of(source: str) -> Path:
+    """The folder of a config for which `is_a_runs`."""
+    path = Path(source).expanduser()
+    return path if path.is_dir() else path.parent
+
+
 def read_json(path: Path) -> Settings:
     """Reads a `config.json`, in any Unicode encoding and with any line endings."""
     if path.stat().st_size > MAX_BYTES:
@@ -82,8 +88,9 @@ def read_json(path: Path) -> Settings:
     require_small(stored, str(path))
     storage.require_format(path, {"format_version": FORMAT_VERSION} | stored, FORMAT_VERSION)
     settings = nested.flatten({k: v for k, v in stored.items() if k not in _NOT_SETTINGS})
+    settings = paths.located(settings, path.parent)
     for key in _PATH_KEYS:
-        # A run writes absolute paths, whatever is in them.
+        # A run's paths are absolute, whatever is in them.
         if isinstance(name := settings.get(key), str) and re.match(r"(?!/).*[\b\f\n\r\t]", name):
             raise SurefootError(
                 f"{path}: {key} is {name!r}, because JSON reads a single backslash as an escape. "
@@ -151,8 +158,8 @@ def _shipped(source: str) -> Path | None:
     package = Path(__file__).parents[1]
     name = source.removeprefix("configs/").removesuffix(".py")
     folders = (package / "configs", package.parents[1] / "configs")  # A wheel, or a checkout.
-    paths = (folder / f"{name}.py" for folder in folders if name.isidentifier())
-    return next((path for path in paths if path.is_file()), None)
+    files = (folder / f"{name}.py" for folder in folders if name.isidentifier())
+    return next((path for path in files if path.is_file()), None)
 
 
 def _read_python(path: Path) -> Settings:

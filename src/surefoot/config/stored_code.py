@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from surefoot.config.keys import SHARED
-from surefoot.core.errors import SurefootError
+from surefoot.core import trusted
+from surefoot.core.errors import SurefootError, shown
 from surefoot.core.nested import Settings
-from surefoot.core.python_files import require_trusted, shown, source_file
+from surefoot.core.python_files import source_file
 
 CODE_KEYS = ("env", "eval_env", "randomization_fn", "wrappers.own")
 _FILES_OF_AN_ENV = (
@@ -49,7 +50,14 @@ def require_known(settings: Settings, given: Settings, move: Move | None = None)
                     f"--config.{key}={ours} for the copy, or --config.{key}={theirs}."
                 )
             is_one_of_several = len(_names(key, settings[key])) > 1
-            require_trusted(name, None if is_one_of_several else f"--config.{key}", named_now)
+            trusted.require(name, None if is_one_of_several else f"--config.{key}", named_now)
+
+
+def note_as_own(given: Settings) -> None:
+    """Of the settings that the user gave to a command that trains."""
+    for key in given.keys() & CODE_KEYS:
+        for name in _names(key, given[key]):
+            trusted.note_as_own(name)
 
 
 def _names(key: str, value: object) -> list[str]:

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import numbers
+import shlex
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
@@ -59,6 +60,11 @@ def require_positive(name: str, value: object) -> None:
 def one_line(error: BaseException) -> str:
     """Sums up another library's exception, to quote inside one of our messages."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
+
+
+def shown(name: object) -> str:
+    """Safe to print on one line, and to paste into a shell."""
+    return shlex.quote("".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(name)))
 
 
 def optional(module: str, extra: str) -> ModuleType:

@@ -1,5 +1,6 @@
 """Dotted keys over nested mappings, and values that must fit a default's type."""
 
+import math
 import numbers
 import sys
 from collections.abc import Mapping
@@ -97,3 +98,16 @@ def numbers_in(
         kind = "a number" if count == 1 else f"a number or a list of {count}"
         raise SurefootError(f"{key} must be {kind}, {bound}; got {value!r}.")
     return [float(x) for x in values] * (count // len(values))
+
+
+def is_close(first: object, second: object) -> bool:
+    """Whether two settings are the same to six digits. A number stands for a list of its like."""
+    if isinstance(first, list | tuple) and isinstance(second, list | tuple):
+        return len(first) == len(second) and all(map(is_close, first, second))
+    if isinstance(first, list | tuple):
+        return all(is_close(item, second) for item in first)
+    if isinstance(second, list | tuple):
+        return is_close(second, first)
+    if isinstance(first, int | float) and isinstance(second, int | float):
+        return math.isclose(first, second, rel_tol=2e-5, abs_tol=1e-12)
+    return first == second

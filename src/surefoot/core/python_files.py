@@ -1,8 +1,6 @@
-"""Users' Python files: finding them, running them, and knowing which ones to trust.
+"""Users' Python files: finding them, running them, and knowing what they import.
 
 An env, a wrapper or a randomizer is named as `path/to/file.py:Class` or `package.module:Class`.
-A stored run or record may run only those that this user has named. Each of them has an empty marker
-in `$XDG_STATE_HOME/surefoot/trusted`: whoever made the run could have written anything inside it.
 """
 
 import ast
@@ -13,11 +11,10 @@ import importlib.util
 import inspect
 import itertools
 import os
-import shlex
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,7 +22,6 @@ from typing import Any
 from surefoot.core.errors import SurefootError, one_line, suggest
 
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
-_markers_of_this_process: set[Path] = set()  # Their folder may be read-only.
 
 
 def existing_file(name: str) -> Path:
@@ -83,16 +79,21 @@ def import_file(path: Path) -> ModuleType:
     return module
 
 
-def _package_of(path: Path) -> tuple[str, Path]:
-    """Its name begins with one for the folder above it, so two projects' packages never mix."""
+def _package_root(path: Path) -> Path:
+    """The folder above the file's outermost package."""
     folders = list(itertools.takewhile(lambda x: x.name.isidentifier(), path.parents))
     folders[1:] = itertools.takewhile(lambda x: (x / "__init__.py").exists(), folders[1:])
-    root = path.parents[len(folders)]
+    return path.parents[len(folders)]
+
+
+def _package_of(path: Path) -> tuple[str, Path]:
+    """Its name begins with one for the folder above it, so two projects' packages never mix."""
+    root = _package_root(path)
     name = f"_surefoot_{hashlib.sha256(bytes(root)).hexdigest()[:16]}"
     spec = importlib.machinery.ModuleSpec(name, None, is_package=True)
     spec.submodule_search_locations = [str(root)]
     sys.modules.setdefault(name, importlib.util.module_from_spec(spec))
-    return ".".join([name, *(x.name for x in reversed(folders))]), root
+    return ".".join([name, *path.parent.relative_to(root).parts]), root
 
 
 @contextlib.contextmanager
@@ -120,10 +121,8 @@ def absolute_name(name: str) -> str:
 
 
 def module_of(name: str) -> ModuleType:
-    """A name from a stored run or record must first pass `require_trusted`."""
-    file, _, attribute = name.rpartition(":")
-    note_as_named(path := source_file(file), attribute)
-    return import_file(path)
+    """A name from a stored run or record must first pass `trusted.require`."""
+    return import_file(source_file(name.rpartition(":")[0]))
 
 
 def find_class(name: str) -> Callable[..., Any]:
@@ -144,48 +143,7 @@ def name_of(cls: type) -> str | None:
     is_found = cls.__module__ != "__main__" and getattr(module, cls.__name__, None) is cls
     if not (is_found and (file := getattr(module, "__file__", None))):
         return None
-    note_as_named(Path(file), cls.__name__)
     return f"{file}:{cls.__name__}"
-
-
-def trust(file: str | os.PathLike[str]) -> None:
-    """Lets runs and fault records from elsewhere import this Python file, and call into it."""
-    name = os.fspath(file)
-    note_as_named(source_file(name if name.endswith(".py") else name.rpartition(":")[0] or name))
-
-
-def note_as_named(file: Path, attribute: str = "") -> None:
-    marker = _marker(file, attribute)
-    _markers_of_this_process.add(marker)
-    with contextlib.suppress(OSError):
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
-
-
-def require_trusted(name: str, flag: str | None = None, named_now: Collection[Path] = ()) -> None:
-    """Refuses a stored `file.py:attribute`, unless the user has loaded it or trusted its file."""
-    stored, _, attribute = name.rpartition(":")
-    file = source_file(stored).resolve()
-    markers = {_marker(file, attribute), _marker(file, "")}
-    if file in named_now or markers & _markers_of_this_process or any(map(os.path.exists, markers)):
-        return
-    naming = f"{flag}={shown(f'{file}:{attribute}')} or " if flag else ""
-    raise SurefootError(
-        f"This would run {shown(f'{file}:{attribute}')}, which you have not named on this machine. "
-        f"If you trust that file, add {naming}--trust {shown(file)}, or from Python call "
-        "surefoot.trust with it."
-    )
-
-
-def shown(name: object) -> str:
-    """Safe to print on one line, and to paste into a shell."""
-    return shlex.quote("".join(x if x.isprintable() else ascii(x)[1:-1] for x in str(name)))
-
-
-def _marker(file: Path, attribute: str) -> Path:
-    home = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"))
-    digest = hashlib.sha256(bytes(file.resolve()) + b"\0" + ascii(attribute).encode()).hexdigest()
-    return home / "surefoot" / "trusted" / digest
 
 
 def files_of(definitions: Iterable[object]) -> set[Path]:
@@ -203,6 +161,32 @@ def files_of(definitions: Iterable[object]) -> set[Path]:
     return files
 
 
+def files_run_by(file: Path) -> set[Path]:
+    """It, and those in its project that it imports, also through others. Runs nothing."""
+    file = file.resolve()
+    roots = {file.parent, _package_root(file)}
+    found: set[Path] = set()
+    pending = [file]
+    while pending:
+        if (path := pending.pop()) in found or not path.is_file():
+            continue
+        found.add(path)
+        pending.append(path.with_name("__init__.py"))
+        with contextlib.suppress(OSError, SyntaxError, ValueError):  # Then it cannot run either.
+            for level, name in _import_statements(path):
+                for folder in path.parents[level - 1 : level] if level else roots:
+                    pending += _module_files(folder, name)
+    return found
+
+
+def _module_files(folder: Path, name: str) -> Iterator[Path]:
+    """Those that an import of this dotted name could run."""
+    for part in name.split("."):
+        yield folder / f"{part}.py"
+        yield folder / part / "__init__.py"
+        folder /= part
+
+
 def is_the_users(path: Path) -> bool:
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
     return not (is_installed or any(path.is_relative_to(x) for x in _NOT_THE_USERS))
@@ -215,9 +199,16 @@ def digests(files: Iterable[Path]) -> dict[str, str]:
 
 
 def _imports(file: Path, package: str | None) -> Iterator[str]:
+    for level, name in _import_statements(file):
+        yield importlib.util.resolve_name("." * level + name, package)
+
+
+def _import_statements(file: Path) -> Iterator[tuple[int, str]]:
+    """The leading dots and the rest, of each name that may be a module's."""
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from ((0, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (parent, *(f"{parent}.{alias.name}" for alias in node.names))
+            yield node.level, node.module or ""
+            parent = f"{node.module}." if node.module else ""
+            yield from ((node.level, parent + alias.name) for alias in node.names)

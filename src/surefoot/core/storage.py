@@ -10,11 +10,11 @@ import platform
 import re
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, shown
 from surefoot.core.nested import Settings
 
 if TYPE_CHECKING:
@@ -52,17 +52,37 @@ def versions() -> dict[str, str | None]:
     return {"python": platform.python_version()} | {name: version_of(name) for name in PACKAGES}
 
 
+def state_folder(name: str) -> Path:
+    """For what this user's Surefoot remembers, which no run can bring with it."""
+    home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return Path(home, "surefoot", name)
+
+
 def write_atomically(path: Path, contents: bytes) -> None:
     """Leaves either the old file or the new one, whenever the process dies or the disk fills."""
     partial = path.with_name(f".partial-{os.getpid()}-{path.name}")
     try:
-        with partial.open("wb") as file:
+        partial.unlink(missing_ok=True)  # In a folder from elsewhere, it could be a link.
+        with partial.open("xb") as file:
             file.write(contents)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_inside(folder: Path, paths: Iterable[Path]) -> None:
+    """Of paths that are about to be written or removed. `folder` itself may be a link."""
+    root = os.path.realpath(folder)
+    for path in paths:
+        if not Path(target := os.path.realpath(path)).is_relative_to(root):
+            raise SurefootError(
+                f"{shown(path)} is a link to {shown(target)}, which is outside the run. Remove the "
+                "link, or put a copy in its place. To keep a run elsewhere, link its whole folder."
+            )
+        if path.exists() and not (path.is_file() or path.is_dir()):
+            raise SurefootError(f"{shown(path)} is neither a file nor a folder. Remove it.")
 
 
 def require_format(path: Path, header: object, supported: int) -> None:

@@ -11,6 +11,7 @@ from typing import Literal
 import mujoco
 import numpy as np
 
+from surefoot.core import storage
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.nested import Settings
@@ -131,6 +132,7 @@ def find_records(path: str | os.PathLike[str]) -> list[Path]:
         raise SurefootError(f"There is no run or fault record at {path}.")
     if path.is_file():
         return [path]
+    storage.require_inside(path, [path / "faults"])  # A replay saves its state beside the record.
     return sorted([*path.glob(records.PATTERN), *path.glob(f"faults/{records.PATTERN}")])
 
 

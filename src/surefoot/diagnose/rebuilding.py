@@ -11,11 +11,11 @@ import mujoco_playground as playground
 import numpy as np
 from mujoco import mjx
 
-from surefoot.core import storage
+from surefoot.core import storage, trusted
 from surefoot.core.env import Env, State, physics_of
 from surefoot.core.errors import SurefootError
-from surefoot.core.python_files import require_trusted, source_file
-from surefoot.envs import building
+from surefoot.core.python_files import source_file
+from surefoot.envs import building, kept_robot
 from surefoot.faults import records
 from surefoot.faults.env_spec import AddedWrapper, spec_of
 from surefoot.faults.recorder import model_file
@@ -55,10 +55,7 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
             f"Your wrappers ({', '.join(wrappers)}) were left out. To include them, call "
             "surefoot.explain(record, env=your_env)."
         )
-    recorded = record.header.recipe.copy()
-    recorded.pop("robot", None)
-    if len(kept := list(record.path.absolute().parents[1].glob("robot-*.mjz"))) == 1:
-        recorded["robot"] = str(kept[0]) if "xml" in recorded.get("settings", {}) else ""
+    recorded = kept_robot.of_record(record.header.recipe, record.path.absolute().parent.parent)
     try:
         env = building.build(spec, recorded)
         if not name and _has_another_model(env, record):
@@ -97,7 +94,7 @@ def _known(name: str, flag: str | None, named_now: Collection[Path] = ()) -> str
         found = f"{source_file(file).resolve()}:{attribute}"
     except SurefootError:
         return f"{os.path.join(os.getcwd(), file)}:{attribute}"
-    require_trusted(found, flag, named_now)
+    trusted.require(found, flag, named_now)
     return found
 
 

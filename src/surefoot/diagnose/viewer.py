@@ -8,7 +8,9 @@ import mujoco
 import numpy as np
 from mujoco_playground import MjxEnv
 
+from surefoot.core import storage
 from surefoot.core.errors import SurefootError
+from surefoot.faults.recorder import model_file
 from surefoot.faults.records import FaultRecord, read_record
 from surefoot.physics.c_models import with_values
 from surefoot.upstream import envs
@@ -40,12 +42,13 @@ def save(model: mujoco.MjModel, env: MjxEnv, record: FaultRecord) -> Path:
     if keyed is None:
         values = " ".join(f'{k}="{" ".join(map(repr, v.tolist()))}"' for k, v in state.items())
         path = record.path.with_suffix(".xml")
-        path.write_text(f'<mujoco><keyframe><key name="fault" {values}/></keyframe></mujoco>\n')
+        text = f'<mujoco><keyframe><key name="fault" {values}/></keyframe></mujoco>\n'
+        storage.write_atomically(path, text.encode())
         return path
     for key, value in state.items():
         getattr(keyed, f"key_{key}")[keyed.key("fault").id] = value
     path = record.path.with_suffix(".mjb")
-    mujoco.mj_saveModel(keyed, str(path))
+    storage.write_atomically(path, model_file(keyed)[1])
     return path
 
 

@@ -3,18 +3,19 @@
 import contextlib
 import inspect
 import math
+import os
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from surefoot.core import nested, python_files
+from surefoot.core import nested, python_files, trusted
 from surefoot.core.env import Env, without
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
-from surefoot.envs import objects
-from surefoot.envs.loading import fitted_argument, load, sources_of, takes_config
+from surefoot.envs import kept_robot, mjcf, objects
+from surefoot.envs.loading import construct, fitted_argument, sources_of, takes_config
 from surefoot.faults.env_spec import AddedWrapper, EnvSpec, loaded_spec, plain
-from surefoot.upstream import envs
+from surefoot.upstream import envs, warp
 from surefoot.wrappers import InjectFaults, TunePhysics, Wrapper
 from surefoot.wrappers.sim_to_real import WRAPPERS
 
@@ -23,70 +24,99 @@ Changes = dict[str, tuple[object, object]]  # The recorded value and today's, by
 _NOT_OF_THE_TASK = ("impl", "naconmax", "naccdmax", "njmax", "vision_config.nworld")
 
 
-def build(spec: EnvSpec, recorded: EnvSpec | None = None) -> Env:
+def build(spec: EnvSpec, recorded: EnvSpec | None = None, *, strict: bool = False) -> Env:
     """Returns the single env, with its physics settings, wrappers and injected faults.
 
     Where the env's defaults have changed since `recorded`, it gets those that it had, and a warning
-    says so. The spec's overrides are meant, and come first.
+    says so. The spec's overrides are meant, and come first. If it is `strict`, a default that
+    cannot be set back is refused.
     """
     if (name := spec["env"]) is None:
         raise SurefootError("its class is defined in a script or a notebook")
-    overrides = spec.get("overrides", {})
 
-    def loaded(given: Settings) -> Env:
-        options = (spec.get("impl"), spec.get("placeholder_meshes", False))
-        return load(
-            name, *options, assets=spec.get("assets"), num_envs=spec.get("num_envs"), **given
-        )
+    def loaded(overrides: Settings) -> Env:
+        options = (spec.get("impl"), spec.get("placeholder_meshes", False), spec.get("assets"))
+        return construct(name, *options, spec.get("num_envs"), overrides)
 
-    if not (recorded and is_of(recorded, name)):
-        return with_additions(loaded(overrides), spec)
-    if recorded.get("robot") and takes_config(name):
-        recorded, overrides = _on_kept_robot(recorded, overrides)
-
-    changes = _changes(recorded, env := loaded(overrides), overrides)
-    if changes and plain(overrides) != plain(recorded["overrides"]):
-        # Some may only follow from the new overrides, such as a gain that is twice a mass.
-        pinned = {k: x for k, x in changes.items() if k in getattr(env, "policy_depends_on", ())}
-        with contextlib.suppress(SurefootError):
-            changes = _changes(recorded, loaded(recorded["overrides"]), overrides) | pinned
-    restored: Settings = {}
-    for keys in [list(changes), *([key] for key in changes if len(changes) > 1)]:  # Else singly.
-        if restored.keys() >= set(keys):
-            continue
-        values = restored | {key: changes[key][0] for key in keys}
-        with contextlib.suppress(ValueError, TypeError):  # Its constructor does not take them.
-            rebuilt = loaded(overrides | values)
-            if not _changes(recorded, rebuilt, overrides).keys() & values.keys():
-                env, restored = rebuilt, values
-    _warn(recorded, env, changes, restored)
+    if recorded and is_of(recorded, name):
+        env = _as_recorded(recorded, spec, loaded, strict)
+    else:
+        env = loaded(spec.get("overrides", {}))
+    if ":" in name:  # So that the records of its faults open.
+        trusted.note_as_named(name)
     return with_additions(env, spec)
 
 
-def _on_kept_robot(recorded: EnvSpec, overrides: Settings) -> tuple[EnvSpec, Settings]:
-    """Both with the run's own copy of its robot, unless the overrides name another."""
-    kept, sources = {"xml": recorded["robot"]}, recorded.get("sources", {})
-    code = {path: digest for path, digest in sources.items() if path.endswith(".py")}
-    on_kept = recorded | EnvSpec(overrides=recorded["overrides"] | kept, sources=code)
-    if overrides.get("xml") != recorded["overrides"].get("xml"):
-        return on_kept, overrides
-    for path in _changed_files(without(sources, code), {}):
-        warnings.warn(
-            f"{path} has changed, and the run keeps the robot that it was trained on. To use the "
-            f"file instead, set env_overrides.xml={path}.",
-            SurefootWarning,
-            stacklevel=1,
+def _as_recorded(
+    recorded: EnvSpec, spec: EnvSpec, loaded: Callable[[Settings], Env], strict: bool
+) -> Env:
+    asked = overrides = spec.get("overrides", {})
+    before = recorded.get("overrides", {})
+    if "robot" in recorded and takes_config(spec["env"] or ""):
+        overrides, before = (kept_robot.in_overrides(recorded, x) for x in (asked, before))
+
+    changes = _changes(recorded, env := loaded(overrides), overrides)
+    depended_on = _settable(recorded, overrides, getattr(env, "policy_depends_on", ()))
+    if changes and plain(overrides) != plain(before):
+        # Some may only follow from the new overrides, such as a gain that is twice a mass.
+        pinned = {key: x for key, x in changes.items() if key in depended_on}
+        with contextlib.suppress(SurefootError):
+            changes = _changes(recorded, loaded(before), overrides) | pinned
+    restored: Settings = {}
+    if changes.keys() & depended_on:  # They follow each other, as a pose does its joints' order.
+        env, restored = _set_back(recorded, loaded, overrides, depended_on) or (env, restored)
+    for keys in [list(changes), *([key] for key in changes if len(changes) > 1)]:  # Else singly.
+        if not restored.keys() >= set(keys):
+            values = restored | {key: changes[key][0] for key in keys}
+            env, restored = _set_back(recorded, loaded, overrides, values) or (env, restored)
+
+    if strict and (lost := without(changes, restored)):
+        raise SurefootError(
+            f"{_name_of(recorded, env)} differs from the recorded env: {_listed(lost)}. Surefoot "
+            f"cannot set that back. Restore it in the env's files, or state env_overrides."
+            f"{next(iter(lost))} if the change is meant."
         )
-    return on_kept, overrides | kept
+    if overrides != asked:
+        _note_original_files(recorded, env)
+    _warn(recorded, env, changes, restored)
+    return env
+
+
+def _set_back(
+    recorded: EnvSpec, loaded: Callable[[Settings], Env], overrides: Settings, values: Settings
+) -> tuple[Env, Settings] | None:
+    """The env with these values, and them. None if its constructor does not take them."""
+    try:
+        env = loaded(overrides | values)
+    except (ValueError, TypeError):
+        return None
+    return None if _changes(recorded, env, overrides).keys() & values.keys() else (env, values)
+
+
+def _note_original_files(recorded: EnvSpec, env: Env) -> None:
+    """An env on a run's kept robot still has its source in the files that were packed."""
+    packed = {k: x for k, x in recorded.get("sources", {}).items() if not k.endswith(".py")}
+    own = loaded_spec(env)["sources"]
+    for path in _changed_files(without(packed, own), {}):
+        _say(
+            f"{path} has changed, and the run keeps the robot that it was trained on. To use the "
+            "changed one, set env_overrides.xml to its MJCF."
+        )
+    own |= packed
+
+
+def settings_of(env: Env) -> Settings:
+    """Of any env, now. Only `load` knows the constructor's arguments."""
+    return loaded_spec(env).get("settings", {}) | plain(nested.flatten(envs.config_of(env)))
 
 
 def as_it_is(env: Env, *code: object) -> EnvSpec:
-    """The settings of any env now, and its sources with those of more `code`."""
-    loaded = loaded_spec(env)  # Only `load` knows the constructor's arguments.
-    return EnvSpec(
-        settings=loaded.get("settings", {}) | plain(nested.flatten(envs.config_of(env))),
-        sources=sources_of(env, *code) | loaded.get("sources", {}),
-    )
+    """The settings and the robot of any env, and its sources with those of more `code`."""
+    sources = sources_of(env, *code) | loaded_spec(env).get("sources", {})
+    spec = EnvSpec(settings=settings_of(env), sources=sources)
+    if archive := mjcf.archive_of(env):
+        spec["robot"] = archive.name
+    return spec
 
 
 def is_of(recorded: EnvSpec, name: str) -> bool:
@@ -103,43 +133,61 @@ def warn_if_changed(recorded: EnvSpec, env: Env) -> None:
     _warn(recorded, env, _changes(recorded, env, loaded_spec(env).get("overrides", {})), ())
 
 
-def _changes(recorded: EnvSpec, env: Env, overrides: Settings) -> Changes:
+def _settable(recorded: EnvSpec, overrides: Settings, keys: Collection[str]) -> Settings:
+    """The recorded values of those of `keys` that the overrides leave open."""
     # A constructor's argument may be a dict, and is then one setting.
     meant = {part for key in nested.flatten(overrides) for part in (key, key.partition(".")[0])}
-    before, now = recorded.get("settings", {}), as_it_is(env)["settings"]
-    keys = (key for key in before if key in now and key not in (*meant, *_NOT_OF_THE_TASK))
-    return {key: (before[key], now[key]) for key in keys if _differ(before[key], now[key])}
+    before = without(recorded.get("settings", {}), {*meant, *_NOT_OF_THE_TASK})
+    return {key: x for key, x in before.items() if key in keys}
+
+
+def _changes(recorded: EnvSpec, env: Env, overrides: Settings) -> Changes:
+    now = settings_of(env)
+    before = _settable(recorded, overrides, now)
+    return {key: (x, now[key]) for key, x in before.items() if _differ(x, now[key])}
 
 
 def _differ(before: object, now: object) -> bool:
     if before is None and isinstance(now, float):  # Strict JSON has null for an infinity.
         return math.isfinite(now)
+    if isinstance(before, str) and isinstance(now, str) and os.path.isabs(before):
+        has_moved = not os.path.exists(before) and Path(before).name == Path(now).name
+        return before != now and not has_moved
     return before != now and repr(before) != repr(now)  # NaN is unequal to itself.
 
 
 def _warn(recorded: EnvSpec, env: Env, changes: Changes, restored: Collection[str]) -> None:
-    def say(message: str) -> None:
-        warnings.warn(message, SurefootWarning, stacklevel=1)
-
-    def listed(keys: list[str]) -> str:
-        return "; ".join("{} was {!r} and is now {!r}".format(key, *changes[key]) for key in keys)
-
-    name = objects.short_name(recorded["env"] or objects.env_label(env))
-    if own := [key for key in changes if key in restored]:
-        say(
-            f"The defaults of {name} have changed: {listed(own)}. Using the recorded values. To "
-            f"take a new one, set it, as in env_overrides.{own[0]}={changes[own[0]][1]!r}."
+    name = _name_of(recorded, env)
+    # Runs of format 2 trained on the XML itself, and their kept robot has six digits.
+    own = {k: x for k, x in changes.items() if k in restored and not nested.is_close(*x)}
+    if own:
+        key, (_, new) = next(iter(own.items()))
+        _say(
+            f"The defaults of {name} have changed: {_listed(own)}. Using the recorded values. To "
+            f"take a new one, set it, as in env_overrides.{key}={new!r}."
         )
-    if others := [key for key in changes if key not in restored]:
-        say(
-            f"{name} differs from the recorded env: {listed(others)}. Surefoot cannot set that "
+    if others := without(changes, restored):
+        _say(
+            f"{name} differs from the recorded env: {_listed(others)}. Surefoot cannot set that "
             "back, so results may differ."
         )
     if files := _changed_files(recorded.get("sources") or {}, as_it_is(env)["sources"]):
-        say(
+        _say(
             f"The source of {name} has changed since it was recorded: {', '.join(files)}. Results "
             "may differ."
         )
+
+
+def _name_of(recorded: EnvSpec, env: Env) -> str:
+    return objects.short_name(recorded["env"] or objects.env_label(env))
+
+
+def _listed(changes: Changes) -> str:
+    return "; ".join(f"{key} was {old!r} and is now {new!r}" for key, (old, new) in changes.items())
+
+
+def _say(message: str) -> None:
+    warnings.warn(message, SurefootWarning, stacklevel=1)
 
 
 def _changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
@@ -152,6 +200,8 @@ def _changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 def with_additions(env: Env, spec: EnvSpec) -> Env:
     """Wraps an env in what a config adds to it, and notes that for its fault records."""
+    if spec.get("deterministic") and envs.uses_warp(env):
+        env = envs.with_model(env, warp.deterministic(envs.model_of(env)))
     bare = env
     physics = {key: x for key, x in spec.get("physics", {}).items() if x is not None}
     num_envs, largest = spec.get("num_envs"), spec.get("largest_batch")
@@ -201,6 +251,7 @@ class Named(Wrapper, builtin=True):
     def __init__(self, env: Env, added: AddedWrapper) -> None:
         name, short = added["name"], objects.short_name(added["name"])
         make = python_files.find_class(name)
+        trusted.note_as_named(name)  # So that the records of its faults open.
         signature = inspect.signature(make)
         named = signature.parameters
         try:

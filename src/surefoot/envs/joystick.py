@@ -20,6 +20,7 @@ from surefoot.core.nested import Settings, numbers_in
 from surefoot.core.terms import ObservationTerm, observe
 from surefoot.core.trees import PyTree
 from surefoot.envs import gait, legged, mjcf
+from surefoot.physics.buffers import DEFAULT_BATCH
 
 Values = dict[str, jax.Array]
 _FALLEN_TILT = math.radians(60)
@@ -33,14 +34,18 @@ class Joystick(playground.MjxEnv):
     Lengths, speeds and times are in units of the robot's leg, so one set of weights suits any size.
 
     Attributes:
+        archive: the model's files, which a run keeps and hands back as `xml`.
         robot: what was read from the model.
         observation_terms: of "state", which a robot can sense, and of the critic's
             "privileged_state". To add one, append it and give it a value in `readings`.
     """
 
     contacts_per_env = 48
-    # A run keeps its own values of these, also when it is tried on another XML.
-    policy_depends_on = ("joints", "pose", "forward", "kp", "kv", "action_scale", "gait.frequency")
+    # With `archive` and `observation_terms`, all that a stored policy takes for granted.
+    policy_depends_on = (
+        *("joints", "pose", "forward", "action_scale", "kp", "kv"),
+        *("ctrl_dt", "gait.frequency"),
+    )
     reward_weights: ClassVar[dict[str, float]] = {
         "alive": 5.0,
         "speed": 2.5,
@@ -78,7 +83,7 @@ class Joystick(playground.MjxEnv):
                 "episode_length": 1000,
                 "action_repeat": 1,
                 "impl": "jax",
-                "naconmax": 256 * cls.contacts_per_env,
+                "naconmax": DEFAULT_BATCH * cls.contacts_per_env,
                 "njmax": 256,
             }
         )
@@ -90,8 +95,8 @@ class Joystick(playground.MjxEnv):
         config = self._config
         _require_valid(config)
         self._path = Path(config.xml).expanduser().absolute()
-        self._spec = mjcf.opened(self._path)
-        self.robot = robot = legged.read_robot(self._spec, config)
+        self.archive = mjcf.archived(self._path)
+        self.robot = robot = legged.read_robot(self.archive.spec(), config)
         try:
             self._mjx_model = mjx.put_model(robot.model, impl=config.impl)
         except NotImplementedError as error:
@@ -340,10 +345,6 @@ class Joystick(playground.MjxEnv):
                 for x in robot.held
             },
         }
-
-    def packed_robot(self) -> tuple[str, bytes]:
-        """The file that a run keeps, and hands back as `xml`."""
-        return mjcf.packed(self._spec, self._path)
 
     @property
     def xml_path(self) -> str:

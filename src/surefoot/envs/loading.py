@@ -17,7 +17,7 @@ import numpy as np
 from ml_collections import ConfigDict
 from mujoco_playground import registry
 
-from surefoot.core import nested, python_files
+from surefoot.core import nested, python_files, trusted
 from surefoot.core.env import Env
 from surefoot.core.errors import (
     SurefootError,
@@ -27,10 +27,10 @@ from surefoot.core.errors import (
     suggest,
 )
 from surefoot.core.nested import Settings
-from surefoot.envs import objects
+from surefoot.envs import mjcf, objects
 from surefoot.envs.assets import on_menagerie, on_placeholders
 from surefoot.envs.catalogue import Builder, class_of, look_up, parents_of
-from surefoot.faults.env_spec import EnvSpec, plain
+from surefoot.faults.env_spec import EnvSpec, loaded_spec, plain
 from surefoot.physics import buffers, c_backend
 from surefoot.upstream import envs, patches, playground, warp
 
@@ -62,6 +62,21 @@ def load(
             also sizes the renderer.
         **overrides: for the env's config, nested or with dotted keys, or for its constructor.
     """
+    env = construct(name, impl, placeholder_meshes, assets, num_envs, overrides)
+    if ":" in (found := loaded_spec(env)["env"] or ""):
+        trusted.note_as_own(found)
+    return env
+
+
+def construct(
+    name: str | type[Env],
+    impl: str | None,
+    placeholder_meshes: bool,
+    assets: str | os.PathLike[str] | None,
+    num_envs: int | None,
+    overrides: Settings,
+) -> Env:
+    """`load`, for a name that may be from a stored run, and so not the user's own."""
     if not isinstance(name, str | type):
         raise SurefootError(f"An env is named by text, such as 'CartpoleBalance'; got {name!r}.")
     if impl is not None:
@@ -102,17 +117,20 @@ def load(
         settings=plain(arguments | nested.flatten(envs.config_of(env))),
         sources=sources_of(env, cls),
     )
+    if archive := mjcf.archive_of(env):
+        vars(env)["surefoot_spec"]["robot"] = archive.name
     if spec["env"]:
         objects.note_as_loaded(env)
     return env
 
 
 def sources_of(env: Env, *others: object) -> dict[str, str]:
-    """Digests of the user's files that define an env, its wrappers and `others`, and of its XML."""
+    """Digests of the user's files that define an env, its wrappers and `others`, and its model."""
     classes = (cls for layer in envs.layers(env) for cls in type(layer).__mro__)
     files = python_files.files_of([*classes, *others])
     with contextlib.suppress(AttributeError, NotImplementedError, TypeError, OSError):
-        files.add(Path(envs.innermost(env).xml_path).resolve())  # type: ignore[attr-defined]
+        xml = Path(envs.innermost(env).xml_path).resolve()  # type: ignore[attr-defined]
+        files |= mjcf.files_of(xml) if python_files.is_the_users(xml) else set()
     return python_files.digests(filter(python_files.is_the_users, files))
 
 
@@ -128,11 +146,11 @@ def _built(name: str, cls: Builder, spec: EnvSpec) -> Env:
     if entry and entry.suite == "brax":
         if impl == "warp":
             raise SurefootError(f'Brax\'s {name} does not run on Warp. Use impl="jax".')
-        return _construct(cls, "jax", {"backend": "mjx"} | overrides)
+        return _instantiate(cls, "jax", {"backend": "mjx"} | overrides)
     if entry and entry.suite != "surefoot":
         build = functools.partial(_from_playground, name, impl, overrides, num_envs)
     else:
-        build = functools.partial(_construct, cls, impl, overrides, num_envs)
+        build = functools.partial(_instantiate, cls, impl, overrides, num_envs)
 
     robot, short = playground.robot_of(cls), objects.short_name(name)
     is_robot = robot or (entry and entry.needs_assets)
@@ -169,7 +187,7 @@ def _size_contacts(env: Env, name: str | type[Env], spec: EnvSpec) -> None:
     # A variant that sets a size of its own keeps it.
     if parent := next((x for x in parents if x == name or playground.naconmax_of(x) == size), None):
         per_env = -(-size // playground.tuned("ppo", parent)["num_envs"])
-    elif not (per_env := getattr(env, "contacts_per_env", 0)) or name != type(env).__name__:
+    elif not (per_env := buffers.declared_share(env)):
         return
     if per_env and "naconmax" not in overrides:
         if spec["num_envs"]:
@@ -187,7 +205,7 @@ def _put_on_backend(env: Env, name: str, impl: str | None) -> None:
     actual = envs.impl_of(env)
     if impl not in (None, actual) and envs.model_of(env) is not None:
         message = f"{name} chooses its own backend, so it runs on {actual} and not on {impl}."
-        warnings.warn(message, SurefootWarning, stacklevel=3)
+        warnings.warn(message, SurefootWarning, stacklevel=4)
     if actual == "warp":
         envs.set_model(env, warp.with_warnings(envs.model_of(env), warp.dropping_bits()))
 
@@ -238,7 +256,7 @@ def _like(default: object, value: object) -> object:
     return tuple(value) if type(default) is tuple else value
 
 
-def _construct(
+def _instantiate(
     cls: Builder, impl: str | None, overrides: Settings, num_envs: int | None = None
 ) -> Env:
     signature = inspect.signature(cls)

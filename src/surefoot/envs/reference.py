@@ -13,6 +13,7 @@ from mujoco_playground import State
 
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
+from surefoot.physics.buffers import DEFAULT_BATCH
 
 
 class ReferenceEnv(playground.MjxEnv):
@@ -24,7 +25,8 @@ class ReferenceEnv(playground.MjxEnv):
 
     @classmethod
     def default_config(cls) -> ConfigDict:
-        shared = {"impl": "jax", "action_repeat": 1, "naconmax": 256 * cls.contacts_per_env}
+        naconmax = DEFAULT_BATCH * cls.contacts_per_env
+        shared = {"impl": "jax", "action_repeat": 1, "naconmax": naconmax}
         return ConfigDict(shared | cls.defaults)
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import TypedDict, cast
 
 from mujoco import mjx
 
-from surefoot.core import python_files
+from surefoot.core import trusted
 from surefoot.core.env import Env, without
 from surefoot.core.nested import Settings
 from surefoot.upstream import envs
@@ -34,10 +34,11 @@ class EnvSpec(TypedDict, total=False):
     # What they came to, so that a later change to the env's files does not go unnoticed.
     settings: Settings  # Its whole config and its constructor's arguments, by dotted key.
     sources: dict[str, str]  # The SHA-256 of the user's files, by path.
-    robot: str  # In a checkpoint: the file in the run's folder that takes the place of its `xml`.
+    robot: str  # The file in a run's folder that takes the place of its `xml`.
     # What goes around it, innermost first.
     physics: Settings  # The arguments of `TunePhysics`.
     largest_batch: int | None
+    deterministic: bool  # On Warp.
     wrappers: list[AddedWrapper]
     inject: Settings  # The arguments of `InjectFaults`.
     added_by_config: "EnvSpec"  # Those of the above that the env given to `fit` lacked.
@@ -109,5 +110,7 @@ def _name_of(cls: type) -> str | None:
         file = Path(inspect.getfile(cls)).absolute()
     except (TypeError, OSError):
         return None
-    python_files.note_as_named(file, cls.__qualname__)  # This user is running it now.
-    return f"{file}:{cls.__qualname__}"
+    name = f"{file}:{cls.__qualname__}"
+    if file.is_file():
+        trusted.note_as_own(name)  # This user is running it now.
+    return name

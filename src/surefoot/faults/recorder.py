@@ -146,7 +146,9 @@ def model_file(model: mujoco.MjModel) -> tuple[str, bytes]:
     """Returns the name under which records keep a model, which is its digest, and its bytes."""
     contents = np.empty(mujoco.mj_sizeModel(model), np.uint8)
     mujoco.mj_saveModel(model, None, contents)
-    return f"model-{hashlib.sha256(contents.data).hexdigest()[:12]}.mjb.gz", contents.tobytes()
+    # The model has the meshes themselves. Their paths would only tell of this machine.
+    saved = contents.tobytes().replace(model.paths, bytes(len(model.paths)))
+    return f"model-{hashlib.sha256(saved).hexdigest()[:12]}.mjb.gz", saved
 
 
 def replay_inputs(state: State, traits: Traits) -> dict[str, PyTree]:

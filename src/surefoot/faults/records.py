@@ -13,6 +13,7 @@ from typing import Any
 import mujoco
 import numpy as np
 
+from surefoot.core import paths
 from surefoot.core.errors import SurefootError, one_line, require_choice, require_count
 from surefoot.core.nested import Settings
 from surefoot.core.storage import from_json, require_format
@@ -22,7 +23,7 @@ from surefoot.physics.buffers import Demand
 from surefoot.physics.c_models import without_warnings
 from surefoot.physics.precision import POLICIES
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PATTERN = "fault-*.npz"
 MAX_BYTES = 2**30  # Of a record, and of its model, unpacked.
 MAX_REPEATS = 100_000  # Of the physics in a step, and of steps in an action.
@@ -122,7 +123,7 @@ class FaultRecord:
 
 def write_record(folder: Path, header: RecordHeader, arrays: dict[str, np.ndarray]) -> Path:
     """Writes under the next free number. The file appears whole or not at all."""
-    text = json.dumps(dataclasses.asdict(header), default=str)
+    text = json.dumps(paths.portable(dataclasses.asdict(header), folder.parent), default=str)
     contents: dict[str, Any] = {name: _widened(np.asarray(x)) for name, x in arrays.items()}
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".partial-", delete=False) as file:
         try:
@@ -154,10 +155,15 @@ def read_record(path: str | os.PathLike[str]) -> FaultRecord:
     require_format(path, stored, FORMAT_VERSION)
     try:
         if stored["format_version"] == 1:
-            stored |= {"recipe": from_format_1(stored["recipe"]), "format_version": FORMAT_VERSION}
+            stored["recipe"] = from_format_1(stored["recipe"])
+        stored["recipe"] = paths.located(stored["recipe"], path.absolute().parent.parent)
         demand = stored.get("demand") and from_json(Demand, stored["demand"], path)
         record = FaultRecord(
-            path, from_json(RecordHeader, stored | {"demand": demand}, path), arrays
+            path,
+            from_json(
+                RecordHeader, stored | {"demand": demand, "format_version": FORMAT_VERSION}, path
+            ),
+            arrays,
         )
         _require_sense(record)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -11,10 +11,10 @@ import numpy as np
 
 from surefoot.core.env import TIME_OUT, InfoKey, Lifetime, Observation, State, with_info
 from surefoot.core.errors import SurefootError, SurefootWarning
-from surefoot.faults import glitches, outliers
+from surefoot.faults import glitches, outliers, penalties
 from surefoot.faults.detection import normalized_parts
 from surefoot.faults.outliers import Changes, Verdict
-from surefoot.upstream import acting
+from surefoot.upstream import acting, trainers
 
 if TYPE_CHECKING:
     from brax.training.types import Transition
@@ -37,8 +37,7 @@ class Memory(NamedTuple):
     history: outliers.History
     entry_obs: list[jax.Array]  # From which the latest outlier segment began, and by which action.
     entry_action: jax.Array
-    entry_reward: jax.Array  # Of the step before that.
-    last_reward: jax.Array
+    last_reward: jax.Array  # That was no glitch, for `shown`.
     masked_in_episode: jax.Array
     counts: Counts  # Since they were last popped.
     recent_peaks: jax.Array  # Of each feature's magnitude, and of the reward's.
@@ -51,7 +50,6 @@ def init(state: State, action_size: int) -> Memory:
         history=outliers.init(envs, features + 1),
         entry_obs=jax.tree.map(jnp.copy, jax.lax.stop_gradient(normalized_parts(state.obs))),
         entry_action=jnp.zeros((envs, action_size), jnp.float32),
-        entry_reward=jnp.zeros(envs, jnp.float32),
         last_reward=jnp.zeros(envs, jnp.float32),
         masked_in_episode=jnp.zeros(envs, jnp.int32),
         counts=Counts(jnp.zeros(envs, jnp.int32), jnp.zeros(envs, jnp.int32)),
@@ -59,26 +57,22 @@ def init(state: State, action_size: int) -> Memory:
     )
 
 
-def leave_out_runaways(state: State, transitions: Transition) -> tuple[State, Transition]:
+def leave_out_runaways(
+    state: State, transitions: Transition, discounting: float = penalties.DISCOUNTING
+) -> tuple[State, Transition]:
     """Filters an unroll that you collected yourself. Brax's `acting` functions need no such call.
 
     A masked transition becomes a truncation with no reward, and takes the observation and the
     action of a healthy one. The step into the runaway keeps its own, and becomes the termination
-    if there was one, so that a policy which causes blow-ups still pays for them. After a
-    negative reward it does not: there, ending the episode would be a gain.
+    if there was one, so that a policy which causes blow-ups still pays for them. Where rewards are
+    negative, that step and every other fault also get a penalty.
 
     Args:
         state: what the last step of a `wrap` env returned. Go on from the one that is returned.
         transitions: the steps since the last call, with time first and then the envs.
             `extras["state_extras"]` must hold each step's "truncation", "fault" and "final_obs".
+        discounting: your learner's, which sizes the penalty.
     """
-    return filtered_with_mask(state, transitions)[:2]
-
-
-def filtered_with_mask(
-    state: State, transitions: Transition
-) -> tuple[State, Transition, jax.Array]:
-    """`leave_out_runaways`, and which transitions it masked."""
     if MEMORY.name not in state.info:
         raise SurefootError("leave_out_runaways needs a state from wrap(..., runaways=True).")
     reported = transitions.extras.get("state_extras", {}) if transitions.extras else {}
@@ -87,6 +81,21 @@ def filtered_with_mask(
             "leave_out_runaways needs transitions shaped (time, envs), with these entries of each "
             f"step's info in extras['state_extras']: {', '.join(FIELDS)}."
         )
+    return for_learning(state, transitions, discounting)[:2]
+
+
+def for_learning(
+    state: State, transitions: Transition, discounting: float
+) -> tuple[State, Transition, jax.Array]:
+    """Masks runaways if that is on, and penalizes faults. Also returns what it masked."""
+    transitions = penalties.as_terminations(state, transitions)
+    masked = jnp.zeros(transitions.reward.shape, bool)
+    if MEMORY.name in state.info and _sees_observations(state):
+        state, transitions, masked = _without_runaways(state, transitions)
+    return *penalties.penalized(state, transitions, masked, discounting), masked
+
+
+def _without_runaways(state: State, transitions: Transition) -> tuple[State, Transition, jax.Array]:
     memory: Memory = state.info[MEMORY.name]
     plain = jax.lax.stop_gradient(transitions)
     changes, before, after = _changes(plain)
@@ -100,19 +109,18 @@ def filtered_with_mask(
     # A glitch calms down, and would pass for the largest change that is healthy.
     history = history._replace(peak=jnp.where(history.peak > limits, 0, history.peak))
     masked_so_far, masked_in_episode = _tally(memory, verdict, plain.discount == 0)
-    rewards = jnp.concatenate([memory.last_reward[None], plain.reward], dtype=jnp.float32)
-    memory = _with_latest_entry(memory, plain, verdict, rewards[:-1])._replace(
+    memory = _with_latest_entry(memory, plain, verdict)._replace(
         history=history,
         recent_peaks=peaks,
-        last_reward=rewards[-1],
         masked_in_episode=masked_in_episode,
         counts=Counts(
             memory.counts.left_out + verdict.masked.sum(axis=0, dtype=jnp.int32),
             memory.counts.runaways + verdict.ends_runaway.sum(axis=0, dtype=jnp.int32),
         ),
     )
-    filtered = _filtered(transitions, verdict, memory, rewards[:-1])
-    if totals := reported.get("episode_metrics"):  # Brax logs these, as episode/NAME.
+    filtered = _filtered(transitions, verdict, memory)
+    # Brax logs these, as episode/NAME.
+    if totals := transitions.extras["state_extras"].get("episode_metrics"):
         own = {"left_out": masked_so_far, "runaway": verdict.ends_runaway}
         own = jax.tree.map(lambda x: x.astype(jnp.float32), own)
         filtered = _with_reported(filtered, episode_metrics=own | totals)
@@ -160,9 +168,7 @@ def pop_counts(state: State) -> tuple[State, dict[str, int]]:
     return state, sums
 
 
-def _applies_to(state: State) -> bool:
-    if MEMORY.name not in state.info or not set(FIELDS) <= set(state.info):
-        return False
+def _sees_observations(state: State) -> bool:
     shapes = [jax.tree.map(jnp.shape, obs) for obs in (state.obs, state.info["final_obs"])]
     if shapes[0] != shapes[1]:
         warnings.warn(
@@ -174,7 +180,16 @@ def _applies_to(state: State) -> bool:
     return shapes[0] == shapes[1]
 
 
-FILTER = acting.Filter(_applies_to, FIELDS, leave_out_runaways)
+def _applies_to(state: State) -> bool:
+    return {penalties.WORST_COST.name, *FIELDS} <= set(state.info)
+
+
+def _for_brax(state: State, transitions: Transition) -> tuple[State, Transition]:
+    discounting = trainers.discounting(otherwise=penalties.DISCOUNTING)
+    return for_learning(state, transitions, discounting)[:2]
+
+
+FILTER = acting.Filter(_applies_to, FIELDS, _for_brax)
 
 
 def _features(obs: Observation, reward: jax.Array) -> jax.Array:
@@ -216,9 +231,7 @@ def _tally(memory: Memory, verdict: Verdict, done: jax.Array) -> tuple[jax.Array
     return total - jnp.concatenate([0 * ended[:1], ended[:-1]]), total[-1] - ended[-1]
 
 
-def _with_latest_entry(
-    memory: Memory, transitions: Transition, verdict: Verdict, earlier_reward: jax.Array
-) -> Memory:
+def _with_latest_entry(memory: Memory, transitions: Transition, verdict: Verdict) -> Memory:
     steps, envs = verdict.opens.shape
     when = jnp.where(verdict.opens, jnp.arange(steps)[:, None], -1).max(axis=0)
 
@@ -228,11 +241,8 @@ def _with_latest_entry(
     obs = jax.tree.map(latest, normalized_parts(transitions.observation), memory.entry_obs)
     if not _is_off_policy(memory, transitions):
         return memory._replace(entry_obs=obs)
-    return memory._replace(
-        entry_obs=obs,
-        entry_action=latest(transitions.action, memory.entry_action),
-        entry_reward=latest(earlier_reward, memory.entry_reward),
-    )
+    action = latest(transitions.action, memory.entry_action)
+    return memory._replace(entry_obs=obs, entry_action=action)
 
 
 def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
@@ -242,9 +252,7 @@ def _is_off_policy(memory: Memory, transitions: Transition) -> bool:
     return shape == (1, *memory.entry_action.shape) and not has_extras
 
 
-def _filtered(
-    transitions: Transition, verdict: Verdict, memory: Memory, earlier_reward: jax.Array
-) -> Transition:
+def _filtered(transitions: Transition, verdict: Verdict, memory: Memory) -> Transition:
     masked, is_wild = verdict.masked, verdict.masked & ~verdict.opens
     # An action goes with its observation and its probability, or PPO's ratio would overflow.
     own = (transitions.observation, transitions.action, transitions.extras.get("policy_extras"))
@@ -254,9 +262,9 @@ def _filtered(
     last_resort = (entry_obs, *jax.tree.map(jnp.zeros_like, own[1:]))
     obs, action, extras = _where(is_wild, _where(has_donor, substitute, last_resort), own)
 
-    is_terminal = masked & verdict.opens & verdict.terminates & (earlier_reward >= 0)
+    is_terminal = masked & verdict.opens & verdict.terminates
     if _is_off_policy(memory, transitions):  # The step into it went by in an earlier call.
-        is_terminal = masked & verdict.terminates & (memory.entry_reward >= 0)
+        is_terminal = masked & verdict.terminates
         entry = (entry_obs, memory.entry_action[None].astype(jnp.result_type(action)))
         obs, action = _where(is_terminal, entry, (obs, action))
 

@@ -13,6 +13,7 @@ from mujoco import mjx
 from surefoot.core.env import Env
 from surefoot.upstream import envs, stepping, warp
 
+DEFAULT_BATCH = 256  # For which Surefoot's own envs size their contact buffer.
 SPARE_CONTACTS = 256  # A small batch cannot average out its busiest env.
 _FEW_ROWS = 300  # A model that can need more seldom needs nearly as many.
 _CONTACTS_PER_GEOM = 16  # Two faces' worth, with every corner touching.
@@ -46,15 +47,26 @@ class Demand:
         return any(self.overflow & warp.overflow_flags()[name] for name in names)
 
 
+def declared_share(env: Env) -> int:
+    """The env's `contacts_per_env`, or 0 if it has none or its config has a size of its own."""
+    base = envs.innermost(env)
+    shares = [vars(cls).get("contacts_per_env", 0) for cls in type(base).__mro__]
+    is_default = envs.config_of(env).get("naconmax") in [DEFAULT_BATCH * x for x in shares if x]
+    return getattr(base, "contacts_per_env", 0) if is_default else 0
+
+
 def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None]:
     """In a block, the env's buffers suit that many envs. Sizes that the user stated stay."""
     if not envs.uses_warp(env):
         return contextlib.nullcontext()
     attributes = [envs.attributes_of(layer) for layer in envs.layers(env)]
-    naconmax, share = next(
-        (x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (-1, 0)
-    )
     specs = [x.get("surefoot_spec", {}) for x in attributes]
+    naconmax, share = -1, 0
+    if not any("env" in x for x in specs) and (share := declared_share(env)):  # Not from `load`.
+        naconmax = envs.config_of(env).naconmax
+    naconmax, share = next(
+        (x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (naconmax, share)
+    )
     is_stated = any("njmax" in x.get(part, ()) for x in specs for part in ("overrides", "physics"))
     njmax = None if is_stated else _playgrounds_njmax(type(envs.innermost(env)))
     return stepping.around("make_warp_data", _Sizing(num_envs, naconmax, share, njmax))

@@ -20,7 +20,7 @@ from mujoco import mjx
 from surefoot.core.env import Env, State, physics_of, with_physics, without
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.trees import PyTree
-from surefoot.physics import c_models
+from surefoot.physics import c_models, c_worlds
 from surefoot.physics.c_worlds import Worlds
 from surefoot.upstream import envs, host_calls, mjx_fields, stepping
 from surefoot.upstream.contract import fresh_containers, regularized
@@ -91,6 +91,7 @@ class CPhysics:
         self, m: mjx.Model, d: mjx.Data, steps: int, physics: stepping.PhysicsFn | None = None
     ) -> mjx.Data:
         model, parameters = self.models.split(m)
+        c_worlds.require_supported(model)
         if steps:
             stepping.note_model(m)
         state = {name: x for name in STATE_FIELDS if jnp.size(x := getattr(d, name))}

@@ -2,26 +2,51 @@
 
 import contextlib
 import copy
+import ctypes
 import os
 from collections.abc import Callable, Collection
 
+import joblib
 import mujoco
 import mujoco.batch
 import numpy as np
 
+from surefoot.core.errors import SurefootError
 from surefoot.physics.c_models import without_warnings
 from surefoot.upstream.host_calls import Rows
 from surefoot.upstream.patching import private
 
 _FULL_ARENA = [int(mujoco.mjtWarning.mjWARN_CONTACTFULL), int(mujoco.mjtWarning.mjWARN_CNSTRFULL)]
 _ARENA_ADVICE = 'its arena is full. Raise the model\'s <size memory="..."/>'
+_MAX_THREADS = 4096
 
 
 def thread_count() -> int:
-    """The cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """`SUREFOOT_THREADS`, or else the cores that this process may use, within any CPU quota."""
+    stated = os.environ.get("SUREFOOT_THREADS", "").strip()
+    if not stated:
+        return joblib.cpu_count()
+    if not stated.isdecimal() or not 1 <= int(stated) <= _MAX_THREADS:
+        raise SurefootError(
+            f"SUREFOOT_THREADS must be a whole number from 1 to {_MAX_THREADS:,}; got {stated!r}."
+        )
+    return int(stated)
+
+
+def require_supported(model: mujoco.MjModel) -> None:
+    """Refuses what a batch cannot run, which would show only inside a compiled program."""
+    if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_IPC):
+        raise SurefootError(
+            'impl="c" cannot run IPC contacts, which keep a state of their own between steps. Take '
+            '<flag ipc="enable"/> out of the model.'
+        )
+    for name in (x.removeprefix("get_") for x in dir(mujoco) if x.startswith("get_mjcb_")):
+        callback = getattr(mujoco, f"get_{name}")()
+        if callback is not None and not isinstance(callback, ctypes._CFuncPtr):  # type: ignore[attr-defined]
+            raise SurefootError(
+                f'impl="c" steps on threads that cannot call Python, and {name} is a Python '
+                f"function. Call mujoco.set_{name}(None), and do its work in the env's step."
+            )
 
 
 def _time_stamps(model: mujoco.MjModel) -> np.ndarray:

@@ -144,7 +144,7 @@ def prepared(
         recorded = environments.recorded_in(checkpoint, overrides)
         env = environments.single_for_evaluation(config, own, recorded)
         resolution.settle_from_env(config, env)
-        policy.require_fit(env, config)
+        policy.require_fit(env, config, is_handed_over=own.env is not None)
         yield policy, env
 
 

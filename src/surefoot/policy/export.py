@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from surefoot.algorithms import networks
-from surefoot.core import storage
+from surefoot.core import paths, storage
 from surefoot.core.errors import SurefootError, SurefootWarning, optional
 from surefoot.core.nested import Settings
+from surefoot.envs import catalogue
 from surefoot.policy import evaluation
 from surefoot.policy.loading import Policy, load_policy
 from surefoot.runs import checkpoints
@@ -55,6 +56,8 @@ def export_run(run: Path, which: checkpoints.Which, out: Path | None, overrides:
     policy = load_policy(run, which)
     path = out or policy.checkpoint.run / "policy.onnx"
     difference = export(policy, path, overrides)
+    if which == "latest" and (better := checkpoints.better_than_latest(run)):
+        warnings.warn(better, SurefootWarning, stacklevel=1)
     return f"Wrote {path}, from step {policy.step:,}. It is within {difference:.1e} of JAX."
 
 
@@ -90,7 +93,7 @@ def _metadata(policy: Policy, overrides: Settings) -> dict[str, str]:
     """Text stays as it is, and the rest is JSON. `overrides` change the run's env."""
     own = {"obs_key": policy.obs_key or "", "step": policy.step}
     sizes = {"obs_size": policy.obs_size, "action_size": policy.action_size}
-    facts = own | sizes | _of_env(policy, overrides)
+    facts = own | sizes | paths.portable(_of_env(policy, overrides), policy.checkpoint.run)
     return {name: x if isinstance(x, str) else json.dumps(x) for name, x in facts.items()}
 
 
@@ -103,16 +106,24 @@ def _of_env(policy: Policy, overrides: Settings) -> Settings:
             )
         if name.startswith("wrappers") and policy.checkpoint.header.deployment is not None:
             raise SurefootError(f"The metadata gives the wrappers of training. Remove {name}.")
-    if overrides:
-        return _described(policy, overrides)
-    if (recorded := policy.checkpoint.header.deployment) is not None:
-        return recorded
-    try:
-        return _described(policy, {})
-    except SurefootError as error:
-        message = f"The metadata will say nothing of the robot. {error}"
-        warnings.warn(message, SurefootWarning, stacklevel=1)
-        return {}
+    header = policy.checkpoint.header
+    facts = header.deployment
+    if facts is None or overrides:
+        try:
+            facts = _described(policy, overrides)
+        except SurefootError as error:
+            # Of an env that cannot be built, only these are known to have something to say.
+            if overrides or header.observation_terms or policy.config.env in catalogue():
+                raise
+            message = f"The metadata will say nothing of the robot. {error}"
+            warnings.warn(message, SurefootWarning, stacklevel=1)
+            return {}
+    if deployment.LACKING in facts:
+        raise SurefootError(
+            f"The metadata would not say what the actions drive. {facts[deployment.LACKING]} Then "
+            "name the env again, with --config.env."
+        )
+    return facts
 
 
 def _described(policy: Policy, overrides: Settings) -> Settings:

@@ -1,6 +1,7 @@
 """A trained policy, as a function from observation to action."""
 
 import copy
+import functools
 import os
 from collections.abc import Mapping, Sequence
 
@@ -22,8 +23,8 @@ from surefoot.envs import building, objects
 from surefoot.faults.detection import representable
 from surefoot.runs import checkpoints
 from surefoot.train import deployment, environments, transfer
+from surefoot.train.interface import Interface
 from surefoot.wrappers import Episode, Precision, ReportOverflow, Sanitize, TerminateOnFault
-from surefoot.wrappers.sim_to_real import POLICY_KEY
 
 Observations = ArrayLike | Mapping[str, ArrayLike]
 
@@ -131,9 +132,11 @@ class Policy:
         else:
             env, spec["wrappers"] = building.without_repeats(env, spec)
             spec["env"] = objects.env_label(env)
+        is_handed_over, config.eval_env = env is not None, None
         env = environments.single(spec, env, environments.recorded_in(self.checkpoint))
         if config.episode_length is None:  # Brax does not save it.
             settle_from_env(config, env)
+        self.require_fit(env, config, is_handed_over)
         options = environments.guard_options(config)
         env = ReportOverflow(Precision(env, config.precision))
         env = Sanitize(TerminateOnFault(env, **options), options["bounds"])
@@ -144,12 +147,13 @@ class Policy:
         names = {"env": self.config.env, "wrappers.own": self.config.wrappers.own}
         stored_code.require_known(names | given, given, self.checkpoint.move)
 
-    def require_fit(self, env: Env, config: ConfigDict) -> None:
-        """Refuses a single env, built from this config, that has other sizes."""
+    def require_fit(self, env: Env, config: ConfigDict, is_handed_over: bool) -> None:
+        """Refuses a single env, built from this config, on which it would not act as it did."""
         obs = environments.observation_types(env, config.precision)
         whole = environments.shapes_of(obs)
         layout = transfer.Layout(whole, deployment.terms_of(env, whole))
-        transfer.require_same_terms(self.checkpoint, layout, [self.obs_key or POLICY_KEY])
+        describe = functools.partial(deployment.describe, env, config, self.obs_key, whole)
+        Interface(env, config, layout, describe, is_handed_over).require_fit(self.checkpoint, "act")
         shapes = networks.policy_shapes(config, whole)
         if self._has_integer_obs is None:
             self._note_dtype(environments.is_integer(obs, config))

@@ -16,12 +16,13 @@ from surefoot.policy import evaluation
 from surefoot.policy.session import Session
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import environments, launch, runtime
+from surefoot.upstream.viser import HOST, local_server
 from surefoot.wrappers.sim_to_real import INTERVAL
 
 if TYPE_CHECKING:
     from viser import ViserServer
 
-_HOST, _PORT = "127.0.0.1", 8080
+_PORT = 8080
 _VELOCITY = ("Forward (m/s)", "Sideways (m/s)", "Turn (rad/s)")
 _FRAME, _AVERAGED = 1 / 30, 1.0  # In seconds. The speed swings with every step of a gait.
 
@@ -35,7 +36,7 @@ def play(
         raise SurefootError(f"--port must be from 0 to 65535; got {port}.")
     with _opened(checkpoint, settings, overrides) as (session, title), _serving(port) as server:
         panel = _Panel(server, session, title)
-        print(f"Open http://{_HOST}:{server.get_port()} in a browser. Ctrl-C stops.", flush=True)
+        print(f"Open http://{HOST}:{server.get_port()} in a browser. Ctrl-C stops.", flush=True)
         with contextlib.suppress(KeyboardInterrupt):
             while True:
                 panel.frame()
@@ -73,14 +74,7 @@ def _opened(
 
 @contextlib.contextmanager
 def _serving(port: int | None) -> Iterator["ViserServer"]:
-    import viser
-
-    class LocalServer(viser.ViserServer):
-        def request_share_url(self, verbose: bool = True) -> None:
-            """Any page that connects could otherwise have it open a tunnel to the internet."""
-
-    with contextlib.redirect_stdout(None):  # Its banner, which `verbose` does not turn off.
-        server = LocalServer(_HOST, _PORT if port is None else port, verbose=False)
+    server = local_server(_PORT if port is None else port)
     try:
         if port and server.get_port() != port:
             raise SurefootError(f"The port {port} is in use. Choose another --port.")

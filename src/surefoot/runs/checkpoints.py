@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from surefoot.config.stored_code import Move
-from surefoot.core import storage
+from surefoot.core import paths, storage
 from surefoot.core.env import Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line, require_choice
 from surefoot.core.nested import Settings
@@ -31,7 +31,7 @@ from surefoot.faults.env_spec import EnvSpec
 from surefoot.runs import imported, logs, migrations, run_folder, scores
 from surefoot.upstream import orbax, rsl
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 LEARNER = "learner"  # Its arrays' names begin with this.
 Which = Literal["latest", "best"]
 Arrays = dict[str, np.ndarray]
@@ -113,10 +113,9 @@ class Checkpoint:
     @property
     def run(self) -> Path:
         """The run's folder, or the checkpoint's own if it was copied out of the run."""
-        if self.path.parent.name == run_folder.CHECKPOINTS:
-            return self.path.parents[1]
         is_braxs_step = self.saved_by == "brax" and self.path.name.isdecimal()
-        return self.path.parent if is_braxs_step else self.path
+        run = _run_of(self.path)
+        return self.path.parent if is_braxs_step and run == self.path else run
 
     @property
     def move(self) -> Move | None:
@@ -181,7 +180,7 @@ def save(
         digests = _write_arrays(partial / _STATE, state.by_process)
         of_state = {"leaves": state.leaves, "files": digests, "format_version": FORMAT_VERSION}
         headers = {
-            _HEADER: storage.encode_json(dataclasses.asdict(header), indent=1),
+            _HEADER: storage.encode_json(paths.portable(dataclasses.asdict(header), run), indent=1),
             f"{_STATE}/{_STATE_HEADER}": storage.encode_json(of_state, indent=None),
         }
         for name, contents in {**headers, **(own_files or {})}.items():
@@ -273,6 +272,25 @@ def best_of(saved: Sequence[Checkpoint]) -> Checkpoint:
     return max(zip(ranks, rivals, strict=True), key=lambda pair: (pair[0], pair[1].step))[1]
 
 
+def better_than_latest(run: Path) -> str | None:
+    """Says so, if the run's last evaluation is clearly worse than its best."""
+    saved = []
+    for folder in folders_in(run):
+        with contextlib.suppress(SurefootError):  # It is damaged, or has just been removed.
+            saved.append(read(folder))
+    if not (scored := [x for x in saved if logs.RETURN in (x.header.metrics or {})]):
+        return None
+    best, last = best_of(scored), scored[-1]
+    high, low = (x.header.metrics or {} for x in (best, last))
+    if not scores.is_clearly_better(high, low, last.header.config):
+        return None
+    return (
+        f"The last evaluation, at step {last.step:,}, has a return of {low[logs.RETURN]:.4g}, "
+        f"after {high[logs.RETURN]:.4g} at step {best.step:,}. For that better policy, give "
+        f"--checkpoint best or name {best.path}"
+    )
+
+
 def read(folder: Path) -> Checkpoint:
     if not (folder / _HEADER).exists():
         if imported.is_braxs(folder):
@@ -281,10 +299,15 @@ def read(folder: Path) -> Checkpoint:
             return Checkpoint(folder, header, lambda: imported.brax_arrays(folder), "brax")
         imported.refuse_bare_arrays(folder)
     with _damage_explained(folder, _MOVE_IT):
-        stored = migrations.header(_read_json(folder / _HEADER), folder)
+        stored = paths.located(_read_json(folder / _HEADER), _run_of(folder))
+        stored = migrations.header(stored, folder)
         storage.require_types(stored, Header.__annotations__)
         storage.require_types({name: stored["config"][name] for name in _NEEDED}, _NEEDED)
         return _own(folder, storage.from_json(Header, stored, folder))
+
+
+def _run_of(folder: Path) -> Path:
+    return folder.parents[1] if folder.parent.name == run_folder.CHECKPOINTS else folder
 
 
 def _own(folder: Path, header: Header) -> Checkpoint:

@@ -61,7 +61,8 @@ def cut(path: Path, step: int) -> None:
     """Removes the lines that are past `step`. The others stay as they are written."""
     entries = _entries(path)
     kept = [text for text, line in entries if not line or line["step"] <= step]
-    if len(kept) < len(entries):
+    is_shared = path.exists() and path.stat().st_nlink > 1  # As after `cp -al`.
+    if len(kept) < len(entries) or is_shared:
         storage.write_atomically(path, b"".join(kept))
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import filelock
 
 from surefoot.config.sources import FORMAT_VERSION
-from surefoot.core import storage
+from surefoot.core import paths, storage
 from surefoot.core.errors import SurefootError, one_line
 from surefoot.core.nested import Settings
 from surefoot.runs import logs
@@ -20,6 +20,10 @@ from surefoot.runs import logs
 CONFIG, METRICS, CHECKPOINTS, FAULTS = "config.json", "metrics.jsonl", "checkpoints", "faults"
 ENV_CONFIG, EPISODES = "env_config.json", "episodes.jsonl"
 LOCK, WANDB_ID, TENSORBOARD = ".lock", ".wandb-id", "tensorboard"
+_WANDB, _WANDBS_OWN_LINK = (
+    "wandb",
+    "debug-core.log",
+)  # That leads to its cache, and is never opened.
 
 
 def holds_run(folder: Path) -> bool:
@@ -53,6 +57,15 @@ def require_readable(folder: Path) -> None:
         storage.require_format(folder / CONFIG, stored, FORMAT_VERSION)
 
 
+def require_self_contained(folder: Path) -> None:
+    """A run from elsewhere may hold links, through which training would write and delete."""
+    files = (CONFIG, ENV_CONFIG, METRICS, EPISODES, LOCK, WANDB_ID)
+    folders = [folder / name for name in (CHECKPOINTS, FAULTS, TENSORBOARD, _WANDB)]
+    storage.require_inside(folder, [*(folder / name for name in files), *folders])
+    for inner in folders:
+        storage.require_inside(folder, (x for x in inner.rglob("*") if x.name != _WANDBS_OWN_LINK))
+
+
 def require_free(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise SurefootError(f"{folder} is a file. --out takes a folder.")
@@ -67,12 +80,14 @@ def writing(folder: Path, resume: bool) -> Iterator[None]:
     """Holds the run's lock, which the system releases however the process ends."""
     made = list(itertools.takewhile(lambda path: not path.exists(), (folder, *folder.parents)))
     folder.mkdir(parents=True, exist_ok=True)
+    require_self_contained(folder)
     lock = filelock.FileLock(folder / LOCK, blocking=False)
     try:
         lock.acquire()
     except filelock.Timeout as error:
         message = f"Another process is writing {folder}. Stop it, or choose another --out."
         raise SurefootError(message) from error
+    is_cleared = False
     try:
         if not resume:
             require_free(folder)
@@ -81,18 +96,20 @@ def writing(folder: Path, resume: bool) -> Iterator[None]:
         try:
             yield
         except Exception:
-            if is_new:
-                _clear_unless_begun(folder, made)
+            is_cleared = is_new and _clear_unless_begun(folder)
             raise
     finally:
-        lock.release()
+        lock.release()  # First: Windows cannot remove a file that is open.
+        if is_cleared and made:
+            _remove_folders(folder, made)
 
 
 def write_config(folder: Path, config: Settings, env_config: Settings) -> None:
     """The env's config has a file of its own, where nobody will take it for something to edit."""
     stored = {"format_version": FORMAT_VERSION, **config, "versions": storage.versions()}
     for name, contents in ((ENV_CONFIG, env_config), (CONFIG, stored)):
-        storage.write_atomically(folder / name, storage.encode_json(contents, indent=2))
+        text = storage.encode_json(paths.portable(contents, folder), indent=2)
+        storage.write_atomically(folder / name, text)
 
 
 def write_failure(what: str, error: Exception) -> SurefootError:
@@ -110,24 +127,31 @@ def read_metrics(folder: Path) -> list[logs.Line]:
     return logs.read(folder / METRICS)
 
 
-def _clear_unless_begun(folder: Path, made: list[Path]) -> None:
+def _clear_unless_begun(folder: Path) -> bool:
     """A run that never began must not make the corrected command fail too."""
     with contextlib.suppress(OSError):
         (folder / CHECKPOINTS).rmdir()  # Only if it is empty.
     if (folder / METRICS).exists() or (folder / CHECKPOINTS).exists():
-        return
-    for name in (CONFIG, ENV_CONFIG):
-        (folder / name).unlink(missing_ok=True)
-    if made and not (folder / FAULTS).exists():
-        for name in (LOCK, WANDB_ID):
+        return False
+    with contextlib.suppress(OSError):  # The error that stopped the run is the one to show.
+        for name in (CONFIG, ENV_CONFIG):
             (folder / name).unlink(missing_ok=True)
-        shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
-        with contextlib.suppress(OSError):  # What else is in them by now is not ours.
-            for path in made:
-                path.rmdir()
+    return not (folder / FAULTS).exists()
+
+
+def _remove_folders(folder: Path, made: list[Path]) -> None:
+    shutil.rmtree(folder / TENSORBOARD, ignore_errors=True)
+    with contextlib.suppress(OSError):  # What else is in them by now is not ours.
+        for path in (folder / LOCK, folder / WANDB_ID, *folder.glob("robot-*.mjz")):
+            path.unlink(missing_ok=True)
+        for path in made:
+            path.rmdir()
 
 
 def _remove_partial_files(folder: Path) -> None:
     for parent in (folder, folder / CHECKPOINTS, folder / FAULTS):
         for path in parent.glob(".partial-*"):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()

@@ -36,6 +36,14 @@ def ranks(evaluations: Sequence[tuple[Line | None, Settings]]) -> list[tuple[flo
     return found
 
 
+def is_clearly_better(first: Line, second: Line, config: Settings) -> bool:
+    """By more than a tenth, and by more than chance. Of two evaluations of one task."""
+    (high, _), (low, _) = ranks([(first, config), (second, config)])
+    stds = (line.get(f"{RETURN}_std", 0) for line in (first, second))
+    standard_error = math.hypot(*stds) / math.sqrt(config.get("num_eval_envs", 1))
+    return high - low > max(abs(high) / 10, 2 * standard_error)
+
+
 def reaches_target(line: Line | None, config: Settings) -> bool:
     ((score, minus_faults),) = ranks([(line, config)])
     if (target := config.get("target_return")) is None:

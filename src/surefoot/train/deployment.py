@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 from mujoco import mjx
 
-from surefoot.core.env import Env, Shapes, State, physics_of
-from surefoot.core.errors import SurefootError, warn_of
+from surefoot.core.env import Env, Shapes, State, physics_of, without
+from surefoot.core.errors import SurefootError, one_line, warn_of
 from surefoot.core.nested import Settings
 from surefoot.core.terms import ObservationTerm
 from surefoot.core.trees import PyTree
@@ -31,6 +31,7 @@ from surefoot.wrappers import (
 from surefoot.wrappers.in_c import InC
 from surefoot.wrappers.sim_to_real import POLICY_KEY
 
+LACKING = "lacking"  # The key of a text that says why there can be no export.
 _STEPS = 32  # Long enough for an action to pass through any latency of the env's own.
 _JOINTS = [int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT)]
 _FILTERS = [int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT)]
@@ -74,7 +75,26 @@ def describe(env: Env, config: ConfigDict, obs_key: str | None, obs_shapes: Shap
         facts["observation_history"] = length
     if terms := terms_of(env, obs_shapes).get(obs_key or POLICY_KEY):
         facts["observation_terms"] = terms
-    return facts | plain(getattr(env, "onnx_metadata", {}))
+    stated = getattr(env, "onnx_metadata", {})
+    facts |= plain(stated)
+    lacking = _lacking(env, facts, stated)
+    return facts | {LACKING: lacking} if lacking else without(facts, [LACKING])
+
+
+def _lacking(env: Env, facts: Settings, stated: Settings) -> str | None:
+    """What the env declares and the metadata does not have, with the fix."""
+    if unwritten := sorted(stated.keys() - facts.keys()):
+        return f"JSON cannot hold {unwritten[0]!r} of the env's onnx_metadata. Give plain values."
+    if "ctrl" in facts:
+        return None
+    has_scale = hasattr(env, "action_scale") or "action_scale" in envs.config_of(env)
+    fix = "give `ctrl` and its constants in the env's onnx_metadata."
+    if LACKING in facts and (has_scale or stated or "observation_terms" in facts):
+        return f"{facts[LACKING]} Fix that, or {fix}"
+    if has_scale and hasattr(env, "default_pose"):
+        problem = "The env's default_pose and action_scale do not reproduce its controls."
+        return f"{problem} Correct them, or {fix}"
+    return None
 
 
 def terms_of(env: Env, obs_shapes: Shapes) -> dict[str, list[Settings]]:
@@ -115,7 +135,12 @@ def _actuation(env: Env) -> Settings:
     names, model = envs.mj_model_of(env), envs.model_of(env)
     if names is None or not isinstance(model, mjx.Model) or not model.nu or names.nu != model.nu:
         return facts
-    if (rollout := _rolled_out(env)) is None:
+    try:
+        rollout = _rolled_out(env)
+    except (AttributeError, TypeError, ValueError) as error:
+        warn_of(error, "Surefoot cannot work out what the env's actions drive, for an export")
+        return facts | {LACKING: f"Stepping the env without its physics gave {one_line(error)}."}
+    if rollout is None:
         return facts
     if rollout.seconds > 0:
         facts["control_period"] = _rounded(rollout.seconds)
@@ -148,13 +173,9 @@ def _rolled_out(env: Env) -> _Rollout | None:
         stepping.around("forward", lambda _physics, _m, d: d),
         jax.default_matmul_precision("highest"),
     ):
-        try:
-            if not isinstance(physics_of(jax.eval_shape(wrapped.reset, key)), mjx.Data):
-                return None
-            runs = jax.jit(jax.vmap(run))(masks[:, None] * actions)
-        except (AttributeError, TypeError, ValueError) as error:
-            warn_of(error, "An exported policy will not say what its actions drive")
+        if not isinstance(physics_of(jax.eval_shape(wrapped.reset, key)), mjx.Data):
             return None
+        runs = jax.jit(jax.vmap(run))(masks[:, None] * actions)
     qpos, previous, ctrl, seconds = jax.device_get(runs)
     drives = (ctrl[1:] != ctrl[0]).any(axis=1)
     rollout = _Rollout(actions, qpos[0], previous[0], ctrl[0], drives, float(seconds[0, 0]))

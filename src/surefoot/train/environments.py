@@ -17,7 +17,7 @@ from surefoot.core import nested, storage
 from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.envs import building, mjcf, objects
+from surefoot.envs import building, kept_robot, mjcf, objects
 from surefoot.envs.catalogue import parents_of
 from surefoot.envs.joystick import Joystick
 from surefoot.envs.loading import default_impl
@@ -33,6 +33,7 @@ from surefoot.wrappers.velocity_tracking import MeasureTracking, ShapeReward
 
 Recorded = dict[str, EnvSpec]  # In a checkpoint: of "env", and of any "eval_env".
 _FEW_JOINTS = 3
+_XML = "env_overrides.xml"
 
 
 def build(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env, str | None]:
@@ -62,6 +63,7 @@ def spec(config: ConfigDict, num_envs: int) -> EnvSpec:
         assets=config.assets,
         num_envs=num_envs,
         largest_batch=max(envs_per_device(config), config.num_eval_envs),
+        deterministic=config.xla.deterministic,
         overrides=config.env_overrides.to_dict(),
         physics=config.physics.to_dict(),
         wrappers=wrappers.listed(config),
@@ -74,7 +76,7 @@ def single(spec: EnvSpec, env: Env | None, recorded: Recorded | None = None) -> 
     name = spec["env"] or ""
     before = next((x for x in (recorded or {}).values() if building.is_of(x, name)), None)
     if env is None:
-        return on_backend(building.build(spec, before))
+        return on_backend(building.build(spec, before, strict=True))
     if before:
         building.warn_if_changed(before, env)
     env = building.with_additions(env, spec)
@@ -106,9 +108,8 @@ def record(
             overrides = {} if objects.is_label(name) else config.env_overrides.to_dict()
             resolved = building.as_it_is(built, getattr(randomizer, "func", randomizer))
             recorded[role] = EnvSpec(env=name, overrides=overrides) | resolved
-            if hasattr(built, "packed_robot"):
-                file, files[file] = built.packed_robot()
-                recorded[role]["robot"] = file
+            if archive := mjcf.archive_of(built):
+                files[archive.name] = archive.contents
     return recorded, files
 
 
@@ -119,7 +120,7 @@ def recorded_in(checkpoint: checkpoints.Checkpoint, asked: Settings | None = Non
     """
     if snapshots := checkpoint.header.snapshots:
         xml = schema.grouped(keys.SHARED, asked or {})["env_overrides"].get("xml")
-        return {role: _with_robot_found(x, checkpoint.run, xml) for role, x in snapshots.items()}
+        return {k: kept_robot.of_checkpoint(x, checkpoint.run, xml) for k, x in snapshots.items()}
     try:
         stored = storage.decode_json((checkpoint.run / run_folder.ENV_CONFIG).read_bytes())
         config = checkpoints.find(checkpoint.run).header.config
@@ -136,12 +137,16 @@ def recorded_in(checkpoint: checkpoints.Checkpoint, asked: Settings | None = Non
     return {"env": EnvSpec(env=config["env"], overrides=overrides, settings=settings)}
 
 
-def _with_robot_found(before: EnvSpec, run: Path, xml: object) -> EnvSpec:
-    name = str(before.get("robot"))
-    is_named = xml == before.get("overrides", {}).get("xml") and Path(str(xml)).is_file()
-    is_kept = mjcf.PACKED.fullmatch(name) and (run / name).is_file()
-    path = str(run / name) if is_kept and not is_named else ""
-    return before | {"robot": path} if "robot" in before else before
+def with_kept_robot(settings: Settings, run: Path) -> Settings:
+    """The dotted settings from that run's `config.json`, for use outside the run."""
+    if not (xml := settings.get(_XML)):
+        return settings
+    name = kept_robot.only_one_in(run)
+    if last := checkpoints.latest(run):
+        recorded = last.header.snapshots.get("env", {})
+        is_edited = xml != recorded.get("overrides", {}).get("xml")
+        name = None if is_edited else recorded.get("robot")
+    return settings | {_XML: str(run.absolute() / name)} if name else settings
 
 
 def for_resuming(

@@ -21,7 +21,7 @@ from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
 from surefoot.config import keys, layering, sources, stored_code
 from surefoot.config.resolution import settle_from_env
-from surefoot.core import nested
+from surefoot.core import nested, storage
 from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.garbage import rare_full_collections
@@ -143,7 +143,11 @@ def _plan(
     """The runs to train: one, or one for each seed. JAX has not started."""
     read = {} if source is None else sources.read_source(source)
     seeds = _chosen_seeds((read | given).get("seed"), out, resume)
-    is_a_runs = bool(source and sources.is_a_runs(source))
+    its_run = sources.run_of(source) if source and sources.is_a_runs(source) else None
+    if its_run and not (out and out.resolve() == its_run.resolve()):
+        read = environments.with_kept_robot(read, its_run)
+    if out and seeds:
+        storage.require_inside(out, [run_folder.of_seed(out, seed) for seed in seeds])
     usual: Settings = {}  # A seed that has not begun is like the others.
     if resume and out and seeds:
         begun = (_stored(_folder_of(out, seed)) for seed in run_folder.seeds_in(out))
@@ -157,11 +161,12 @@ def _plan(
         earlier = (last.header.from_source if last else None) or {}
         asked = _changed_since(earlier, read, stored)
         # A run's config.json is stored data too: the user has not named the files in it.
-        of_a_run, new = (asked, given) if is_a_runs else ({}, asked | given)
+        of_a_run, new = (asked, given) if its_run else ({}, asked | given)
         new = new if seed is None else new | {"seed": seed}
         settings = layering.layered(stored | of_a_run, new, own)
-        move = _move_of(source) if source and is_a_runs else last.move if last else None
+        move = _move_of(its_run) if its_run else last.move if last else None
         stored_code.require_known(settings, new | layering.keys_of(own), move)
+        stored_code.note_as_own(new)
         runs.append(_Run(seed, settings, bool(stored), earlier | plain(read), new, last))
     return runs
 
@@ -211,10 +216,9 @@ def _folder_of(out: Path, seed: int | None) -> Path:
     return out if seed is None else run_folder.of_seed(out, seed)
 
 
-def _move_of(source: str) -> stored_code.Move | None:
-    path = Path(source).expanduser()
+def _move_of(run: Path) -> stored_code.Move | None:
     try:
-        return checkpoints.find(path if path.is_dir() else path.parent).move
+        return checkpoints.find(run).move
     except SurefootError:  # A config is whole without its run's checkpoints.
         return None
 
@@ -235,6 +239,7 @@ def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Set
 
 
 def _stored(folder: Path) -> Settings:
+    run_folder.require_self_contained(folder)
     if imported.brax_folders(folder):
         raise SurefootError(
             f"Brax wrote the checkpoints in {folder}, and they hold too little to resume. Start a "

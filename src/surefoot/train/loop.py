@@ -68,7 +68,7 @@ def train(
             stack.enter_context(run_folder.writing(folder, resume))
         last = resuming.latest_checkpoint(folder) if resume else None  # Again, under the lock.
         params = resuming.starting_params(
-            algorithm, config, last, setup.abstract_params, setup.layout, lambda: setup.deployment
+            algorithm, config, last, setup.abstract_params, setup.interface
         )
         schedule = Schedule(algorithm.budget(config), config.num_evals, last.step if last else 0)
         conclusion = _already_done(algorithm, config, schedule, last)
@@ -92,6 +92,8 @@ def train(
         )
     if is_writer:
         print(f"{conclusion} The run is in {folder}", flush=True)
+        if better := checkpoints.better_than_latest(folder):
+            print(better, flush=True)
     return stopped_by or stop.number, setup
 
 

@@ -20,14 +20,15 @@ from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
 from surefoot.core.trees import T, from_storable, is_key, map_named, named_leaves, storable
 from surefoot.envs import objects
+from surefoot.envs.building import Changes
 from surefoot.runs import checkpoints, imported, migrations
 from surefoot.runs.checkpoints import Arrays, Checkpoint
 from surefoot.train import devices, transfer
+from surefoot.train.interface import Interface
 from surefoot.upstream import envs, normalizers, rsl
 from surefoot.wrappers.batch import MODEL
 from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
-Changes = dict[str, tuple[object, object]]  # The old value and the new one, by key.
 _ENV_SETTINGS = ("env_overrides", "physics.", "wrappers.", "faults.inject.")
 _WRAPPER_SETTINGS = ("wrappers.", "faults.inject.", "faults.history", "faults.records")
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
@@ -50,8 +51,7 @@ def starting_params(
     config: ConfigDict,
     last: Checkpoint | None,
     template: Params,
-    layout: transfer.Layout,
-    deployment: Callable[[], Settings],
+    interface: Interface,
 ) -> Params | None:
     """Those of the checkpoint to resume or of `init_from`, checked before anything compiles."""
     if last is None and config.init_from is None:
@@ -62,16 +62,14 @@ def starting_params(
     if last:
         _require_same_env(last, config.env)
         _refuse_another_start(changes(algorithm, config, last))
-        transfer.require_same_terms(last, layout, layout.terms)
-    elif source.header.deployment:
-        transfer.require_same_order(source, deployment())
-    if not last and layout.differing(transfer.Layout.of(source)):
+    interface.require_fit(source, "resume" if last else "init_from")
+    if not last and interface.layout.differing(transfer.Layout.of(source)):
 
         def taken(shapes: Shapes) -> Params:
             nets = algorithm.make_networks(config, shapes, source.header.action_size)
             return without(algorithm.abstract_params(config, nets, shapes), left_out)
 
-        source = transfer.carried_over(source, layout, taken)
+        source = transfer.carried_over(source, interface.layout, taken)
     template = without(template, left_out)
     if source.saved_by == "surefoot":
         return source.fill(template)

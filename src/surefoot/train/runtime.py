@@ -19,6 +19,7 @@ from tqdm import tqdm
 from surefoot.config import keys
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.core.nested import Settings
+from surefoot.physics import c_worlds
 from surefoot.upstream import patches, warp, xla
 
 TICK_SECONDS = 30.0
@@ -56,6 +57,7 @@ def configured(settings: Settings, trains: bool = False) -> Iterator[None]:
     # Warp allocates outside XLA's pool, which would otherwise take three quarters of the GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     warp.hide_kernel_log()
+    xla.note_cores(c_worlds.thread_count())
     before = xla.set_jax_options(options)
     try:
         with contextlib.nullcontext() if trains else ticking("compiling and running"):

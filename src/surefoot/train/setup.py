@@ -33,6 +33,7 @@ from surefoot.train import (
 )
 from surefoot.train.environments import Recorded
 from surefoot.train.evaluator import Evaluator
+from surefoot.train.interface import Interface
 from surefoot.train.reporter import FaultCounter
 from surefoot.upstream import envs, xla
 from surefoot.upstream.trainers import Programs
@@ -62,7 +63,9 @@ class Setup:
         if config.eval_env:
             _require_alike(config, env, self.obs_shapes, eval_env)
         self.recorded, self.files = environments.record(config, own, env, eval_env)
-        self.layout = transfer.Layout(self.obs_shapes, deployment.terms_of(env, self.obs_shapes))
+        layout = transfer.Layout(self.obs_shapes, deployment.terms_of(env, self.obs_shapes))
+        is_object = own.env is not None
+        self.interface = Interface(env, config, layout, lambda: self.deployment, is_object)
 
         self.networks = algorithm.make_networks(config, self.obs_shapes, env.action_size)
         self.abstract_params = algorithm.abstract_params(config, self.networks, self.obs_shapes)
@@ -122,7 +125,7 @@ class Setup:
             matmul_precision=xla.jax_option("default_matmul_precision"),
             snapshots=self.recorded,
             deployment=self.deployment,
-            observation_terms=self.layout.terms,
+            observation_terms=self.interface.layout.terms,
             xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
             folder=str(folder.resolve()),
             from_source=from_source,

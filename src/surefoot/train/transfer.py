@@ -48,22 +48,12 @@ class Layout(NamedTuple):
 
 def require_same_terms(checkpoint: Checkpoint, now: Layout, keys: Collection[str]) -> None:
     before = Layout.of(checkpoint)
-    for key in (x for x in before.differing(now) if x in keys):
-        old, new = (", ".join(map(_identity, layout.terms[key])) for layout in (before, now))
+    if differing := [key for key in before.differing(now) if key in keys]:
+        old, new = (", ".join(map(_identity, x.terms[differing[0]])) for x in (before, now))
         raise SurefootError(
             f"{checkpoint.path} was trained on the observation terms {old}, and this env has "
             f"{new}. To carry its policy over, start a new run with "
             f"--config.init_from={checkpoint.run}"
-        )
-
-
-def require_same_order(source: Checkpoint, deployment: Settings) -> None:
-    """Nothing else would tell, since the sizes are the same."""
-    old, new = (x.get("joint_names", []) for x in (source.header.deployment or {}, deployment))
-    if old != new and None not in old and sorted(old) == sorted(filter(None, new)):
-        raise SurefootError(
-            f"The policy in {source.path} drives these joints in another order than this env. Put "
-            f"the actuators in its order, or set a Joystick's env_overrides.joints={','.join(old)}"
         )
 
 

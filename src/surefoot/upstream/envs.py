@@ -1,6 +1,7 @@
 """What Playground's and Brax's envs keep private: their layers, their model and their config."""
 
 import contextlib
+import copy
 import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
@@ -188,6 +189,13 @@ def _jitted_methods(env: Env) -> Iterator[Any]:
 def set_model(env: Env, model: PyTree) -> None:
     for layer, name in _holders_of_model(env):
         vars(layer)[name] = model
+
+
+def with_model(env: Env, model: PyTree) -> Env:
+    """A copy of the env, with its wrappers, that has another model. Nothing is changed."""
+    base = innermost(env)
+    set_model(view := with_layer(env, base, copy.copy(base)), model)
+    return view
 
 
 def _holders_of_model(env: Env) -> list[tuple[Env, str]]:

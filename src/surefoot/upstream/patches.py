@@ -45,8 +45,8 @@ PATCHES = (
     Patch(
         "`jax` in the modules of Brax's trainers",
         _PROCESS,
-        "Their `jit` and `pmap` show which program an env is traced for, and give the commands "
-        "Brax's own epoch.",
+        "Their `jit` and `pmap` show which program an env is traced for, tell the discounting "
+        "that sizes a fault's penalty, and give the commands Brax's own epoch.",
     ),
     Patch(
         "Brax's `train` functions, and `EvalWrapper.reset`",
@@ -60,9 +60,11 @@ PATCHES = (
         "To know its rollout, which scores only first episodes and so needs no new starts.",
     ),
     Patch(
-        "JAX's `compile_or_get_cached`, `_cache_write` and `get_executable_and_time`",
+        "JAX's `compile_or_get_cached`, `get_cache_key`, `_cache_write` and "
+        "`get_executable_and_time`",
         _PROCESS,
-        "JAX 0.10 does not cache programs that can call the host.",
+        "JAX 0.10 does not cache programs that can call the host. It would crash on loading one, "
+        "so they get keys that it never asks for.",
     ),
     Patch(
         "JAX's table of backends",
@@ -128,6 +130,11 @@ PATCHES = (
         "Playground's `MENAGERIE_PATH`, and a constructor's default arguments",
         "While an env is built",
         "To load meshes from another folder, and to keep an env from changing a shared config.",
+    ),
+    Patch(
+        "`serve` in websockets",
+        "While `play` starts its server",
+        "Viser accepts a connection from any page, and has no option against that.",
     ),
     Patch(
         "MuJoCo's `GLContext`",
@@ -231,6 +238,7 @@ def cache_programs_with_callbacks() -> None:
     read = private(_READ, _PURPOSE)
     write = private("jax._src.compiler:_cache_write", _PURPOSE)
     compile_or_load = private("jax._src.compiler:compile_or_get_cached", _PURPOSE)
+    make_key = private("jax._src.compilation_cache:get_cache_key", _PURPOSE)
     compiling = threading.local()
 
     def noting_callbacks(*args: Any, **kwargs: Any) -> object:
@@ -241,6 +249,10 @@ def cache_programs_with_callbacks() -> None:
         finally:
             compiling.callbacks = []
 
+    def own_key(*args: object, **kwargs: object) -> str:
+        key = make_key(*args, **kwargs)
+        return f"{key}-surefoot" if getattr(compiling, "callbacks", []) else key
+
     def write_anyway(*args: object) -> None:
         *others, _callbacks = args
         write(*others, ())
@@ -249,7 +261,9 @@ def cache_programs_with_callbacks() -> None:
         callbacks = getattr(compiling, "callbacks", [])
         return read(key, options, _Attaching(backend, callbacks) if callbacks else backend, devices)
 
-    vars(inspect.getmodule(read)).update(get_executable_and_time=read_with_callbacks)
+    vars(inspect.getmodule(read)).update(
+        get_executable_and_time=read_with_callbacks, get_cache_key=own_key
+    )
     vars(inspect.getmodule(write)).update(
         compile_or_get_cached=noting_callbacks, _cache_write=write_anyway
     )

@@ -9,6 +9,7 @@ import contextvars
 import functools
 import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
@@ -33,6 +34,7 @@ class _Tracing(NamedTuple):
     trainer: str | None = None
     program: str | None = None
     state: State | None = None  # Of the envs, if the program takes or makes one.
+    discounting: float | None = None
 
 
 _tracing = contextvars.ContextVar("tracing", default=_Tracing())  # noqa: B039  It is immutable.
@@ -51,6 +53,12 @@ def install() -> None:
 def trainer_at_work() -> str | None:
     """The one whose reset or epoch is being traced, such as "ppo"."""
     return _tracing.get().trainer
+
+
+def discounting(otherwise: float) -> float:
+    """That of the trainer whose epoch is being traced."""
+    own = _tracing.get().discounting
+    return otherwise if own is None else float(own)
 
 
 def note_reset(state: State) -> None:
@@ -88,17 +96,19 @@ class _ObservedJax:
         return jax.jit(self._observed(fn), **options)
 
     def pmap(self, fn: EpochFn, **options: Any) -> EpochFn:
-        mapped = jax.pmap(self._observed(fn), **options)
+        # `train` is the caller. A hook on it would miss the call in which `wrap` first runs.
+        discounting = sys._getframe(1).f_locals.get("discounting")
+        mapped = jax.pmap(self._observed(fn, discounting), **options)
         return _intercept.get(lambda _name, mapped: mapped)(getattr(fn, "__name__", ""), mapped)
 
-    def _observed(self, fn: EpochFn) -> EpochFn:
+    def _observed(self, fn: EpochFn, discounting: float | None = None) -> EpochFn:
         if (name := getattr(fn, "__name__", "")) not in (_RESET, _RESET_AGAIN, _PREFILL, _EPOCH):
             return fn
 
         @functools.wraps(fn)
         def observed(*args: PyTree) -> tuple[PyTree, ...]:
             state = next((x for x in args if hasattr(x, "info")), None)
-            with assigned(_tracing, _Tracing(self._trainer, name, state)):
+            with assigned(_tracing, _Tracing(self._trainer, name, state, discounting)):
                 return fn(*args)
 
         return observed

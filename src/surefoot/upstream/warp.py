@@ -47,6 +47,14 @@ def with_warnings(model: mjx.Model, bits: int) -> mjx.Model:
     return model.tree_replace({"opt._impl.warn_overflow": bits})
 
 
+def deterministic(model: mjx.Model) -> mjx.Model:
+    """Fixes the order of contacts, of constraints and of atomic sums."""
+    kinds = private(
+        "mujoco.mjx.third_party.mujoco_warp:DeterminismType", "xla.deterministic on Warp"
+    )
+    return model.tree_replace({"opt._impl.deterministic": int(kinds.ALL)})
+
+
 def without_graphs(model: mjx.Model) -> mjx.Model:
     """MJX chooses CUDA graphs wherever there is a GPU, also for a model that runs on the CPU."""
     return model.tree_replace({"opt._impl.graph_mode": type(model.opt._impl.graph_mode).JAX})

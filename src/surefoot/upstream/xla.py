@@ -49,6 +49,12 @@ def cpu_threads(cores: int) -> int:
     return next((max(int(text), 1) for text in stated if text.isdecimal()), cores)
 
 
+def note_cores(count: int) -> None:
+    """XLA would count all of the host's, also under a CPU quota."""
+    if not backend_has_started():
+        os.environ.setdefault("NPROC", str(count))
+
+
 def prefer_cpu_threads(count: int) -> None:
     """XLA splits a large sum over its pool, so the rounding follows the pool's size."""
     if not backend_has_started():

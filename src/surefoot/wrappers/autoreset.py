@@ -34,7 +34,7 @@ from surefoot.core.errors import (
     suggest,
 )
 from surefoot.core.trees import PyTree, map_named
-from surefoot.faults import glitches
+from surefoot.faults import glitches, penalties
 from surefoot.faults import runaways as runaway_filter
 from surefoot.faults.events import Alarm
 from surefoot.physics.worlds import filled_from, per_world, restricted, rows, select
@@ -137,6 +137,8 @@ class AutoReset(Wrapper, builtin=True):
         self._alarm = Alarm() if self._is_guarded and not is_heard else None
 
         self.declare_info(POOL, UNROLL, REUSED, InfoKey("final_obs", Lifetime.STEP))
+        if self._is_guarded:
+            self.declare_info(penalties.WORST_COST)
         if self._filters:
             self.declare_info(runaway_filter.MEMORY)
         if self._rolled_back:
@@ -174,6 +176,8 @@ class AutoReset(Wrapper, builtin=True):
             REUSED.name: jnp.zeros(size, jnp.int32),
             "final_obs": jax.tree.map(jnp.copy, state.obs),
         }
+        if self._is_guarded:
+            own[penalties.WORST_COST.name] = penalties.init(state)
         if self._filters:
             actions = getattr(self, "action_size", None)  # Only SAC needs it, as a number.
             actions = int(actions) if isinstance(actions, Integral) else 0

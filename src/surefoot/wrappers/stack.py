@@ -78,7 +78,8 @@ def wrap(
         precision: "float32" matmuls in the physics, the device's "default", or "float64" physics.
         bounds: the largest magnitudes that count as healthy.
         on_fault: whether a fault should "terminate" or "truncate" its episode. "auto" truncates
-            once an env has had a negative reward, so that a fault never pays.
+            once an env has had a negative reward. Unless it is "truncate", Brax's trainers get a
+            termination with a penalty, so that a fault never pays.
         runaways: end blow-ups while they grow, and mask glitches and the steps before a blow-up.
         end_on_overflow: treat a step on which Warp dropped contacts or constraints as a fault.
         metrics_by_source: add a metric for each source of faults.

@@ -12,6 +12,7 @@ from surefoot.core.errors import require_choice
 from surefoot.core.trees import is_float
 from surefoot.faults import detection
 from surefoot.faults.detection import Bounds, Fault, checked_bounds, find_faults, flag
+from surefoot.faults.penalties import HAS_COSTS
 from surefoot.physics.worlds import filled_from, per_world, select
 from surefoot.upstream.contract import require_same_obs
 from surefoot.wrappers.base import SingleEnvWrapper
@@ -21,7 +22,6 @@ OnFault = Literal["auto", "terminate", "truncate"]
 
 FAULT = InfoKey("fault", Lifetime.STEP)
 START_FAULT = InfoKey("start_fault", Lifetime.EPISODE, identifies_start=True)
-HAS_COSTS = InfoKey("had_negative_reward", Lifetime.ENV)
 _SOURCE_METRICS = {f"fault/{Fault.names(source)[0]}": source for source in Fault}
 
 
@@ -35,7 +35,8 @@ class TerminateOnFault(SingleEnvWrapper, builtin=True):
         env: a single env.
         bounds: the largest healthy magnitudes.
         on_fault: "truncate" also sets `info["truncation"]`. "auto" does so once the env has had a
-            negative reward, since a termination would then pay for breaking the simulator.
+            negative reward, since a termination would then pay for breaking the simulator. Under
+            `AutoReset`, Brax's trainers get a termination with a penalty instead.
         end_on_overflow: treat `info["overflow"]`, from `ReportOverflow`, as a fault. It is always
             a truncation: a full buffer is not the policy's doing.
         metrics_by_source: beside `metrics["fault"]`, add `metrics["fault/qpos"]` and so on.

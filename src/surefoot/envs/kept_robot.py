@@ -1,0 +1,40 @@
+"""Puts the robot that a run keeps in the place of the XML that it was trained on."""
+
+from pathlib import Path
+
+from surefoot.core.env import without
+from surefoot.core.errors import SurefootError
+from surefoot.core.nested import Settings
+from surefoot.envs import mjcf
+from surefoot.faults.env_spec import EnvSpec
+
+
+def of_checkpoint(recorded: EnvSpec, run: Path, named_xml: object = None) -> EnvSpec:
+    """With the robot's path for its name. If the user names the run's XML again, that is meant."""
+    if "robot" not in recorded:
+        return recorded
+    if not mjcf.PACKED.fullmatch(str(recorded["robot"])):
+        raise SurefootError(f"A checkpoint of {run} is damaged: its robot is no robot-*.mjz.")
+    found = recorded | EnvSpec(robot=str(run / recorded["robot"]))
+    if named_xml is not None and Path(str(named_xml)).expanduser().is_file():
+        found["overrides"] = recorded["overrides"] | {"xml": found["robot"]}
+    return found
+
+
+def of_record(recorded: EnvSpec, run: Path) -> EnvSpec:
+    """A fault record need not be in a run. One of format 2 does not name its robot."""
+    name = recorded.get("robot") or ("xml" in recorded.get("settings", {}) and only_one_in(run))
+    if name and (run / name).is_file():
+        return of_checkpoint(recorded | EnvSpec(robot=name), run)
+    return EnvSpec(**without(recorded, ["robot"]))  # type: ignore[typeddict-item]
+
+
+def only_one_in(run: Path) -> str | None:
+    names = [path.name for path in run.glob("robot-*.mjz") if mjcf.PACKED.fullmatch(path.name)]
+    return names[0] if len(names) == 1 else None
+
+
+def in_overrides(recorded: EnvSpec, overrides: Settings) -> Settings:
+    """Unless they name another XML. `recorded` is from one of the functions above."""
+    is_runs_own = "robot" in recorded and overrides.get("xml") == recorded["overrides"].get("xml")
+    return overrides | {"xml": recorded["robot"]} if is_runs_own else overrides
