@@ -56,6 +56,14 @@ def make_parser() -> argparse.ArgumentParser:
         rows=some("clean", "fit", "unguarded", "wrap", "playground", "recipe"),
         seeds=seeds,
     )
+    add(
+        "learning",
+        "avoidance",
+        "Whether a policy learns to avoid the actions that cause a NaN",
+        trainers=some("wrap", "ppo", "sac", "shac", "rsl"),
+        tasks=some("aim", "edge"),
+        seeds=seeds,
+    )
     add("learning", "rsl", "RSL-RL with NaNs and blow-ups; needs torch", seeds=seeds)
     add("learning", "delay", "The cartpole, trained with an action delay and without", out=folder)
     add("learning", "shac", "SHAC beside PPO and APG", runs={"nargs": "+"}, out=folder)

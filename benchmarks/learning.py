@@ -17,6 +17,7 @@ from brax.training import acting
 from brax.training.acme import running_statistics
 from brax.training.agents.ppo import networks
 from brax.training.agents.ppo import train as ppo
+from mujoco_playground import State
 from mujoco_playground import wrapper as playground
 
 import surefoot
@@ -189,6 +190,66 @@ def runaways(
         found = list(_runaway_rows(task, rows, seeds, trial))  # `fit` prints as it goes.
         header = ["Training", "Final returns", "Runaways", "Masked transitions"]
         harness.print_table(f"{task}_ppo with blow-ups:", header, found)
+
+
+class _Cliff:
+    """An action above 0.5 gives a NaN. The reward is `offset` at `target`, and up to 1.5 less."""
+
+    action_size = observation_size = 1
+
+    def __init__(self, target: float, offset: float) -> None:
+        self._target, self._offset = target, offset
+
+    def reset(self, rng: jax.Array) -> State:
+        x = jax.random.uniform(rng, (1,), minval=-1)
+        return State(x, x, jnp.zeros(()), jnp.zeros(()), {}, {})
+
+    def step(self, state: State, action: jax.Array) -> State:
+        reward = self._offset - jnp.abs(action[0] - self._target).clip(max=1.5)
+        return state.replace(obs=jnp.where(action > 0.5, jnp.nan, state.data), reward=reward)
+
+
+_CLIFF_SETTINGS = {"episode_length": 20, "num_envs": 64, "num_eval_envs": 512, "num_evals": 1}
+_CLIFF_PPO = {"num_timesteps": 128_000, "batch_size": 16, "num_minibatches": 4, "unroll_length": 10}
+_CLIFF_PPO |= {"num_updates_per_batch": 4, "learning_rate": 3e-4, "discounting": 0.97}
+_CLIFF_LAYERS = {"policy_hidden_layer_sizes": (16,), "value_hidden_layer_sizes": (32, 32)}
+_CLIFF_TRAINERS: dict[str, dict[str, Any]] = {
+    "ppo": _CLIFF_PPO | {"network_factory": _CLIFF_LAYERS},
+    "shac": {"num_timesteps": 64_000, "horizon_length": 10, "network_factory": _CLIFF_LAYERS},
+    "rsl": {"max_iterations": 100, "network_factory": _CLIFF_LAYERS},
+    "sac": {"num_timesteps": 128_000, "network_factory": {"hidden_layer_sizes": (32, 32)}},
+}
+
+
+def avoidance(
+    trainers: Sequence[str] = ("wrap", "ppo"),
+    tasks: Sequence[str] = ("aim", "edge"),
+    seeds: Sequence[int] = SEEDS,
+    trial: bool = False,
+) -> None:
+    def percent_faulted(trainer: str, env: Any, seed: int) -> float:
+        settings = _CLIFF_SETTINGS | _CLIFF_TRAINERS.get(trainer, _CLIFF_PPO) | {"seed": seed}
+        settings |= {"num_timesteps": 640} if trial and "num_timesteps" in settings else {}
+        if trainer == "wrap":
+            factory = functools.partial(networks.make_ppo_networks, **_CLIFF_LAYERS)
+            *_, last = ppo.train(
+                env, wrap_env_fn=surefoot.wrap, network_factory=factory, **settings
+            )
+            return 100 * float(last["eval/episode_fault"])
+        with tempfile.TemporaryDirectory() as folder:
+            # At first nearly every episode has a fault, which would stop the run.
+            run = surefoot.fit(env, trainer, out=folder, faults={"max_share": 1}, **settings)
+            return 100 * _log(run)[-1]["eval/episode_fault"]
+
+    offsets = {"Negative": -1.0, "Mixed": 0.5, "Positive": 2.0}
+    for task in tasks:
+        envs = [_Cliff({"aim": 0.2, "edge": 1.0}[task], offset) for offset in offsets.values()]
+        rows = [  # `fit` prints as it goes.
+            [trainer, *(listed(percent_faulted(trainer, env, x) for x in seeds) for env in envs)]
+            for trainer in trainers
+        ]
+        title = f"Percent of evaluated episodes with a fault, on the task {task}:"
+        harness.print_table(title, ["Trainer", *offsets], rows)
 
 
 def rsl(seeds: Sequence[int] = SEEDS, trial: bool = False) -> None:

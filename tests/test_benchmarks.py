@@ -17,6 +17,7 @@ TRIALS = [
     "gpu --parts cartpole",
     "nans --tasks cartpole",
     "runaways --tasks gantry --rows unguarded recipe --seeds 0",
+    "avoidance --trainers wrap ppo --tasks aim --seeds 0",
     "rsl --seeds 0",
     "delay",
     "shac --runs swingup-shac",

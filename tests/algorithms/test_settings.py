@@ -72,3 +72,11 @@ def test_sac_keeps_its_replay_buffer_or_fills_it_again_with_the_trained_policy(t
     collected = 640 + last["step"] - step
     assert last["training/buffer_current_size"] == (656 + collected) / 2  # The epoch's mean.
     assert last["episode/count"] == collected // 160 * 16 and last["episode/sum_reward"] > 8
+
+
+@pytest.mark.parametrize("options", [{"init_noise_std": 0.01}, {"state_dependent_std": True}])
+def test_a_learned_std_cannot_pass_below_zero(options, tmp_path):
+    options = {f"network_factory__{k}": x for k, x in options.items()}
+    options |= {"network_factory__distribution_type": "normal", "entropy_cost": -1.0}
+    log = train(tmp_path, "ppo", num_timesteps=3200, **options)
+    assert log[-1]["training/policy_dist_min_std"] > 0.99e-3

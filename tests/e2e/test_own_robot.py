@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
 import jax
 import jax.numpy as jnp
@@ -21,9 +22,12 @@ from commands import ROOT, Forked, log_of, resume
 from legged import JOINTS, POSE, QUADRUPED, edited, joystick, light_legged, with_mesh
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 import surefoot
 from surefoot.cli import main
+from surefoot.upstream.viser import local_server
 
 DEPLOY = ROOT / "examples/deploy.py"
 XML = "--config.env_overrides.xml"
@@ -200,6 +204,28 @@ def test_play_takes_commands_and_pushes_in_a_real_browser(handed_on):
         expect(field(page, "Achieved")).not_to_have_value("0.00, 0.00, 0.00")
         with pytest.raises(ConnectionRefusedError):  # As it would not be, on all addresses.
             socket.create_connection(("127.0.0.2", port), 5)
+
+
+@pytest.mark.parametrize(
+    ("host", "origin", "is_accepted"),
+    [
+        ("localhost:9000", "http://localhost:9000", True),  # Through a forwarded port.
+        ("127.0.0.1:9000", "https://site.invalid", False),
+        ("127.0.0.1:9000", "http://127.0.0.1:3000", False),
+        ("127.0.0.1:9000", "null", False),
+        ("site.invalid:9000", "http://site.invalid:9000", False),  # A name that points here.
+    ],
+)
+def test_play_takes_a_connection_only_from_its_own_page(host, origin, is_accepted):
+    server = local_server(0)
+    refused = contextlib.nullcontext() if is_accepted else pytest.raises(InvalidStatus, match="403")
+    try:
+        with socket.create_connection(("127.0.0.1", server.get_port()), 5) as sock, refused:
+            protocol = f"viser-v{version('viser')}"
+            with connect(f"ws://{host}", sock=sock, origin=origin, subprotocols=[protocol]) as page:
+                assert page.recv(30)
+    finally:
+        server.stop()
 
 
 def test_play_shows_any_env_without_a_run():

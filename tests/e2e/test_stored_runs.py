@@ -1,5 +1,6 @@
 """Runs in each stored format go on. The fixtures are never written again."""
 
+import json
 import shutil
 
 import numpy as np
@@ -10,6 +11,8 @@ from toys import assert_same, physics_skipped
 
 import surefoot
 from surefoot.cli import main
+from surefoot.diagnose import rebuilding
+from surefoot.faults import records
 
 FIXTURES = ROOT / "tests/fixtures"
 KERNEL = "policy/params/hidden_0/kernel"
@@ -66,3 +69,16 @@ def test_format_2_of_a_joystick_resumes_on_the_robot_that_it_keeps(tmp_path, cap
     assert int(after.name) > int(before.name) and "changed" not in capsys.readouterr().err
     for key in ("observation_terms", "deployment"):
         assert on_disk.header(after)[key] == on_disk.header(before)[key]
+
+
+def test_a_joystick_that_trained_on_its_xml_scores_as_it_did_on_its_kept_robot(tmp_path, capsys):
+    """That has six digits, and the XML had eight."""
+    run = FIXTURES / "run_v2_kept_robot"
+    assert main(["eval", str(run), "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["return_mean"] == pytest.approx(0.01866, abs=2e-3) and not err
+    before, after = resumed(run.name, tmp_path, "num_timesteps=1280")
+    assert int(after.name) == 1280 and not capsys.readouterr().err
+    assert on_disk.header(after)["deployment"] == on_disk.header(before)["deployment"]
+    record = records.read_record(tmp_path / "run/faults/fault-0000.npz")
+    assert rebuilding.env_of(record, None, notes := []).mj_model.nmesh == 1 and not notes

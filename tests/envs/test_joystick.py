@@ -332,3 +332,21 @@ def test_each_backend_moves_the_randomized_robot_as_c_does(impl, curve):
         return last.data.qpos
 
     np.testing.assert_allclose(poses(impl), poses("c"), atol=0.01)
+
+
+class Heir(surefoot.envs.Joystick):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("build", "size"),
+    [
+        (lambda: surefoot.envs.load(Heir, "warp", xml=str(QUADRUPED)), 512 * 48),
+        (lambda: Heir(config_overrides={"xml": str(QUADRUPED), "impl": "warp"}), 512 * 48),
+        (lambda: surefoot.envs.load(Heir, "warp", xml=str(QUADRUPED), naconmax=256 * 48), 256 * 48),
+    ],
+)
+def test_a_subclasss_contact_buffer_follows_the_batch_unless_it_is_stated(build, size):
+    with physics_skipped():
+        state = jax.eval_shape(surefoot.wrap(build()).reset, keys(512))
+    assert size <= state.data._impl.naconmax < size + 1000

@@ -115,15 +115,11 @@ def test_the_learner_never_sees_the_lead_up(factor, start, sign):
 @pytest.mark.parametrize("how", ["unroll", "step"])
 def test_the_step_into_a_blow_up_pays_for_it(how):
     script = script_with([30, 80, np.nan], start=12)
-    script[11, VICTIM, 1] = -0.5  # Ending the episode would spare the policy such rewards.
-    rows = collect(script, how)[1]
-    assert_same(rows.discount == 0, rows.extras["state_extras"]["truncation"] == 1)
-
-    script[11, VICTIM, 1] = 0.5
+    script[..., 1] = -0.5  # Ending the episode would spare the policy such rewards.
     (state, rows), (_, plain) = collect(script, how), collect(script, how, on=False)
     is_terminal = (rows.discount == 0) & (rows.extras["state_extras"]["truncation"] == 0)
     ((row, env),) = np.argwhere(is_terminal)
-    assert (env, rows.reward[row, env]) == (VICTIM, 0)
+    assert env == VICTIM and rows.reward[row, env] == pytest.approx(2 * -0.5 / (1 - 0.99))
     assert rows.observation[row, env] == plain.observation[12, env]
     assert rows.action[row, env] == plain.action[12, env]
     assert np.abs(rows.observation).max() <= 1

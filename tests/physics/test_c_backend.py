@@ -1,7 +1,10 @@
 """An env's own code on C MuJoCo's physics. The tests that take `any_impl` run on it too."""
 
+import builtins
 import collections
 import functools
+import inspect
+import io
 import json
 import os
 import shutil
@@ -25,6 +28,7 @@ from toys import Slider, assert_same, faults_of, keys, rollout
 import surefoot
 from surefoot.cli import main
 from surefoot.diagnose.explanation import locate
+from surefoot.physics import c_worlds
 from surefoot.upstream import envs, host_calls, patches
 
 STORED = ROOT / "tests/fixtures/run_v1"
@@ -119,10 +123,48 @@ def test_a_world_depends_neither_on_its_place_nor_on_earlier_calls(order, earlie
 
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
     def final(threads):
-        monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(threads), raising=False)
+        monkeypatch.setenv("SUREFOOT_THREADS", str(threads))
         return in_c(Tethered("jax"), jnp.linspace(-1, 1, 160).reshape(10, 16, 1))[1].data
 
     assert_same(final(1), final(5))
+
+
+def test_the_threads_follow_a_containers_quota_unless_they_are_stated(monkeypatch):
+    read, quota = builtins.open, "/sys/fs/cgroup/cpu.max"
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    with monkeypatch.context() as patch:
+        patch.setattr(os.path, "exists", lambda path: path == quota)
+        patch.setattr(
+            builtins,
+            "open",
+            lambda path, *x, **y: (
+                io.StringIO("300000 100000") if path == quota else read(path, *x, **y)
+            ),
+        )
+        assert c_worlds.thread_count() == 3
+    monkeypatch.setenv("SUREFOOT_THREADS", " 7 ")
+    assert c_worlds.thread_count() == 7
+    for wrong in ("0", "two", "1.5"):
+        monkeypatch.setenv("SUREFOOT_THREADS", wrong)
+        with pytest.raises(surefoot.SurefootError, match="SUREFOOT_THREADS must be"):
+            c_worlds.thread_count()
+
+
+def test_what_a_batch_cannot_run_is_refused_by_name():
+    body = '<worldbody><body><joint name="a"/><geom size="1"/></body></worldbody>'
+    body += '<actuator><motor joint="a"/></actuator>'
+    name = f"{inspect.getfile(Rig)}:Rig"
+    with pytest.raises(surefoot.SurefootError, match="IPC contacts"):
+        ipc = '<option integrator="discrete" solver="CG"><flag ipc="enable"/></option>'
+        surefoot.envs.load(name, "c", xml=ipc + body)
+    env = surefoot.wrap(surefoot.envs.load(name, "c", xml=body))
+    mujoco.set_mjcb_passive(lambda *_: None)
+    try:
+        with pytest.raises(surefoot.SurefootError, match="mjcb_passive is a Python function"):
+            rollout(env, jnp.zeros((1, 2, 1)))
+    finally:
+        mujoco.set_mjcb_passive(None)
 
 
 def test_controls_that_change_between_substeps():

@@ -77,7 +77,9 @@ def test_no_command_runs_a_strangers_code(project, stranger, way, tmp_path, caps
         "config": ["toy", "--config", run / "config.json", "--out", tmp_path / "new"],
         "copy": ["toy", "--config", copy, "--out", tmp_path / "new"],
     }.get(way, [way, run])
-    assert f"--trust {project}/robots/bot.py" in error_of(command, capsys)
+    # A config on its own does not say where its project is.
+    expected = "no such file" if way == "copy" else f"--trust {project}/robots/bot.py"
+    assert expected in error_of(command, capsys)
     assert not stranger.exists()
 
 
@@ -91,6 +93,31 @@ def test_python_runs_it_only_once_it_is_trusted_and_that_lasts(project, stranger
     monkeypatch.setattr("surefoot.core.trusted._markers_of_this_process", set())
     with pytest.warns(surefoot.SurefootWarning, match="has changed"):
         assert policy.make_env().action_size == 1 and stranger.exists()
+
+
+@pytest.mark.parametrize("way", ["--trust={}", "--config.env={}:Bot"])
+@pytest.mark.parametrize("edited", ["bot.py", "tuning.py", "__init__.py"])
+def test_trust_in_a_received_file_ends_when_it_or_what_it_imports_changes(
+    project, way, edited, tmp_path, monkeypatch, capsys
+):
+    theirs = shutil.copytree(project, tmp_path / "theirs")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    flag, run = way.format(theirs / "robots/bot.py"), str(theirs / "run")
+    assert main(["eval", run, flag]) == 0
+    assert main(resume(run, "num_timesteps=1281")) == 0
+    with (theirs / "robots" / edited).open("a") as file:
+        file.write("\nraise SystemExit")
+    for command in (["eval", run], ["explain", run], resume(run)):
+        assert "has changed since" in error_of(command, capsys)
+
+
+def test_a_file_that_you_trained_with_stays_trusted_as_you_edit_it(project, capsys):
+    bot = project / "robots/bot.py"
+    try:
+        bot.write_text(BOT + "# Edited.")
+        assert clean_return(project / "run", capsys=capsys)[0] == 10
+    finally:
+        bot.write_text(BOT)
 
 
 @pytest.mark.parametrize("key", ["wrappers.own", "randomization_fn", "eval_env"])

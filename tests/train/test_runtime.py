@@ -8,10 +8,13 @@ import jax
 import pytest
 from commands import Forked, Fresh, arguments, error_of, free_port, settings, train
 from jax._src import distributed
-from toys import Slider
+from toys import Slider, rollout
 
 import surefoot
+from surefoot import algorithms
 from surefoot.cli import main
+from surefoot.train import environments
+from surefoot.upstream import stepping
 
 OLDER = "--xla_cpu_use_fusion_emitters=false"
 OPEN_MPI_5 = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
@@ -144,3 +147,14 @@ def test_short_commands_take_the_older_emitters_where_they_exist_unless_told_oth
     monkeypatch.setenv("XLA_FLAGS", own)
     assert main([*command.split(), UNKNOWN_KEY]) == 2
     assert os.environ["XLA_FLAGS"] == expected
+
+
+@pytest.mark.slow
+def test_deterministic_reaches_warp_and_leaves_the_users_env_alone():
+    given, seen = surefoot.envs.load("BoxDrop", "warp", min_height=0.0), set()
+    config = algorithms.named("ppo").resolve({"env": "BoxDrop", "xla.deterministic": True})
+    env = environments.single(environments.spec(config, 2) | {"impl": "warp"}, given)
+    with stepping.noting_models(lambda model: seen.add(model.opt._impl.deterministic)):
+        _, states = rollout(surefoot.wrap(env), -jax.numpy.ones((30, 2, 1)))
+    assert seen == {7} and given.mjx_model.opt._impl.deterministic == 0
+    assert not states.info["fault"].any() and 0.05 < states.data.qpos[-1, 0, 2] < 0.2

@@ -80,7 +80,8 @@ def test_an_adapter_shows_the_last_healthy_value_in_place_of_a_glitch(where):
     env = StatefulEnv(Glitchy(where), ENVS, episode_length=10)
     steps = [env.step(action) for action in spiking(9e5)[0]]
     assert max(np.abs([x.obs, x.final_obs]).max() + x.reward.max() for x in steps) < 6
-    assert env.step(spiking(2500)[0, 7]).obs.max() > 2490 or where == "reward"
+    force = env.step(spiking(2500)[0, 7])
+    assert (force.reward if where == "reward" else force.obs).max() > 2490
 
 
 def test_the_order_of_imports_does_not_matter():
@@ -135,7 +136,9 @@ def test_a_fault_ends_an_episode_only_where_that_is_no_gain():
     assert states.done[-1].all() and states.info["truncation"][-1].tolist() == [0, 1]
     env = StatefulEnv(Paying(), 2)
     last = [env.step(action) for action in actions[::2]][-1]
-    assert (last.reward.tolist(), last.truncated.tolist()) == ([0, -1], [False, True])
+    assert last.truncated.tolist() == [False, True]
+    assert last.reward[1] == pytest.approx(2 * -1 / (1 - 0.99), rel=0.01)
+    assert last.episode_metrics["sum_reward"].tolist() == [1, -1]
 
 
 def test_an_envs_own_time_out_is_a_termination_behind_an_adapter():

@@ -25,6 +25,7 @@ __all__ = ["main"]
 
 Action = Callable[[argparse.Namespace], int | None]
 _TRACEBACK = "--traceback"
+_CACHE_FAILURE = re.compile(r"Error \w+ persistent compilation cache entry for '.*?': (.*)")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -239,9 +240,12 @@ def _plain_warnings(traces: bool) -> Iterator[None]:
         def show(
             message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any
         ) -> None:
-            if not issubclass(category, SurefootWarning):
+            if failure := _CACHE_FAILURE.match(str(message)):  # JAX says so for every program.
+                message = f"JAX cannot use its compilation cache ({failure[1]})."
+            elif not issubclass(category, SurefootWarning):
                 show_others(message, category, *args, **kwargs)
-            elif str(message) not in seen:
+                return
+            if str(message) not in seen:
                 seen.add(str(message))
                 if traces and (cause := getattr(message, "__cause__", None)):
                     traceback.print_exception(cause)

@@ -13,7 +13,7 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import existing_file, explained, import_file
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 MAX_BYTES, MAX_KEYS, MAX_DEPTH = 2**24, 50_000, 64
 _NOT_SETTINGS = ("format_version", "versions")
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

@@ -19,6 +19,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from surefoot.core import paths
 from surefoot.core.errors import SurefootError, one_line, suggest
 
 _NOT_THE_USERS = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
@@ -34,6 +35,7 @@ def existing_file(name: str) -> Path:
 
 def source_file(name: str) -> Path:
     """Finds a file by its path, or a module such as `robots.joystick` by its name. Runs nothing."""
+    name = paths.located(name, Path.cwd())  # It may have been pasted from a run's config.json.
     parts = name.split(".")
     if (
         Path(name).expanduser().is_file()

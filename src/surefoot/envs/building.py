@@ -158,7 +158,7 @@ def _differ(before: object, now: object) -> bool:
 
 def _warn(recorded: EnvSpec, env: Env, changes: Changes, restored: Collection[str]) -> None:
     name = _name_of(recorded, env)
-    # Runs of format 2 trained on the XML itself, and their kept robot has six digits.
+    # Older runs trained on the XML itself, and their kept robot has six digits.
     own = {k: x for k, x in changes.items() if k in restored and not nested.is_close(*x)}
     if own:
         key, (_, new) = next(iter(own.items()))

@@ -22,7 +22,7 @@ def of_checkpoint(recorded: EnvSpec, run: Path, named_xml: object = None) -> Env
 
 
 def of_record(recorded: EnvSpec, run: Path) -> EnvSpec:
-    """A fault record need not be in a run. One of format 2 does not name its robot."""
+    """A fault record need not be in a run. An older one does not name its robot."""
     name = recorded.get("robot") or ("xml" in recorded.get("settings", {}) and only_one_in(run))
     if name and (run / name).is_file():
         return of_checkpoint(recorded | EnvSpec(robot=name), run)

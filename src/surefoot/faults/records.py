@@ -23,7 +23,7 @@ from surefoot.physics.buffers import Demand
 from surefoot.physics.c_models import without_warnings
 from surefoot.physics.precision import POLICIES
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 2
 PATTERN = "fault-*.npz"
 MAX_BYTES = 2**30  # Of a record, and of its model, unpacked.
 MAX_REPEATS = 100_000  # Of the physics in a step, and of steps in an action.
@@ -155,15 +155,11 @@ def read_record(path: str | os.PathLike[str]) -> FaultRecord:
     require_format(path, stored, FORMAT_VERSION)
     try:
         if stored["format_version"] == 1:
-            stored["recipe"] = from_format_1(stored["recipe"])
+            stored |= {"recipe": from_format_1(stored["recipe"]), "format_version": FORMAT_VERSION}
         stored["recipe"] = paths.located(stored["recipe"], path.absolute().parent.parent)
         demand = stored.get("demand") and from_json(Demand, stored["demand"], path)
         record = FaultRecord(
-            path,
-            from_json(
-                RecordHeader, stored | {"demand": demand, "format_version": FORMAT_VERSION}, path
-            ),
-            arrays,
+            path, from_json(RecordHeader, stored | {"demand": demand}, path), arrays
         )
         _require_sense(record)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -31,7 +31,7 @@ from surefoot.faults.env_spec import EnvSpec
 from surefoot.runs import imported, logs, migrations, run_folder, scores
 from surefoot.upstream import orbax, rsl
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 2
 LEARNER = "learner"  # Its arrays' names begin with this.
 Which = Literal["latest", "best"]
 Arrays = dict[str, np.ndarray]

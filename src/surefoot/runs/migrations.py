@@ -27,10 +27,9 @@ def header(stored: Settings, folder: Path) -> Settings:
     """Of the checkpoint in `folder`."""
     if metrics := stored.get("metrics"):  # Release 0.1.0 wrote null for NaN.
         stored = stored | {"metrics": {k: x for k, x in metrics.items() if x is not None}}
-    # Format 2 does not say that it lacks what its `Joystick` declared.
     facts = stored.get("deployment") or {}
-    if stored["format_version"] < 3 and "clock_frequency" in facts and "ctrl" not in facts:
-        stored = stored | {"deployment": facts | {"lacking": "It has no rule for its controls."}}
+    if "clock_frequency" in facts and "ctrl" not in facts:  # Of a `Joystick`, which declares one.
+        stored = stored | {"deployment": {"lacking": "It has no rule for its controls."} | facts}
     if "has_integer_obs" in stored:
         return stored
     # That shows only in the envs that the run has saved.

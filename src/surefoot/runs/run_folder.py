@@ -109,7 +109,10 @@ def write_config(folder: Path, config: Settings, env_config: Settings) -> None:
     stored = {"format_version": FORMAT_VERSION, **config, "versions": storage.versions()}
     for name, contents in ((ENV_CONFIG, env_config), (CONFIG, stored)):
         text = storage.encode_json(paths.portable(contents, folder), indent=2)
-        storage.write_atomically(folder / name, text)
+        try:
+            storage.write_atomically(folder / name, text)
+        except OSError as error:
+            raise write_failure(str(folder / name), error) from error
 
 
 def write_failure(what: str, error: Exception) -> SurefootError:

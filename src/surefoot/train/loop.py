@@ -194,7 +194,8 @@ class Loop:
         return SurefootError(
             f"Stopped at step {step:,}: {status.fault_fraction:.0%} of recent episodes ended in a "
             f"fault, above faults.max_share={self.counter.max_share}. Bad values were in: "
-            f"{', '.join(found)}. `surefoot explain` on this run finds the cause."
+            f"{', '.join(found)}. `surefoot explain` on this run finds the cause. If it is the "
+            "policy's actions, a higher faults.max_share lets it learn to avoid them."
         )
 
 
