@@ -172,7 +172,7 @@ def test_an_early_error_is_shown_where_an_open_file_cannot_be_removed(
 
 @pytest.mark.slow
 def test_a_write_that_fails_inside_orbax_is_one_line(tmp_path):
-    command = arguments(tmp_path / "run", network_factory__hidden_layer_sizes=(300, 300))
+    command = arguments(tmp_path / "run", num_envs=20_000)
     (script := tmp_path / "limited.py").write_text(
         "import resource, signal, sys, surefoot.cli\n"
         "signal.signal(signal.SIGXFSZ, signal.SIG_IGN)\n"

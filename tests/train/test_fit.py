@@ -80,7 +80,8 @@ def test_a_loaded_env_is_stored_by_name_until_it_is_changed(tmp_path):
 
     env = surefoot.envs.load(SLIDER, defect="constant")
     config = stored(env, "loaded")
-    assert (config["env"], config["env_overrides"]) == (SLIDER, {"defect": "constant"})
+    assert config["env"].endswith("/toys.py:Slider")
+    assert config["env_overrides"] == {"defect": "constant"}
     assert surefoot.evaluate(tmp_path / "loaded")["return_min"] == 10
     env.defect = None
     assert stored(env, "changed")["env"] == "<object Slider>"
