@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import numpy as np
 import on_disk
@@ -82,3 +83,14 @@ def test_a_joystick_that_trained_on_its_xml_scores_as_it_did_on_its_kept_robot(t
     assert on_disk.header(after)["deployment"] == on_disk.header(before)["deployment"]
     record = records.read_record(tmp_path / "run/faults/fault-0000.npz")
     assert rebuilding.env_of(record, None, notes := []).mj_model.nmesh == 1 and not notes
+
+
+def test_a_run_with_fingerprints_for_paths_finds_its_code_from_its_own_folder(tmp_path, capsys):
+    run = FIXTURES / "run_v2_portable"
+    assert on_disk.header(run)["config"]["env"].endswith("/../../toys.py:Slider")
+    surefoot.trust(ROOT / "tests/toys.py")
+    with warnings.catch_warnings(action="ignore"):  # That file has changed since.
+        assert surefoot.evaluate(run)["episodes"] == 8
+        assert surefoot.explain(run).reproduced
+    _, after = resumed(run.name, tmp_path, f"env={SLIDER}", "num_timesteps=1280")
+    assert int(after.name) == 1280 and "afresh" not in capsys.readouterr().err

@@ -350,3 +350,13 @@ def test_a_subclasss_contact_buffer_follows_the_batch_unless_it_is_stated(build,
     with physics_skipped():
         state = jax.eval_shape(surefoot.wrap(build()).reset, keys(512))
     assert size <= state.data._impl.naconmax < size + 1000
+
+
+def test_the_archive_has_every_digit_so_that_a_flat_plate_stays_valid(tmp_path):
+    inertia = [0.000133333333, 0.000533333333, 0.000666666665]
+    plate = f'<inertial pos="0 0 0" mass="1" diaginertia="{" ".join(map(str, inertia))}"/>'
+    changes = ("<freejoint/>", f'<freejoint/><body name="plate">{plate}</body>')
+    env = joystick(edited(tmp_path, *changes, "0 0.8 -1.6", "0 0.78539816 -1.6"))
+    assert env.mj_model.body("plate").inertia.tolist() == inertia
+    assert env.default_pose[1] == 0.78539816
+    assert "0.785398 " in env.archive.spec().to_xml()  # As MuJoCo writes for anyone else.

@@ -17,6 +17,8 @@ import surefoot
 from surefoot.cli import main
 from surefoot.envs import mjcf
 from surefoot.faults.recorder import model_file
+from surefoot.policy.evaluation import prepared
+from surefoot.runs import checkpoints
 
 pytestmark = pytest.mark.slow
 XML = "--config.env_overrides.xml"
@@ -127,7 +129,7 @@ def test_the_user_may_say_which_joint_takes_a_renamed_ones_place(run, tmp_path, 
     other = rearranged(tmp_path, "rear_right_knee", "last_knee")
     joints = f"--config.env_overrides.joints={','.join(JOINTS[:-1])},last_knee"
     assert main(["export", str(run), f"{XML}={other}", joints]) == 0
-    assert "and is now front_left_roll," in capsys.readouterr().err
+    assert "was ['rear_right_knee'] and is now ['last_knee']" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("damage", ["missing", "truncated", "another"])
@@ -140,6 +142,14 @@ def test_a_kept_robot_is_checked_against_its_digest(damage, run, capsys):
     for command in commands(run).values():
         line = error_of(command, capsys)
         assert kept.name in line and "set env_overrides.xml" in line
+
+
+def test_a_subclass_gets_the_runs_robot_too(run, tmp_path):
+    (tmp_path / "heir.py").write_text(
+        "from surefoot.envs import Joystick\nclass Heir(Joystick): ..."
+    )
+    with prepared(checkpoints.find(run), {"env": "heir.py:Heir"}) as (_, env):
+        assert env.mj_model.body("trunk").mass == pytest.approx(4.2)
 
 
 def test_a_runs_config_means_the_runs_robot_in_any_folder(run, tmp_path, capsys):
@@ -163,7 +173,7 @@ def test_an_edit_to_any_of_the_robots_files_is_named(which, trained, run, monkey
     finally:
         path.write_text(text)
     said = capsys.readouterr().err
-    assert f"recorded: {path}" in said and "robot was robot-" in said
+    assert f"recorded: {path}" in said and "robot was 'robot-" in said
 
 
 ARM = """
@@ -206,14 +216,15 @@ def arm(tmp_path):
             'joint="knee"/><position joint="hip"',
             "joints was",
         ),
-        ("(0.1, 0.2)", "(0.1, 0.3)", "pose was 0.1,0.2 and is now 0.1,0.3"),
+        ("(0.1, 0.2)", "(0.1, 0.3)", "pose was [0.1, 0.2] and is now [0.1, 0.3]"),
         ('"gain": 1', '"gain": 2', "gain was 1 and is now 2. Surefoot cannot set that back"),
     ],
 )
 def test_an_edit_to_any_env_that_cannot_be_set_back_is_refused(old, new, named, arm, capsys):
     run, file = arm
     file.write_text(ARM.replace(old, new))
-    for command in (["eval", run], resume(run, "num_timesteps=999")):
+    unrelated = "--config.env_overrides.cubed=false"
+    for command in (["eval", run], ["eval", run, unrelated], resume(run, "num_timesteps=999")):
         assert named in error_of(command, capsys)
 
 

@@ -104,7 +104,7 @@ def test_trust_in_a_received_file_ends_when_it_or_what_it_imports_changes(
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     flag, run = way.format(theirs / "robots/bot.py"), str(theirs / "run")
     assert main(["eval", run, flag]) == 0
-    assert main(resume(run, "num_timesteps=1281")) == 0
+    assert main([*resume(run, "num_timesteps=1281"), flag]) == 0
     with (theirs / "robots" / edited).open("a") as file:
         file.write("\nraise SystemExit")
     for command in (["eval", run], ["explain", run], resume(run)):

@@ -25,7 +25,7 @@ import far_library
 class Bot(Slider):
     def __init__(self, table=None, topic=None):
         super().__init__()
-        self.onnx_metadata = {"table": table, "topic": topic}
+        self.table, self.onnx_metadata = table, {"port": "/dev/ttyUSB0"}
 """
 
 
@@ -80,12 +80,13 @@ def tree(folder):
 def test_no_file_of_a_run_names_a_folder_outside_its_project(sent):
     run = sent / "runs/a"
     assert not files_with(run, "confidential", "private", str(Path(__file__).parents[1]))
-    assert files_with(run, "/bot/cmd_vel") >= {"config.json", "fault-0000.npz", "policy.onnx"}
+    assert files_with(run, "/bot/cmd_vel") >= {"config.json", "fault-0000.npz"}
+    assert "policy.onnx" in files_with(run, "/dev/ttyUSB0")
 
 
 def test_on_its_own_machine_a_copy_of_the_run_alone_finds_every_file(sent, run):
     env = surefoot.load_policy(run).make_env()
-    assert env.onnx_metadata["table"] == str(sent.parent / "private/table.csv")
+    assert env.table == str(sent.parent / "private/table.csv")
     assert surefoot.explain(run).reproduced
 
 
@@ -98,14 +99,26 @@ def test_elsewhere_the_project_finds_its_own_code(sent, tmp_path, monkeypatch, c
     assert not capsys.readouterr().err and not files_with(copy / "runs", str(tmp_path))
 
 
+def test_a_resume_from_another_folder_leaves_the_code_in_its_project(tmp_path, monkeypatch):
+    (tmp_path / "robots").mkdir()
+    (tmp_path / "robots/env.py").write_text("from toys import Slider")
+    monkeypatch.chdir(tmp_path)
+    train("runs/a", env="robots/env.py:Slider")
+    monkeypatch.chdir("runs")
+    assert main(resume("a", "num_timesteps=1281")) == 0
+    assert json.loads(Path("a/config.json").read_text())["env"].endswith("/robots/env.py:Slider")
+
+
+ENDINGS = ["env.py", "env.py:Env", "data/", "data//a.csv", "data/../a.csv", "data/./a.csv"]
 NAMES = st.text("ab .:@é", min_size=1, max_size=4).filter(lambda name: name.strip("."))
 
 
-@given(st.lists(NAMES, max_size=2), st.lists(NAMES, max_size=2), st.sampled_from(["", ":Env"]))
-def test_any_path_comes_back_as_it_was(tmp_path_factory, to_run, to_file, attribute):
+@given(st.lists(NAMES, max_size=2), st.lists(NAMES, max_size=2), st.sampled_from(ENDINGS))
+def test_any_path_comes_back_as_it_was(tmp_path_factory, to_run, to_file, ending):
     root = tmp_path_factory.mktemp("confidential")
-    (folder := root.joinpath(*to_file)).mkdir(parents=True, exist_ok=True)
-    name, run = f"{folder}/env.py{attribute}", root.joinpath(*to_run, "run")
+    folder = root.joinpath(*to_file)
+    (folder / "data").mkdir(parents=True, exist_ok=True)
+    name, run = f"{folder}/{ending}", root.joinpath(*to_run, "run")
     document = {"env": [name], name: 1, "text": "env.py"}
     stored = paths.portable(document, run)
     assert "confidential" not in json.dumps(stored) and paths.located(stored, run) == document

@@ -53,11 +53,15 @@ def require_known(settings: Settings, given: Settings, move: Move | None = None)
             trusted.require(name, None if is_one_of_several else f"--config.{key}", named_now)
 
 
-def note_as_own(given: Settings) -> None:
-    """Of the settings that the user gave to a command that trains."""
+def note_as_trained_with(given: Settings, of_a_run: Settings) -> None:
+    """Code that the user gives a training is their own, unless they only repeat a run's name."""
     for key in given.keys() & CODE_KEYS:
+        stored = [name.rpartition(":")[2] for name in _names(key, of_a_run.get(key))]
         for name in _names(key, given[key]):
-            trusted.note_as_own(name)
+            if name.rpartition(":")[2] in stored:
+                trusted.note_as_named(name)
+            else:
+                trusted.note_as_own(name)
 
 
 def _names(key: str, value: object) -> list[str]:

@@ -105,7 +105,7 @@ def is_close(first: object, second: object) -> bool:
     if isinstance(first, list | tuple) and isinstance(second, list | tuple):
         return len(first) == len(second) and all(map(is_close, first, second))
     if isinstance(first, list | tuple):
-        return all(is_close(item, second) for item in first)
+        return bool(first) and all(is_close(item, second) for item in first)
     if isinstance(second, list | tuple):
         return is_close(second, first)
     if isinstance(first, int | float) and isinstance(second, int | float):

@@ -29,11 +29,11 @@ def portable(document: T, run: Path) -> T:
         file, attribute = _split(text)
         if not _is_path(file):
             return text
-        path = Path(os.path.normpath(file))
-        is_in_project = attribute and _is_in_project(path, run)
-        anchor = run if is_in_project or path.is_relative_to(run) else path.parent
-        rest = Path(os.path.relpath(path, anchor)).as_posix()
-        return f"@{_fingerprint(anchor)}/{rest}{attribute}"
+        if file == str(run) or (attribute and _is_in_project(Path(file), run)):
+            return f"@{_fingerprint(f'{run}{os.sep}')}/{_from_run(file, run)}{attribute}"
+        # As it is written, since an env may join it to more, or compare it.
+        folder = file.rstrip(os.sep).removesuffix(os.path.basename(file.rstrip(os.sep)))
+        return f"@{_fingerprint(folder)}/{text.removeprefix(folder)}"
 
     return _with_texts(stored, document)
 
@@ -46,14 +46,23 @@ def located(document: T, run: Path) -> T:
         if not (match := _STORED.fullmatch(text)):
             return text
         rest, attribute = _split(match[2])
-        path = os.path.normpath(run / rest)
+        path = _joined(f"{run}{os.sep}", rest)
         if folder := _folder_with(match[1]):
-            original = os.path.normpath(folder / rest)
+            original = _joined(folder, rest)
             if os.path.exists(original) or not os.path.isfile(path):
                 path = original
         return path + attribute
 
     return _with_texts(absolute, document)
+
+
+def _joined(folder: str, rest: str) -> str:
+    is_from_run = rest == "." or rest.startswith("../")
+    return os.path.normpath(folder + rest) if is_from_run else folder + rest
+
+
+def _from_run(file: str | Path, run: Path) -> str:
+    return Path(os.path.relpath(file, run)).as_posix()
 
 
 def _split(text: str) -> tuple[str, str]:
@@ -72,26 +81,29 @@ def _is_path(text: str) -> bool:
 def _is_in_project(file: Path, run: Path) -> bool:
     """A project holds both. It is the folder of either or the working folder, and is not a home."""
     homes = (home := Path(os.path.expanduser("~")), *home.parents)
-    return any(
-        file.is_relative_to(folder) and run.is_relative_to(folder) and folder not in homes
-        for folder in (file.parent, run.parent, Path.cwd())
-    )
+    for folder in (file.parent, run.parent, Path.cwd()):
+        if file.is_relative_to(folder) and run.is_relative_to(folder) and folder not in homes:
+            return True
+    try:  # A run may be resumed from another working folder.
+        return f"/{_from_run(file, run)}:" in (run / "config.json").read_text("utf-8")
+    except (OSError, ValueError):
+        return False
 
 
-def _fingerprint(folder: Path) -> str:
+def _fingerprint(folder: str) -> str:
     """Also notes the folder, so that `_folder_with` finds it."""
-    name = hashlib.sha256(bytes(folder)).hexdigest()[:12]
+    name = hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]
     note = storage.state_folder("folders") / name
     with contextlib.suppress(OSError):  # Then this machine is like any other.
         if not note.exists():
             note.parent.mkdir(parents=True, exist_ok=True)
-            storage.write_atomically(note, bytes(folder))
+            storage.write_atomically(note, os.fsencode(folder))
     return name
 
 
-def _folder_with(fingerprint: str) -> Path | None:
+def _folder_with(fingerprint: str) -> str | None:
     try:
-        return Path(os.fsdecode((storage.state_folder("folders") / fingerprint).read_bytes()))
+        return os.fsdecode((storage.state_folder("folders") / fingerprint).read_bytes())
     except OSError:
         return None
 

@@ -29,7 +29,7 @@ def trust(file: str | os.PathLike[str]) -> None:
 
 
 def note_as_named(name: str) -> None:
-    """The user has named this `file.py:attribute` to a command that does not train."""
+    """The user has named this `file.py:attribute` to a command, but it may be another's."""
     file, attribute = _parts(name)
     _add(_marker(file, attribute, _contents(file)))
 

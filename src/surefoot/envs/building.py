@@ -22,6 +22,7 @@ from surefoot.wrappers.sim_to_real import WRAPPERS
 Changes = dict[str, tuple[object, object]]  # The recorded value and today's, by key.
 # The backend, and Warp's buffers.
 _NOT_OF_THE_TASK = ("impl", "naconmax", "naccdmax", "njmax", "vision_config.nworld")
+_FEW = 2
 
 
 def build(spec: EnvSpec, recorded: EnvSpec | None = None, *, strict: bool = False) -> Env:
@@ -72,7 +73,7 @@ def _as_recorded(
 
     if strict and (lost := without(changes, restored)):
         raise SurefootError(
-            f"{_name_of(recorded, env)} differs from the recorded env: {_listed(lost)}. Surefoot "
+            f"{_name_of(recorded, env)} differs from the recorded env: {listed(lost)}. Surefoot "
             f"cannot set that back. Restore it in the env's files, or state env_overrides."
             f"{next(iter(lost))} if the change is meant."
         )
@@ -160,18 +161,20 @@ def _warn(recorded: EnvSpec, env: Env, changes: Changes, restored: Collection[st
     name = _name_of(recorded, env)
     # Older runs trained on the XML itself, and their kept robot has six digits.
     own = {k: x for k, x in changes.items() if k in restored and not nested.is_close(*x)}
-    if own:
-        key, (_, new) = next(iter(own.items()))
+    if held := {k: x for k, x in own.items() if k in getattr(env, "policy_depends_on", ())}:
+        _say(f"{listed(held)}. Using the recorded values, since the policy depends on them.")
+    if free := without(own, held):
+        key, (_, new) = next(iter(free.items()))
         _say(
-            f"The defaults of {name} have changed: {_listed(own)}. Using the recorded values. To "
+            f"The defaults of {name} have changed: {listed(free)}. Using the recorded values. To "
             f"take a new one, set it, as in env_overrides.{key}={new!r}."
         )
     if others := without(changes, restored):
         _say(
-            f"{name} differs from the recorded env: {_listed(others)}. Surefoot cannot set that "
+            f"{name} differs from the recorded env: {listed(others)}. Surefoot cannot set that "
             "back, so results may differ."
         )
-    if files := _changed_files(recorded.get("sources") or {}, as_it_is(env)["sources"]):
+    if files := changed_sources(recorded, env):
         _say(
             f"The source of {name} has changed since it was recorded: {', '.join(files)}. Results "
             "may differ."
@@ -182,12 +185,26 @@ def _name_of(recorded: EnvSpec, env: Env) -> str:
     return objects.short_name(recorded["env"] or objects.env_label(env))
 
 
-def _listed(changes: Changes) -> str:
-    return "; ".join(f"{key} was {old!r} and is now {new!r}" for key, (old, new) in changes.items())
+def listed(changes: Changes) -> str:
+    return "; ".join(f"{key} {_told(old, new)}" for key, (old, new) in changes.items())
+
+
+def _told(old: object, new: object) -> str:
+    """Of two long lists, it gives the first few items that differ."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) > _FEW:
+        places = [i for i in range(len(old)) if not nested.is_close(old[i], new[i])]
+        before, now = ([values[i] for i in places[:_FEW]] for values in (old, new))
+        if places:
+            return f"was {before} and is now {now} ({len(places)} differ, from item {places[0]})"
+    return f"was {old!r} and is now {new!r}"
 
 
 def _say(message: str) -> None:
     warnings.warn(message, SurefootWarning, stacklevel=1)
+
+
+def changed_sources(recorded: EnvSpec, env: Env) -> list[str]:
+    return _changed_files(recorded.get("sources") or {}, as_it_is(env)["sources"])
 
 
 def _changed_files(before: dict[str, str], now: dict[str, str]) -> list[str]:

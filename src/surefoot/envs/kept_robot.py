@@ -17,6 +17,7 @@ def of_checkpoint(recorded: EnvSpec, run: Path, named_xml: object = None) -> Env
         raise SurefootError(f"A checkpoint of {run} is damaged: its robot is no robot-*.mjz.")
     found = recorded | EnvSpec(robot=str(run / recorded["robot"]))
     if named_xml is not None and Path(str(named_xml)).expanduser().is_file():
+        # The XML is then another file than the run's, and is left to the user's overrides.
         found["overrides"] = recorded["overrides"] | {"xml": found["robot"]}
     return found
 
@@ -27,6 +28,13 @@ def of_record(recorded: EnvSpec, run: Path) -> EnvSpec:
     if name and (run / name).is_file():
         return of_checkpoint(recorded | EnvSpec(robot=name), run)
     return EnvSpec(**without(recorded, ["robot"]))  # type: ignore[typeddict-item]
+
+
+def for_another_env(recorded: EnvSpec | None, spec: EnvSpec) -> EnvSpec | None:
+    """One with the run's `xml`, such as a subclass, gets its robot and no other setting."""
+    if not (recorded and "robot" in recorded and "xml" in spec["overrides"]):
+        return None
+    return EnvSpec(env=spec["env"], overrides=recorded["overrides"], robot=recorded["robot"])
 
 
 def only_one_in(run: Path) -> str | None:

@@ -1,7 +1,7 @@
 """Opens a robot's MJCF, by way of the one archive of it that a run keeps.
 
-The archive has its numbers to six digits. So the env is built from the archive in the first place,
-and a run trains on just what it is later evaluated and resumed on.
+The env is built from the archive in the first place, so a run trains on just what it is later
+evaluated and resumed on.
 """
 
 import hashlib
@@ -23,6 +23,7 @@ from surefoot.core.errors import SurefootError, one_line
 from surefoot.envs import assets
 from surefoot.physics.c_models import without_warnings
 from surefoot.upstream import envs
+from surefoot.upstream.xml_precision import all_digits
 
 PACKED = re.compile(r"robot-[0-9a-f]{12}\.mjz")  # The name holds a digest of the contents.
 _KINDS = (".xml", ".urdf", ".mjz")
@@ -125,7 +126,7 @@ def _encoded(spec: mujoco.MjSpec) -> dict[str, bytes]:
     """The members of its archive, which MuJoCo writes only to a file."""
     model = compiled(spec)
     try:
-        with tempfile.TemporaryDirectory() as folder, without_warnings():
+        with tempfile.TemporaryDirectory() as folder, without_warnings(), all_digits():
             spec.encode(str(file := Path(folder, "robot.mjz")), model)
             return _members_of(file.read_bytes())
     except (OSError, ValueError, mujoco.FatalError, *_DAMAGE) as error:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from surefoot.algorithms import networks
-from surefoot.core import paths, storage
+from surefoot.core import storage
 from surefoot.core.errors import SurefootError, SurefootWarning, optional
 from surefoot.core.nested import Settings
 from surefoot.envs import catalogue
@@ -93,7 +93,7 @@ def _metadata(policy: Policy, overrides: Settings) -> dict[str, str]:
     """Text stays as it is, and the rest is JSON. `overrides` change the run's env."""
     own = {"obs_key": policy.obs_key or "", "step": policy.step}
     sizes = {"obs_size": policy.obs_size, "action_size": policy.action_size}
-    facts = own | sizes | paths.portable(_of_env(policy, overrides), policy.checkpoint.run)
+    facts = own | sizes | _of_env(policy, overrides)
     return {name: x if isinstance(x, str) else json.dumps(x) for name, x in facts.items()}
 
 

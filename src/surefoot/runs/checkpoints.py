@@ -179,8 +179,10 @@ def save(
         header = dataclasses.replace(header, arrays=list(arrays), files=digests)
         digests = _write_arrays(partial / _STATE, state.by_process)
         of_state = {"leaves": state.leaves, "files": digests, "format_version": FORMAT_VERSION}
+        # The env's own metadata is for the robot's machine, and stays as it is written.
+        stored = paths.portable(dataclasses.asdict(header), run) | {"deployment": header.deployment}
         headers = {
-            _HEADER: storage.encode_json(paths.portable(dataclasses.asdict(header), run), indent=1),
+            _HEADER: storage.encode_json(stored, indent=1),
             f"{_STATE}/{_STATE_HEADER}": storage.encode_json(of_state, indent=None),
         }
         for name, contents in {**headers, **(own_files or {})}.items():

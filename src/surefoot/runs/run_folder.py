@@ -20,10 +20,8 @@ from surefoot.runs import logs
 CONFIG, METRICS, CHECKPOINTS, FAULTS = "config.json", "metrics.jsonl", "checkpoints", "faults"
 ENV_CONFIG, EPISODES = "env_config.json", "episodes.jsonl"
 LOCK, WANDB_ID, TENSORBOARD = ".lock", ".wandb-id", "tensorboard"
-_WANDB, _WANDBS_OWN_LINK = (
-    "wandb",
-    "debug-core.log",
-)  # That leads to its cache, and is never opened.
+_WANDB = "wandb"
+_WANDBS_OWN_LINK = "debug-core.log"  # It leads to its cache, and is never opened.
 
 
 def holds_run(folder: Path) -> bool:

@@ -76,6 +76,7 @@ def single(spec: EnvSpec, env: Env | None, recorded: Recorded | None = None) -> 
     name = spec["env"] or ""
     before = next((x for x in (recorded or {}).values() if building.is_of(x, name)), None)
     if env is None:
+        before = before or kept_robot.for_another_env((recorded or {}).get("env"), spec)
         return on_backend(building.build(spec, before, strict=True))
     if before:
         building.warn_if_changed(before, env)

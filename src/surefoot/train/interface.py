@@ -35,6 +35,8 @@ _INFERRED = {
     "kp": "kp",
     "kv": "kv",
 }
+_OFFSET = "the offset of "
+_SET_BY = {"control_period": ["ctrl_dt", "action_repeat"], "pose": ["pose", "default_pose"]}
 # These change how the robot answers, and not what the policy's numbers mean.
 _OF_THE_PLANT = ("robot", "kp", "kv")
 
@@ -80,7 +82,7 @@ class Interface:
         if refused:
             raise SurefootError(self._refusal(checkpoint, refused))
         if changes:
-            message = f"The env has changed since {checkpoint.path}: {_listed(changes)}."
+            message = f"The env has changed since {checkpoint.path}: {building.listed(changes)}."
             warnings.warn(message, SurefootWarning, stacklevel=1)
 
     @property
@@ -122,21 +124,26 @@ class Interface:
             return is_said and not _moves_a_joint(*change)
         if use == "init_from" or name in self._stated_keys:
             return False
-        return self._is_changed_on_purpose(checkpoint, use)
+        return self._is_asked_for(checkpoint, use, name)
 
-    def _is_changed_on_purpose(self, checkpoint: Checkpoint, use: Use) -> bool:
-        """Whether the user has asked for another env than the run's."""
+    def _is_asked_for(self, checkpoint: Checkpoint, use: Use, name: str) -> bool:
+        """Whether the difference follows from the user's settings, and not from an edit."""
         config, stored = self.config.to_dict(), checkpoint.header.config
-        name = (use == "act" and config["eval_env"]) or config["env"]
-        if self.is_handed_over or objects.short_name(name) != objects.short_name(stored["env"]):
-            return True
-        ours, theirs = (nested.flatten(x.get("env_overrides", {})) for x in (config, stored))
-        is_same = ours.keys() == theirs.keys() and all(
-            nested.is_close(ours[k], theirs[k]) for k in ours
+        env_name = (use == "act" and config["eval_env"]) or config["env"]
+        is_another = objects.short_name(env_name) != objects.short_name(stored["env"])
+        ours, theirs = (
+            nested.flatten(x.get("env_overrides", {})) | {"action_repeat": x["action_repeat"]}
+            for x in (config, stored)
         )
-        return not is_same or config["action_repeat"] != stored["action_repeat"]
+        changed = {k for k in ours | theirs if not nested.is_close(ours.get(k), theirs.get(k))}
+        if (is_another and not self.is_handed_over) or changed & set(_SET_BY.get(name, [name])):
+            return True
+        is_edited = building.changed_sources(checkpoint.header.snapshots.get("env", {}), self.env)
+        return bool(changed or self.is_handed_over) and not is_edited
 
     def _refusal(self, checkpoint: Checkpoint, refused: Changes) -> str:
+        # A term's offset follows from the rest.
+        refused = {k: x for k, x in refused.items() if not k.startswith(_OFFSET)} or refused
         flags = [
             f"env_overrides.{name}={_typed(old)}"
             for name, (old, _) in refused.items()
@@ -145,7 +152,7 @@ class Interface:
         fix = f"Set {' '.join(flags)}" if flags else "Give the env what it had then"
         return (
             f"The policy in {checkpoint.path} would not act as it was trained to: "
-            f"{_listed(refused)}. {fix}, or train a new one."
+            f"{building.listed(refused)}. {fix}, or train a new one."
         )
 
 
@@ -155,7 +162,7 @@ def _inferred(metadata: Settings | None) -> Settings:
 
 def _offsets(terms: Terms, observations: Collection[str]) -> Settings:
     return {
-        f"the offset of {term['name']}": term["offset"]
+        _OFFSET + term["name"]: term["offset"]
         for key in observations
         for term in terms.get(key, ())
     }
@@ -165,11 +172,6 @@ def _moves_a_joint(before: object, now: object) -> bool:
     """Whether a name that both lists have is in another place. An unnamed joint has None."""
     old, new = (list(x) if isinstance(x, list | tuple) else [x] for x in (before, now))
     return any(name and name in new and old.index(name) != new.index(name) for name in old)
-
-
-def _listed(changes: Changes) -> str:
-    texts = (f"{k} was {_typed(old)} and is now {_typed(new)}" for k, (old, new) in changes.items())
-    return "; ".join(texts)
 
 
 def _typed(value: object) -> str:

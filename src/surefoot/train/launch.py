@@ -166,7 +166,7 @@ def _plan(
         settings = layering.layered(stored | of_a_run, new, own)
         move = _move_of(its_run) if its_run else last.move if last else None
         stored_code.require_known(settings, new | layering.keys_of(own), move)
-        stored_code.note_as_own(new)
+        stored_code.note_as_trained_with(new, stored | of_a_run)
         runs.append(_Run(seed, settings, bool(stored), earlier | plain(read), new, last))
     return runs
 

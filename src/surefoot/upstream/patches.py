@@ -132,6 +132,11 @@ PATCHES = (
         "To load meshes from another folder, and to keep an env from changing a shared config.",
     ),
     Patch(
+        "The precision of MuJoCo's XML writer",
+        "While a robot is packed",
+        "At its six digits the kept robot would be another, and a flat plate's inertia invalid.",
+    ),
+    Patch(
         "`serve` in websockets",
         "While `play` starts its server",
         "Viser accepts a connection from any page, and has no option against that.",
