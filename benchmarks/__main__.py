@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
         "learning",
         "avoidance",
         "Whether a policy learns to avoid the actions that cause a NaN",
-        trainers=some("wrap", "ppo", "sac", "shac", "rsl"),
+        trainers=some("wrap", "noisy", "ppo", "sac", "shac", "rsl"),
         tasks=some("aim", "edge"),
         seeds=seeds,
     )

@@ -222,7 +222,7 @@ _CLIFF_TRAINERS: dict[str, dict[str, Any]] = {
 
 
 def avoidance(
-    trainers: Sequence[str] = ("wrap", "ppo"),
+    trainers: Sequence[str] = ("wrap", "noisy", "ppo"),
     tasks: Sequence[str] = ("aim", "edge"),
     seeds: Sequence[int] = SEEDS,
     trial: bool = False,
@@ -230,7 +230,8 @@ def avoidance(
     def percent_faulted(trainer: str, env: Any, seed: int) -> float:
         settings = _CLIFF_SETTINGS | _CLIFF_TRAINERS.get(trainer, _CLIFF_PPO) | {"seed": seed}
         settings |= {"num_timesteps": 640} if trial and "num_timesteps" in settings else {}
-        if trainer == "wrap":
+        if trainer in ("wrap", "noisy"):
+            settings["deterministic_eval"] = trainer == "wrap"
             factory = functools.partial(networks.make_ppo_networks, **_CLIFF_LAYERS)
             *_, last = ppo.train(
                 env, wrap_env_fn=surefoot.wrap, network_factory=factory, **settings
