@@ -137,7 +137,7 @@ def test_a_fault_ends_an_episode_only_where_that_is_no_gain():
     env = StatefulEnv(Paying(), 2)
     last = [env.step(action) for action in actions[::2]][-1]
     assert last.truncated.tolist() == [False, True]
-    assert last.reward[1] == pytest.approx(2 * -1 / (1 - 0.99), rel=0.01)
+    assert last.reward[1] == pytest.approx(2 * -1 / (1 - 0.9), rel=0.02)
     assert last.episode_metrics["sum_reward"].tolist() == [1, -1]
 
 

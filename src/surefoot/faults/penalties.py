@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 WORST_COST = InfoKey("worst_cost", Lifetime.ENV)
 HAS_COSTS = InfoKey("had_negative_reward", Lifetime.ENV)  # Only under `on_fault="auto"`.
 DISCOUNTING = 0.99  # For a learner that does not say.
+_OF_AN_ADVANTAGE = 0.9  # About the discounting times GAE's lambda.
 _LONGEST_HORIZON = 1e4  # In steps. With no discounting it would be infinite.
 _FORGETTING = 0.999  # For each step, so that the penalty shrinks as the policy's costs do.
 _MARGIN = 2  # With constant rewards, a penalty of just the cost would be a tie.
@@ -58,10 +59,12 @@ def penalized(
 def penalized_step(state: State, reward: jax.Array) -> tuple[State, jax.Array]:
     """For a learner that takes each step as it comes, and bootstraps at a truncation.
 
-    A fault that truncates stays a truncation, so it is a loss at any discounting.
+    A fault that truncates stays a truncation, and so keeps the costs that were still to come. The
+    penalty need only outweigh those that the critic has yet to learn, over the span of an advantage
+    estimate. A larger one would drown the rest of the batch.
     """
     is_cut = state.info["truncation"] != 0
-    state = _remembering(state, reward[None], ((state.done != 0) & ~is_cut)[None], DISCOUNTING)
+    state = _remembering(state, reward[None], ((state.done != 0) & ~is_cut)[None], _OF_AN_ADVANTAGE)
     return state, _with_penalty(state, _may_be_the_policys(state.info["fault"]), reward)
 
 
