@@ -57,7 +57,7 @@ def _as_recorded(
         overrides, before = (kept_robot.in_overrides(recorded, x) for x in (asked, before))
 
     changes = _changes(recorded, env := loaded(overrides), overrides)
-    depended_on = _settable(recorded, overrides, getattr(env, "policy_depends_on", ()))
+    depended_on = _settable(recorded, overrides, policy_keys(env))
     if changes and plain(overrides) != plain(before):
         # Some may only follow from the new overrides, such as a gain that is twice a mass.
         pinned = {key: x for key, x in changes.items() if key in depended_on}
@@ -104,6 +104,11 @@ def _note_original_files(recorded: EnvSpec, env: Env) -> None:
             "changed one, set env_overrides.xml to its MJCF."
         )
     own |= packed
+
+
+def policy_keys(env: Env) -> Collection[str]:
+    """The config keys on which the env says that a policy depends."""
+    return getattr(envs.innermost(env), "policy_depends_on", ())
 
 
 def settings_of(env: Env) -> Settings:
@@ -161,7 +166,7 @@ def _warn(recorded: EnvSpec, env: Env, changes: Changes, restored: Collection[st
     name = _name_of(recorded, env)
     # Older runs trained on the XML itself, and their kept robot has six digits.
     own = {k: x for k, x in changes.items() if k in restored and not nested.is_close(*x)}
-    if held := {k: x for k, x in own.items() if k in getattr(env, "policy_depends_on", ())}:
+    if held := {k: x for k, x in own.items() if k in policy_keys(env)}:
         _say(f"{listed(held)}. Using the recorded values, since the policy depends on them.")
     if free := without(own, held):
         key, (_, new) = next(iter(free.items()))

@@ -55,7 +55,8 @@ def archived(path: Path) -> Archive:
     """Of any file that MuJoCo reads. One that a run has kept is checked against its name."""
     if PACKED.fullmatch(path.name):
         return _kept(path)
-    members = _encoded(spec := _opened(path))
+    spec, model = _opened(path)
+    members = _encoded(spec, model)
     if any(map(_leads_elsewhere, _paths_in(spec))):
         members = _without_folders(members)
     contents = io.BytesIO()
@@ -98,8 +99,8 @@ def _kept(path: Path) -> Archive:
     return Archive(path.name, contents)
 
 
-def _opened(path: Path) -> mujoco.MjSpec:
-    """The model as its file has it, checked to compile."""
+def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
+    """The model as its file has it, and compiled."""
     if not path.is_file():
         raise SurefootError(
             f"There is no file {path}. Set env_overrides.xml to the robot's MJCF, or to the "
@@ -114,17 +115,16 @@ def _opened(path: Path) -> mujoco.MjSpec:
     except (ValueError, zipfile.BadZipFile) as error:
         raise SurefootError(f"MuJoCo cannot read {path} ({one_line(error)}).") from error
     try:
-        compiled(spec)
+        return spec, compiled(spec)
     except SurefootError as error:
         if not assets.is_missing_file(error.__cause__):
             raise
-        assets.supply_missing(spec)
-    return spec
+    assets.supply_missing(spec)
+    return spec, compiled(spec)
 
 
-def _encoded(spec: mujoco.MjSpec) -> dict[str, bytes]:
+def _encoded(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, bytes]:
     """The members of its archive, which MuJoCo writes only to a file."""
-    model = compiled(spec)
     try:
         with tempfile.TemporaryDirectory() as folder, without_warnings(), all_digits():
             spec.encode(str(file := Path(folder, "robot.mjz")), model)

@@ -61,12 +61,14 @@ def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None
         return contextlib.nullcontext()
     attributes = [envs.attributes_of(layer) for layer in envs.layers(env)]
     specs = [x.get("surefoot_spec", {}) for x in attributes]
-    naconmax, share = -1, 0
-    if not any("env" in x for x in specs) and (share := declared_share(env)):  # Not from `load`.
+    sized = [x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x]
+    is_loaded = any("env" in x for x in specs)
+    if sized:
+        naconmax, share = sized[0]
+    elif not is_loaded and (share := declared_share(env)):
         naconmax = envs.config_of(env).naconmax
-    naconmax, share = next(
-        (x["surefoot_contacts"] for x in attributes if "surefoot_contacts" in x), (naconmax, share)
-    )
+    else:
+        naconmax, share = -1, 0
     is_stated = any("njmax" in x.get(part, ()) for x in specs for part in ("overrides", "physics"))
     njmax = None if is_stated else _playgrounds_njmax(type(envs.innermost(env)))
     return stepping.around("make_warp_data", _Sizing(num_envs, naconmax, share, njmax))

@@ -132,7 +132,8 @@ class Policy:
         else:
             env, spec["wrappers"] = building.without_repeats(env, spec)
             spec["env"] = objects.env_label(env)
-        is_handed_over, config.eval_env = env is not None, None
+        is_handed_over = env is not None
+        config.eval_env = None  # This is the training env, and is compared with that.
         env = environments.single(spec, env, environments.recorded_in(self.checkpoint))
         if config.episode_length is None:  # Brax does not save it.
             settle_from_env(config, env)

@@ -106,11 +106,15 @@ def write_config(folder: Path, config: Settings, env_config: Settings) -> None:
     """The env's config has a file of its own, where nobody will take it for something to edit."""
     stored = {"format_version": FORMAT_VERSION, **config, "versions": storage.versions()}
     for name, contents in ((ENV_CONFIG, env_config), (CONFIG, stored)):
-        text = storage.encode_json(paths.portable(contents, folder), indent=2)
-        try:
-            storage.write_atomically(folder / name, text)
-        except OSError as error:
-            raise write_failure(str(folder / name), error) from error
+        write(folder / name, storage.encode_json(paths.portable(contents, folder), indent=2))
+
+
+def write(path: Path, contents: bytes) -> None:
+    """A file of the run, whole or with a clear error."""
+    try:
+        storage.write_atomically(path, contents)
+    except OSError as error:
+        raise write_failure(str(path), error) from error
 
 
 def write_failure(what: str, error: Exception) -> SurefootError:

@@ -77,20 +77,14 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
     ) -> None:
         """Saves a checkpoint and, if it was evaluated, its log line."""
         if not self._own:  # Over any that is there, which may be damaged.
-            self._keep_files()
+            for name, contents in self._files.items():
+                run_folder.write(self._folder / name, contents)
         self._own.append(checkpoints.save(self._folder, header, arrays, state, own_files))
         if len(self._own) == 1:
             run_folder.write_config(self._folder, self._config.to_dict(), self._env_config)
         if header.metrics:
             self._log_evaluation(header.metrics)
         self._prune()
-
-    def _keep_files(self) -> None:
-        for name, contents in self._files.items():
-            try:
-                storage.write_atomically(self._folder / name, contents)
-            except OSError as error:
-                raise run_folder.write_failure(str(self._folder / name), error) from error
 
     def _prune(self) -> None:
         # The one that was resumed stays whole, so that a mistaken resume can be undone exactly.

@@ -20,7 +20,6 @@ from surefoot.envs import building, mjcf, objects
 from surefoot.envs.building import Changes
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train.transfer import Layout, Terms, require_same_terms
-from surefoot.upstream import envs
 from surefoot.wrappers.sim_to_real import POLICY_KEY
 
 Use = Literal["act", "resume", "init_from"]
@@ -87,7 +86,7 @@ class Interface:
 
     @property
     def _stated_keys(self) -> Collection[str]:
-        return getattr(envs.innermost(self.env), "policy_depends_on", ())
+        return building.policy_keys(self.env)
 
     def _present(self, checkpoint: Checkpoint) -> Settings:
         settings = building.settings_of(self.env)
