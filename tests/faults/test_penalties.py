@@ -121,4 +121,5 @@ def test_braxs_ppo_learns_to_avoid_a_nan_when_every_reward_is_negative():
 def test_so_does_fit_with_rewards_of_both_signs_on_three_seeds(tmp_path):
     options = {"network_factory": LAYERS, "faults": {"max_share": 1}, "deterministic_eval": False}
     surefoot.fit(Cliff(0.1), out=tmp_path, seed=[0, 1, 2], **options, **LEARNING)
-    assert all(log_of(run)[-1]["eval/episode_fault"] < 0.05 for run in tmp_path.glob("seed*"))
+    for seed in range(3):
+        assert log_of(tmp_path / f"seed{seed}")[-1]["eval/episode_fault"] < 0.05

@@ -1,5 +1,6 @@
 """A run or a record runs only code that this user has named, and the right copy of it."""
 
+import hashlib
 import json
 import shutil
 import sys
@@ -9,6 +10,7 @@ from commands import arguments, error_of, resume
 
 import surefoot
 from surefoot.cli import main
+from surefoot.core import trusted
 from surefoot.diagnose import rebuilding
 from surefoot.faults import records
 
@@ -109,6 +111,20 @@ def test_trust_in_a_received_file_ends_when_it_or_what_it_imports_changes(
         file.write("\nraise SystemExit")
     for command in (["eval", run], ["explain", run], resume(run)):
         assert "has changed since" in error_of(command, capsys)
+
+
+def test_an_earlier_releases_trust_in_a_path_no_longer_holds(project, stranger, tmp_path, capsys):
+    """It marked a file that `--trust` named, and then marked its class as it ran."""
+    (markers := tmp_path / "state/surefoot/trusted").mkdir(parents=True)
+
+    def mark(attribute):
+        text = f"{project}/robots/bot.py\0{attribute!r}"
+        (markers / hashlib.sha256(text.encode()).hexdigest()).touch()
+
+    mark("Bot")
+    trusted.require(f"{project}/robots/bot.py:Bot")  # That alone is of the user's own file.
+    mark("")
+    assert "--trust" in error_of(["eval", project / "run"], capsys) and not stranger.exists()
 
 
 def test_a_file_that_you_trained_with_stays_trusted_as_you_edit_it(project, capsys):
