@@ -16,6 +16,7 @@ from surefoot.policy import evaluation
 from surefoot.policy.session import Session
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train import environments, launch, runtime
+from surefoot.train.loop import StopRequest
 from surefoot.upstream.viser import HOST, local_server
 from surefoot.wrappers.sim_to_real import INTERVAL
 
@@ -36,9 +37,11 @@ def play(
         raise SurefootError(f"--port must be from 0 to 65535; got {port}.")
     with _opened(checkpoint, settings, overrides) as (session, title), _serving(port) as server:
         panel = _Panel(server, session, title)
-        print(f"Open http://{HOST}:{server.get_port()} in a browser. Ctrl-C stops.", flush=True)
-        with contextlib.suppress(KeyboardInterrupt):
-            while True:
+        # A KeyboardInterrupt inside a call to C MuJoCo would come out as a traceback from XLA.
+        with StopRequest() as stop:
+            address = f"http://{HOST}:{server.get_port()}"
+            print(f"Open {address} in a browser. Ctrl-C stops.", flush=True)
+            while not stop.number:
                 panel.frame()
 
 
