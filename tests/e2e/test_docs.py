@@ -10,6 +10,7 @@ import re
 import runpy
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -42,8 +43,8 @@ def run_command(line):
         words = [word for word in words if word != "--video"]
     if words[1] == "explain":  # It would also succeed with nothing to explain.
         assert list(Path(words[2]).glob("faults/*.npz")), line
-    # `play` is stopped at its first pause. `test_own_robot.py` has it in a browser.
-    with mock.patch("surefoot.policy.play.sleep", side_effect=KeyboardInterrupt):
+    # `play` gets Ctrl-C at its first pause. `test_own_robot.py` has it in a browser.
+    with mock.patch("surefoot.policy.play.sleep", lambda _: signal.raise_signal(signal.SIGINT)):
         assert words[0] == "surefoot" and main(words[1:]) == 0, line
 
 
