@@ -5,7 +5,9 @@ import shutil
 import numpy as np
 import pytest
 from commands import LEVELS, log_of, resume, train
+from ml_collections import ConfigDict
 
+from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.runs import checkpoints
 
@@ -80,3 +82,12 @@ def test_a_learned_std_cannot_pass_below_zero(options, tmp_path):
     options |= {"network_factory__distribution_type": "normal", "entropy_cost": -1.0}
     log = train(tmp_path, "ppo", num_timesteps=3200, **options)
     assert log[-1]["training/policy_dist_min_std"] > 0.99e-3
+
+
+def test_nor_can_that_of_sac(tmp_path):
+    train(tmp_path, "sac", network_factory__distribution_type="normal", num_timesteps=640)
+    config = ConfigDict(checkpoints.find(tmp_path).header.config)
+    networks = algorithms.named("sac").make_networks(config, (2,), 1)
+    mean, negative_std = np.zeros(1), np.full(1, -0.5)
+    log_prob = networks.parametric_action_distribution.log_prob((mean, negative_std), mean)
+    assert np.isfinite(log_prob)

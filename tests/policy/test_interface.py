@@ -242,6 +242,15 @@ def test_an_export_without_the_metadata_that_its_env_declares_fails(arm, capsys)
     assert "do not reproduce its controls" in line and not (arm[0] / "policy.onnx").exists()
 
 
+def test_so_does_one_whose_env_cannot_be_stepped_without_its_physics(arm, capsys):
+    run, file = arm
+    on_disk.edit_header(run, deployment=None)
+    step = "    def step(self, state, action):\n"
+    file.write_text(ARM.replace(step, f"{step}        raise TypeError('no contacts')\n"))
+    line = error_of(["export", run], capsys)
+    assert "TypeError: no contacts" in line and not (run / "policy.onnx").exists()
+
+
 def test_so_does_one_whose_robot_cannot_be_built(run, capsys):
     on_disk.edit_header(run, deployment=None)
     next(run.glob("robot-*.mjz")).unlink()

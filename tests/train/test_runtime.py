@@ -1,5 +1,6 @@
 """XLA's flags, JAX's settings, memory and joining other processes."""
 
+import errno
 import os
 import signal
 from unittest import mock
@@ -66,6 +67,18 @@ def test_a_runs_settings_do_not_outlast_it(tmp_path):
     with pytest.raises(KeyboardInterrupt, match="highest"):
         surefoot.fit(Looks(), "toy", out=tmp_path, precision="float64", xla=xla)
     assert jax.config.values == before
+
+
+def test_a_full_compilation_cache_is_one_warning(tmp_path, capsys):
+    full = OSError(errno.ENOSPC, "No space left on device")
+    jax.clear_caches()
+    with (
+        mock.patch("jax._src.lru_cache.LRUCache.get", return_value=None),
+        mock.patch("jax._src.lru_cache.LRUCache.put", side_effect=full) as put,
+    ):
+        train(tmp_path, target_return=-1e9)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert put.call_count > 1 and "cannot use its compilation cache" in line and "No space" in line
 
 
 def test_running_out_of_memory_names_what_to_lower(tmp_path):
