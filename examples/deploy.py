@@ -9,12 +9,19 @@ import argparse
 import json
 import sys
 from collections import deque
+from pathlib import Path
 
 import mujoco
 import numpy as np
 import onnxruntime
 
 TEXT = ("obs_key", "ctrl", "torque")  # The rest of the metadata is JSON.
+SERVO = "kp * (ctrl - joint_position) - kv * joint_velocity"
+PER_MOTOR = (
+    *("default_pose", "kp", "kv", "gear", "torque_range", "no_load_speed"),
+    *("delay", "time_constant", "torque_time_constant"),
+)
+ON_A_JOINT = (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT)
 DRIVER_RATE = 2000  # Hz. A motor driver closes its loop far more often than the policy acts.
 
 
@@ -58,108 +65,203 @@ class Controller:
 def ranges(meta, key):
     """The lower and the upper ends. A motor with no limit has null."""
     listed = meta.get(key, [None] * meta["action_size"])
-    return np.transpose([ends or (-np.inf, np.inf) for ends in listed])
+    return np.reshape([ends or (-np.inf, np.inf) for ends in listed], (-1, 2)).T
+
+
+def numbers(meta, key, default):
+    """One for each motor. Where the key does not apply to one, it has null."""
+    listed = meta.get(key, [None] * meta["action_size"])
+    return np.array([default if x is None else x for x in listed], float)
 
 
 def driver(meta):
     """Returns the function from the controls and the joints' state to the torques."""
-    kp, kv, gear = (np.array(meta.get(key, 1), float) for key in ("kp", "kv", "gear"))
+    kp, kv, gear = (numbers(meta, key, 1) for key in ("kp", "kv", "gear"))
     law = {
-        "kp * (ctrl - joint_position) - kv * joint_velocity": lambda u, q, v: kp * (u - q) - kv * v,
+        SERVO: lambda u, q, v: kp * (u - q) - kv * v,
         "kv * (ctrl - joint_velocity)": lambda u, q, v: kv * (u - v),
         "gear * ctrl": lambda u, q, v: gear * u,
         "ctrl": lambda u, q, v: u,
     }[meta["torque"]]
-    (low, high), top = ranges(meta, "torque_range"), np.array(meta.get("no_load_speed", np.inf))
+    (low, high), top = ranges(meta, "torque_range"), numbers(meta, "no_load_speed", np.inf)
+    stall = np.maximum(-low, high)
 
     def torque(ctrl, position, velocity):
         wanted = law(ctrl, position, velocity)
-        wanted = np.clip(wanted, high * (-1 - velocity / top), high * (1 - velocity / top))
+        wanted = np.clip(wanted, stall * (-1 - velocity / top), stall * (1 - velocity / top))
         return np.clip(wanted, low, high)
 
     return torque
 
 
+def with_held_joints(meta):
+    """The motors' metadata, with those that only hold a target after those that the actions drive."""
+    held, joined = meta.get("held_joints", {}), {}
+    for key in PER_MOTOR:
+        own = meta.get(key, [None] * meta["action_size"])
+        joined[key] = [
+            *own,
+            *(x.get("target" if key == "default_pose" else key) for x in held.values()),
+        ]
+    names = [*meta["joint_names"], *held]
+    return meta | joined | {"joint_names": names, "action_size": len(names)}
+
+
+def opened(path):
+    """A URDF gets what it got in training: a free base, and no mass but what it states."""
+    path = Path(path)
+    kind = path.suffix.lower().replace(".mjcf", ".xml")
+    alias = path.name + kind  # MuJoCo goes by the suffix.
+    spec = mujoco.MjSpec.from_file(str(path.with_name(alias)), {alias: path.read_bytes()})
+    if kind == ".urdf":
+        compiler, base = spec.compiler, spec.worldbody.first_body()
+        compiler.inertiafromgeom, compiler.fusestatic, compiler.balanceinertia = 0, False, True
+        compiler.boundmass, compiler.boundinertia = 1e-9, 1e-12
+        if not base.joints:
+            base.add_freejoint()
+        for geom in base.find_all("geom"):
+            geom.conaffinity = 0
+    return spec, spec.compile()
+
+
+def add_floor_if_missing(spec, model):
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[model.pair_geom1] = collides[model.pair_geom2] = True
+    is_fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
+    if collides[is_fixed[model.geom_bodyid]].any():
+        return
+    plane = mujoco.mjtGeom.mjGEOM_PLANE
+    floor = spec.worldbody.add_geom(mujoco.MjSpec().default, type=plane, size=[0, 0, 1])
+    floor.contype, floor.conaffinity, floor.friction = 2**31 - 1, 2**31 - 1, [0, 0, 0]
+    if (model.geom_condim[collides] > 1).any():  # The feet's friction holds.
+        floor.priority = model.geom_priority.min() - 1
+
+
+def plain_motor(spec, joint, armature):
+    """Makes the joint's actuator one whose control is its force, so that its sensors still read."""
+    off = [group for group in range(31) if spec.option.disableactuator >> group & 1]
+    own = [x for x in spec.actuators if x.target == joint and x.trntype in ON_A_JOINT]
+    own = [x for x in own if x.group not in off]
+    motor = own[0] if own else spec.add_actuator(target=joint, trntype=ON_A_JOINT[0])
+    motor.set_to_motor()
+    motor.ctrllimited = motor.forcelimited = motor.actlimited = False
+    motor.inheritrange = motor.delay = motor.nsample = 0
+    motor.actdim = -1
+    if armature is not None:
+        spec.joint(joint).armature, motor.armature = armature, 0
+    return motor
+
+
 class Simulation:
-    """The robot's own MJCF in C MuJoCo, with its actuators switched off and torques applied."""
+    """The robot's own file in C MuJoCo, driven by the torques that the metadata describes."""
 
     def __init__(self, path, meta):
         try:
-            model = (spec := mujoco.MjSpec.from_file(path)).compile()
-        except ValueError as error:
+            spec, model = opened(path)
+        except (OSError, ValueError) as error:
             sys.exit(f"{error}\nThe run's own robot-*.mjz can take the place of {path}.")
-        collides = (model.geom_contype | model.geom_conaffinity) != 0
-        collides[model.pair_geom1] = collides[model.pair_geom2] = True
-        if not collides[model.body_weldid[model.geom_bodyid] == 0].any():
-            floor = spec.worldbody.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1])
-            floor.contype, floor.conaffinity, floor.condim = 2**31 - 1, 2**31 - 1, 3
-        self.model = model = spec.compile()
-        model.opt.disableflags |= int(mujoco.mjtDisableBit.mjDSBL_ACTUATION)
-        self.data = data = mujoco.MjData(model)
-
-        held = meta.get("held_joints", {})
-        names = {model.joint(i).name for i in range(model.njnt)}
-        if missing := [name for name in (*meta["joint_names"], *held) if name not in names]:
+        motors = with_held_joints(meta)
+        names = motors["joint_names"]
+        if missing := [name for name in names if spec.joint(name) is None]:
             sys.exit(f"{path} has no joint {missing[0]!r}. Is it the robot that was trained?")
-        self.qpos, self.qvel = self.addresses(meta["joint_names"])
-        self.held_qpos, self.held_qvel = self.addresses(held)
-        self.held = [np.array([x[key] for x in held.values()]) for key in ("target", "kp", "kv")]
+        add_floor_if_missing(spec, model)
+        actuators = [plain_motor(spec, x, meta.get("armature", {}).get(x)) for x in names]
+        for key in spec.keys:  # They may have entries for what was just taken out.
+            spec.delete(key)
+        spec.option.disableflags &= ~int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
+        model = spec.compile()
+        joints = [model.joint(name).id for name in names]
         # On a light joint, damping overshoots unless it is applied more often still.
-        rates = np.append(np.broadcast_to(meta.get("kv", 0), len(self.qvel)), self.held[2])
-        rates = rates * model.dof_invweight0[[*self.qvel, *self.held_qvel]]
-        self.substeps = int(np.ceil(meta["control_period"] * max(DRIVER_RATE, *rates)))
-        model.opt.timestep = meta["control_period"] / self.substeps
-        self.base = model.body_rootid[model.dof_bodyid[self.qvel[0]]]
-        if pose := meta.get("standing_qpos"):
-            first = model.jnt_qposadr[model.body_jntadr[self.base]]
-            data.qpos[first : first + len(pose)] = pose
-        mujoco.mj_forward(model, data)
+        rates = numbers(motors, "kv", 0) * model.dof_invweight0[model.jnt_dofadr[joints]]
+        rate = max(DRIVER_RATE, 1 / model.opt.timestep, *rates)
+        self.substeps = int(np.ceil(meta["control_period"] * rate - 1e-9))
+        spec.option.timestep = timestep = meta["control_period"] / self.substeps
+        for sensor in spec.sensors:
+            if sensor.delay:  # Its buffer holds a sample for each step.
+                sensor.nsample = max(sensor.nsample, int(sensor.delay / timestep) + 2)
+        self.model = model = spec.compile()
+        self.data = mujoco.MjData(model)
+        for joint, low, high in zip(joints, *ranges(motors, "torque_range"), strict=True):
+            own_low, own_high = model.jnt_actfrcrange[joint]  # A limit may have been stated anew.
+            model.jnt_actfrclimited[joint] &= own_low <= low + 1e-4 and own_high >= high - 1e-4
 
-        self.torque, self.lagging = driver(meta), np.array(meta.get("default_pose", 0.0))
-        lags = np.array([lag or 0 for lag in meta.get("time_constant", [0])])
-        self.catching_up = 1 - np.exp(-model.opt.timestep / np.maximum(lags, 1e-9))
-        # Rows of forward, left and up, in the base's frame.
+        ids = [actuator.id for actuator in actuators]
+        self.controls, self.gears = model.actuator_ctrladr[ids], model.actuator_gear[ids, 0]
+        self.qpos, self.qvel = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
+        self.base, self.driven = model.body_rootid[model.jnt_bodyid[joints[0]]], meta["action_size"]
+        # Rows of forward, left and up, and the point that is to follow a command, in the base's frame.
         self.axes = np.array(meta.get("command_axes", np.eye(3)))
+        self.origin = np.array(meta.get("command_origin", np.zeros(3)))
+        self.stand(motors)
         self.first_height = self.height()
 
-    def addresses(self, names):
-        joints = np.array([self.model.joint(name).id for name in names], int)
-        return self.model.jnt_qposadr[joints], self.model.jnt_dofadr[joints]
+        self.torque, pose = driver(motors), numbers(motors, "default_pose", 0)
+        self.steps_late = np.ceil(numbers(motors, "delay", 0) / timestep - 1e-6).astype(int)
+        self.sent = np.tile(pose, (self.steps_late.max() + 1, 1))  # The newest is first.
+        self.target, self.output = pose, np.zeros(len(names))
+        self.target_filter, self.torque_filter = (
+            1 - np.exp(-timestep / numbers(motors, key, 1e-12))
+            for key in ("time_constant", "torque_time_constant")
+        )
+
+    def stand(self, motors):
+        """Joints go by their names, since another file may have them in another order."""
+        model, data = self.model, self.data
+        if pose := motors.get("standing_qpos"):
+            own = np.flatnonzero(model.body_rootid[model.jnt_bodyid] == self.base)
+            first, end = np.append(model.jnt_qposadr, model.nq)[[own[0], own[-1] + 1]]
+            count = len(pose) if len(pose) == end - first else 7
+            data.qpos[first : first + count] = pose[:count]
+            data.qpos[self.qpos] = motors["default_pose"]
+            for name, qpos in motors.get("passive_joints", {}).items():
+                if mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_JOINT, name) >= 0:
+                    data.joint(name).qpos = qpos
+        mujoco.mj_forward(model, data)
 
     def readings(self):
         """By the names of observation terms. Any sensor of the model is one too."""
-        model, data = self.model, self.data
+        model, data, gravity = self.model, self.data, self.model.opt.gravity
         own = {model.sensor(i).name: data.sensor(i).data for i in range(model.nsensor)}
-        return own | {
-            "gyro": self.velocity()[:3],
-            "gravity": -data.xmat[self.base][6:],
-            "joint_position": data.qpos[self.qpos],
-            "joint_velocity": data.qvel[self.qvel],
-        }
+        return (
+            {"joint_torque": self.output[: self.driven]}
+            | own
+            | {
+                "gyro": self.velocity()[:3],
+                "gravity": self.in_base(gravity / np.linalg.norm(gravity)),
+                "joint_position": data.qpos[self.qpos[: self.driven]],
+                "joint_velocity": data.qvel[self.qvel[: self.driven]],
+            }
+        )
 
     def step(self, ctrl):
-        data, (target, kp, kv) = self.data, self.held
+        data, each = self.data, np.arange(len(self.qpos))
         for _ in range(self.substeps):
-            self.lagging = self.lagging + self.catching_up * (ctrl - self.lagging)
-            torque = self.torque(self.lagging, data.qpos[self.qpos], data.qvel[self.qvel])
-            holding = kp * (target - data.qpos[self.held_qpos]) - kv * data.qvel[self.held_qvel]
-            data.qfrc_applied[self.qvel], data.qfrc_applied[self.held_qvel] = torque, holding
+            self.sent[1:] = self.sent[:-1]
+            self.sent[0, : self.driven] = ctrl
+            self.target += self.target_filter * (self.sent[self.steps_late, each] - self.target)
+            wanted = self.torque(self.target, data.qpos[self.qpos], data.qvel[self.qvel])
+            self.output += self.torque_filter * (wanted - self.output)
+            data.ctrl[self.controls] = self.output / self.gears
             mujoco.mj_step(self.model, data)
         mujoco.mj_forward(self.model, data)
+
+    def in_base(self, vector):
+        return vector @ self.data.xmat[self.base].reshape(3, 3)
 
     def velocity(self):
         """Angular and then linear, in the base's frame."""
         velocity, of_body = np.zeros(6), mujoco.mjtObj.mjOBJ_XBODY
         mujoco.mj_objectVelocity(self.model, self.data, of_body, self.base, velocity, 1)
+        velocity[3:] += np.cross(velocity[:3], self.origin)
         return velocity
 
     def height(self):
-        """Of the base, above the robot's lowest geom."""
+        """Of the centre of mass, above the robot's lowest geom."""
         own = self.model.body_rootid[self.model.geom_bodyid] == self.base
-        return self.data.xpos[self.base, 2] - self.data.geom_xpos[own, 2].min()
+        return self.data.subtree_com[self.base, 2] - self.data.geom_xpos[own, 2].min()
 
     def has_fallen(self):
-        has_tipped = self.data.xmat[self.base][6:] @ self.axes[2] < 0.5
+        has_tipped = self.in_base(np.array([0, 0, 1])) @ self.axes[2] < 0.5
         has_sunk = self.height() < self.first_height / 2 - 0.01
         return bool(has_tipped or has_sunk or self.data.warning.number.any())
 
@@ -167,7 +269,7 @@ class Simulation:
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("policy", metavar="POLICY.onnx")
-    parser.add_argument("robot", metavar="ROBOT.xml")
+    parser.add_argument("robot", metavar="ROBOT.xml", help="or its URDF, or the run's robot-*.mjz")
     parser.add_argument(
         "--command", nargs=3, type=float, default=[0, 0, 0], metavar=("VX", "VY", "YAW")
     )

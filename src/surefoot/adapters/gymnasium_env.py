@@ -18,8 +18,8 @@ from surefoot.adapters.stateful import StatefulEnv, Step
 from surefoot.core.env import Env, State, physics_of
 from surefoot.core.errors import SurefootError, require_choice
 from surefoot.core.trees import PyTree
-from surefoot.envs import assets
 from surefoot.physics.offscreen import POSE_FIELDS, Renderer
+from surefoot.robots import assets
 from surefoot.upstream import envs
 
 _SIZE, _MAX_BYTES = (240, 320), 2**30

@@ -171,7 +171,7 @@ class Algorithm(abc.ABC):
                 f"The config in this checkpoint.json is damaged: {error} Move the checkpoint out "
                 "of the run to use the one before."
             ) from error
-        opened = ConfigDict(nested.unflatten(values))
+        opened = nested.as_config(nested.unflatten(values))
         self.settle(opened)
         return opened
 

@@ -162,14 +162,14 @@ def list_envs(_options: Namespace) -> None:
 
 
 def _read(source: str, overrides: Settings) -> Settings:
-    from surefoot.config import sources, stored_code
+    from surefoot.config import layering, sources, stored_code
     from surefoot.train import environments
 
     settings = sources.read_source(source)
     if sources.is_a_runs(source):
         settings = environments.with_kept_robot(settings, sources.run_of(source))
         stored_code.require_known(settings | overrides, overrides)
-    return settings | overrides
+    return layering.overlaid(settings, overrides)
 
 
 def _compile_sooner() -> None:

@@ -2,7 +2,7 @@
 
 import json
 
-from surefoot.config import wrappers
+from surefoot.config import keys, schema, wrappers
 from surefoot.config.sources import of_python, parsed, require_small
 from surefoot.core import nested
 from surefoot.core.env import Env, RandomizationFn
@@ -91,7 +91,29 @@ def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Set
             given.setdefault("randomization", "auto")
     if "wrappers.own" in given:
         stored = wrappers.without_stale_arguments(stored, given["wrappers.own"])
-    return stored | dict.fromkeys(_unsettled(stored, given)) | given
+    return overlaid(stored | dict.fromkeys(_unsettled(stored, given)), given)
+
+
+def overlaid(under: Settings, over: Settings) -> Settings:
+    """As `under | over`, for an env's setting that is one value or a dict of globs.
+
+    The one kind replaces the other, and new globs come before the old, so that they match first.
+    """
+    ours, theirs = (_of_env(x) for x in (over, under))
+    rest = {k: x for k, x in (under | over).items() if k.partition(".")[0] != "env_overrides"}
+    sections = {key.rpartition(".")[0] for key in ours}
+    kept = {
+        key: x
+        for key, x in theirs.items()
+        if key not in ours and key not in sections and key.rpartition(".")[0] not in ours
+    }
+    return rest | ours | kept
+
+
+def _of_env(settings: Settings) -> Settings:
+    """Its overrides, by dotted key down to each glob."""
+    entries = schema.grouped({"env_overrides": keys.SHARED["env_overrides"]}, settings)
+    return nested.flatten(entries["env_overrides"], "env_overrides.")
 
 
 def _unsettled(stored: Settings, given: Settings) -> list[str]:

@@ -59,7 +59,7 @@ def resolve(
     values |= {name: checked(keys, name, x, name not in unbounded) for name, x in given.items()}
     _check_env_overrides(values["env_overrides"])
 
-    config = ConfigDict(nested.unflatten(values) | {"algorithm": algorithm})
+    config = nested.as_config(nested.unflatten(values) | {"algorithm": algorithm})
     _settle_backend(config, needs_gradients)
     _settle_paths(config)
     wrappers.settle(config)

@@ -26,7 +26,7 @@ class Text(str):
 
 def read_source(source: str) -> Settings:
     """Returns the settings, by dotted key, in a file or a shipped config, or that name an env."""
-    if re.search(r"(\.py|^[\w.]{2,}):\w+$", source):
+    if re.search(r"(?i)(\.py|^[\w.]{2,}):\w+$", source):
         return {"env": source}
     if Path(source).is_dir() and (Path(source) / "config.json").exists():
         return read_json(Path(source) / "config.json")

@@ -18,6 +18,7 @@ from surefoot.config.schema import (
 from surefoot.core.errors import SurefootError, suggest
 from surefoot.core.nested import Settings
 from surefoot.core.python_files import absolute_name
+from surefoot.core.terms import POLICY_KEY
 from surefoot.envs import objects
 from surefoot.faults.env_spec import AddedWrapper
 from surefoot.wrappers import sim_to_real
@@ -35,10 +36,10 @@ class Wrappers:
     observation_delay: tuple[Natural, ...] = (0,)
     """The same for the policy's observation."""
     observation_delay_keys: Annotated[tuple[str, ...], OnlyWith("wrappers.observation_delay")] = ()
-    """The entries to delay, in place of the policy's."""
+    """The entries or the terms to delay, in place of the policy's sensors."""
     observation_noise: _Levels = field(default_factory=dict)
-    """A standard deviation for the policy's observation. To choose an entry or a slice, add it to
-    the key, as in observation_noise.state[3:6]."""
+    """A standard deviation for the policy's observation. To choose an entry, a term or a slice,
+    add it to the key, as in observation_noise.gyro or observation_noise.state[3:6]."""
     observation_bias: _Levels = field(default_factory=dict)
     """The same for an offset of up to this much, for an episode."""
     observation_history: Annotated[Count, SHAPES_POLICY] = 1
@@ -120,7 +121,7 @@ def listed(config: ConfigDict) -> list[AddedWrapper]:
         if any(_KEYS[key].is_set(section[key]) for key in switches):
             arguments = {argument: section[key] for key, argument in _ARGUMENTS[name].items()}
             if name in of_observations and not arguments.get("keys"):
-                arguments["keys"] = None if policys in ("", sim_to_real.POLICY_KEY) else [policys]
+                arguments["keys"] = None if policys in ("", POLICY_KEY) else [policys]
             found.append(AddedWrapper(name=name, arguments=arguments))
     return found
 

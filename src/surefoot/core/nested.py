@@ -6,9 +6,12 @@ import sys
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from ml_collections import ConfigDict
+
 from surefoot.core.errors import SurefootError
 
 Settings = dict[str, Any]  # Config values by key, each of the type that its key takes.
+Bound = Literal["above 0", "0 or more", "finite"]
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(
     ("false", "no", "off"), False
 )
@@ -18,10 +21,11 @@ def is_section(value: object) -> bool:
     return isinstance(value, Mapping) or hasattr(value, "to_dict")  # Or a `ConfigDict`.
 
 
-def flatten(mapping: Mapping[str, Any], prefix: str = "") -> Settings:
-    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`."""
+def flatten(mapping: Any, prefix: str = "") -> Settings:
+    """Turns `{"a": {"b": 1}}` into `{"a.b": 1}`, in the order in which it was written."""
     flat: Settings = {}
-    for key, x in mapping.items():
+    for key in getattr(mapping, "_fields", mapping):  # A `ConfigDict` would sort its keys.
+        x = mapping[key]
         entries = flatten(x, f"{prefix}{key}.") if is_section(x) else {f"{prefix}{key}": x}
         for name in (name for name in entries if name in flat):
             raise SurefootError(f"The config sets {name!r} twice, once nested. Remove one of them.")
@@ -44,6 +48,12 @@ def unflatten(flat: Mapping[str, Any], prefix: str = "") -> Settings:
             level, path = level.setdefault(parent, {}), f"{path}{parent}."
         level[name] = value
     return nested
+
+
+def as_config(nested: Settings) -> ConfigDict:
+    """One whose sections stay in their order, on which it depends which glob matches first."""
+    entries = {key: as_config(x) if isinstance(x, dict) else x for key, x in nested.items()}
+    return ConfigDict(entries, sort_keys=False)
 
 
 def is_switch(value: object) -> bool:
@@ -83,9 +93,7 @@ def fitted(key: str, value: Any, example: Any) -> Any:
     return type(example)(value)
 
 
-def numbers_in(
-    key: str, value: Any, count: int, bound: Literal["above 0", "0 or more", "finite"] = "above 0"
-) -> list[float]:
+def numbers_in(key: str, value: Any, count: int, bound: Bound = "above 0") -> list[float]:
     """Of a setting that is `count` numbers, or one for them all."""
     value = value.tolist() if hasattr(value, "tolist") else value
     values = list(value) if isinstance(value, list | tuple) else [value]

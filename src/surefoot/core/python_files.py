@@ -39,7 +39,7 @@ def source_file(name: str) -> Path:
     parts = name.split(".")
     if (
         Path(name).expanduser().is_file()
-        or parts[-1] == "py"
+        or parts[-1].lower() == "py"
         or not all(map(str.isidentifier, parts))
     ):
         return existing_file(name)
@@ -63,8 +63,9 @@ def import_file(path: Path) -> ModuleType:
     name = f"{package}._{hashlib.sha256(bytes(path) + path.read_bytes()).hexdigest()[:16]}"
     if name in sys.modules:
         return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    if spec is None or spec.loader is None:
+    loader = importlib.machinery.SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    if spec is None or path.suffix.lower() != ".py":
         raise SurefootError(f"{path} is not a Python file. Its name must end in .py.")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     has_package = (path.parent / "__init__.py").exists() or root == Path.cwd()
@@ -113,7 +114,7 @@ def explained(problem: str, file: str) -> Iterator[None]:
 
 
 def is_file_name(name: str) -> bool:
-    return ":" in name or name.endswith(".py")
+    return ":" in name or name.lower().endswith(".py")
 
 
 def absolute_name(name: str) -> str:

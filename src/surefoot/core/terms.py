@@ -10,6 +10,9 @@ from jax.typing import ArrayLike
 
 from surefoot.core.errors import SurefootError, suggest
 
+POLICY_KEY = "state"  # Brax's default. A flat observation goes by this name too.
+_OF_THE_CONTROLLER = ("last_action", "command", "clock")
+
 
 @dataclasses.dataclass(frozen=True)
 class ObservationTerm:
@@ -27,6 +30,9 @@ class ObservationTerm:
         noise: a standard deviation, in the reading's unit.
         offset: one number, or one for each value.
         meaning: whatever else a controller must know in order to fill it.
+        is_sensor: False for what a controller knows by itself, which `ObservationDelay` and
+            `ObservationNoise` then leave alone. By default, that is a term named "last_action",
+            "command" or "clock".
     """
 
     name: str
@@ -37,6 +43,21 @@ class ObservationTerm:
     noise: float = 0.0
     offset: float | Sequence[float] = 0.0
     meaning: str = ""
+    is_sensor: bool | None = None
+
+
+def terms_by_key(stated: object) -> dict[str, Sequence[ObservationTerm]]:
+    """Of an env's `observation_terms`, unless it uses that name for something else."""
+    entries = stated if isinstance(stated, Mapping) else {POLICY_KEY: stated}
+    return {
+        key: terms
+        for key, terms in entries.items()
+        if isinstance(terms, list | tuple) and terms and isinstance(terms[0], ObservationTerm)
+    }
+
+
+def is_sensed(term: ObservationTerm) -> bool:
+    return term.name not in _OF_THE_CONTROLLER if term.is_sensor is None else term.is_sensor
 
 
 def observe(

@@ -24,7 +24,7 @@ def trust(file: str | os.PathLike[str]) -> None:
     That holds until the file changes, or one in its project that it imports.
     """
     name = os.fspath(file)
-    path = source_file(name if name.endswith(".py") else name.rpartition(":")[0] or name)
+    path = source_file(name if name.lower().endswith(".py") else name.rpartition(":")[0] or name)
     _add(_marker(path, "", _contents(path)))
 
 

@@ -12,7 +12,7 @@ from surefoot.core import nested, python_files, trusted
 from surefoot.core.env import Env, without
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
-from surefoot.envs import kept_robot, mjcf, objects
+from surefoot.envs import kept_robot, objects
 from surefoot.envs.loading import construct, fitted_argument, sources_of, takes_config
 from surefoot.faults.env_spec import AddedWrapper, EnvSpec, loaded_spec, plain
 from surefoot.upstream import envs, warp
@@ -96,7 +96,7 @@ def _set_back(
 
 def _note_original_files(recorded: EnvSpec, env: Env) -> None:
     """An env on a run's kept robot still has its source in the files that were packed."""
-    packed = {k: x for k, x in recorded.get("sources", {}).items() if not k.endswith(".py")}
+    packed = {k: x for k, x in recorded.get("sources", {}).items() if not k.lower().endswith(".py")}
     own = loaded_spec(env)["sources"]
     for path in _changed_files(without(packed, own), {}):
         _say(
@@ -108,7 +108,7 @@ def _note_original_files(recorded: EnvSpec, env: Env) -> None:
 
 def policy_keys(env: Env) -> Collection[str]:
     """The config keys on which the env says that a policy depends."""
-    return getattr(envs.innermost(env), "policy_depends_on", ())
+    return envs.description_of(env).policy_depends_on
 
 
 def settings_of(env: Env) -> Settings:
@@ -120,7 +120,7 @@ def as_it_is(env: Env, *code: object) -> EnvSpec:
     """The settings and the robot of any env, and its sources with those of more `code`."""
     sources = sources_of(env, *code) | loaded_spec(env).get("sources", {})
     spec = EnvSpec(settings=settings_of(env), sources=sources)
-    if archive := mjcf.archive_of(env):
+    if archive := envs.description_of(env).archive:
         spec["robot"] = archive.name
     return spec
 

@@ -15,8 +15,8 @@ from surefoot.core.errors import SurefootError, SurefootWarning, one_line, requi
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs import objects
-from surefoot.envs.assets import WITH_PLACEHOLDERS, for_looking_up
 from surefoot.faults.env_spec import loaded_spec
+from surefoot.robots.assets import WITH_PLACEHOLDERS, for_looking_up
 from surefoot.upstream import envs, playground
 from surefoot.upstream.patching import find
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from surefoot.core.env import without
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.envs import mjcf
 from surefoot.faults.env_spec import EnvSpec
+from surefoot.robots import archives
 
 
 def of_checkpoint(recorded: EnvSpec, run: Path, named_xml: object = None) -> EnvSpec:
     """With the robot's path for its name. If the user names the run's XML again, that is meant."""
     if "robot" not in recorded:
         return recorded
-    if not mjcf.PACKED.fullmatch(str(recorded["robot"])):
+    if not archives.PACKED.fullmatch(str(recorded["robot"])):
         raise SurefootError(f"A checkpoint of {run} is damaged: its robot is no robot-*.mjz.")
     found = recorded | EnvSpec(robot=str(run / recorded["robot"]))
     if named_xml is not None and Path(str(named_xml)).expanduser().is_file():
@@ -38,7 +38,7 @@ def for_another_env(recorded: EnvSpec | None, spec: EnvSpec) -> EnvSpec | None:
 
 
 def only_one_in(run: Path) -> str | None:
-    names = [path.name for path in run.glob("robot-*.mjz") if mjcf.PACKED.fullmatch(path.name)]
+    names = [path.name for path in run.glob("robot-*.mjz") if archives.PACKED.fullmatch(path.name)]
     return names[0] if len(names) == 1 else None
 
 

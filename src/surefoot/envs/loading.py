@@ -27,11 +27,12 @@ from surefoot.core.errors import (
     suggest,
 )
 from surefoot.core.nested import Settings
-from surefoot.envs import mjcf, objects
-from surefoot.envs.assets import on_menagerie, on_placeholders
+from surefoot.envs import objects
 from surefoot.envs.catalogue import Builder, class_of, look_up, parents_of
 from surefoot.faults.env_spec import EnvSpec, loaded_spec, plain
 from surefoot.physics import buffers, c_backend
+from surefoot.robots import archives
+from surefoot.robots.assets import on_menagerie, on_placeholders
 from surefoot.upstream import envs, patches, playground, warp
 
 
@@ -117,7 +118,7 @@ def construct(
         settings=plain(arguments | nested.flatten(envs.config_of(env))),
         sources=sources_of(env, cls),
     )
-    if archive := mjcf.archive_of(env):
+    if archive := envs.description_of(env).archive:
         vars(env)["surefoot_spec"]["robot"] = archive.name
     if spec["env"]:
         objects.note_as_loaded(env)
@@ -130,7 +131,7 @@ def sources_of(env: Env, *others: object) -> dict[str, str]:
     files = python_files.files_of([*classes, *others])
     with contextlib.suppress(AttributeError, NotImplementedError, TypeError, OSError):
         xml = Path(envs.innermost(env).xml_path).resolve()  # type: ignore[attr-defined]
-        files |= mjcf.files_of(xml) if python_files.is_the_users(xml) else set()
+        files |= archives.files_of(xml) if python_files.is_the_users(xml) else set()
     return python_files.digests(filter(python_files.is_the_users, files))
 
 
@@ -234,6 +235,9 @@ def _prepare_renderer(
 
 def _flat_overrides(config: ConfigDict, overrides: Settings) -> Settings:
     known, flat = nested.flatten(config), nested.flatten(overrides)
+    for key in [key for key, default in known.items() if default is None]:  # It may take a dict.
+        if inner := [name for name in flat if name.startswith(f"{key}.")]:
+            flat[key] = nested.unflatten({x.removeprefix(f"{key}."): flat.pop(x) for x in inner})
     for key, value in flat.items():
         if key not in known:
             raise SurefootError(f"The env's config has no key {key!r}. {suggest(key, known)}")

@@ -52,7 +52,7 @@ def declared_share(env: Env) -> int:
     base = envs.innermost(env)
     shares = [vars(cls).get("contacts_per_env", 0) for cls in type(base).__mro__]
     is_default = envs.config_of(env).get("naconmax") in [DEFAULT_BATCH * x for x in shares if x]
-    return getattr(base, "contacts_per_env", 0) if is_default else 0
+    return envs.description_of(base).contacts_per_env if is_default else 0
 
 
 def sized_for(env: Env, num_envs: int) -> contextlib.AbstractContextManager[None]:

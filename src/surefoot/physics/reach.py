@@ -54,7 +54,7 @@ def require_reach(
     """`frictions` holds the draws of `geom_friction`, if there are any."""
     for field, reason in _obstacles(model, mj_model, varying):
         raise refusal(field, reason)
-    if mj_model is not None and "geom_friction" in varying:
+    if mj_model is not None and "geom_friction" in varying and "pair_friction" not in varying:
         geoms = np.flatnonzero(varying["geom_friction"]).tolist()
         if not any(_sets_friction(mj_model, geom, np.asarray(frictions)) for geom in geoms):
             raise refusal(
@@ -87,7 +87,9 @@ def _obstacles_of_geoms(
     collides = (m.geom_contype | m.geom_conaffinity) != 0
     collides[m.pair_geom1] = collides[m.pair_geom2] = True
     for field in _MIXED_BY_PRIORITY:
-        if field in varying and not any(
+        if field not in varying or field.replace("geom", "pair") in varying:
+            continue
+        if not any(
             _partners(m, g).any() or m.nflex for g in np.flatnonzero(varying[field]).tolist()
         ):
             reason = (
@@ -137,7 +139,7 @@ def _may_touch(m: mujoco.MjModel, geom: int) -> np.ndarray:
 def _sets_friction(m: mujoco.MjModel, geom: int, draws: np.ndarray) -> bool:
     partners, own = _partners(m, geom), draws[:, geom, None]
     is_varied = (own != m.geom_friction[geom].astype(own.dtype)).any(axis=0)
-    prevails = ((own > draws[:, partners].min(axis=0)) & is_varied).any()
+    prevails = ((own >= draws[:, partners].min(axis=0)) & is_varied).any()
     return bool(prevails or (m.geom_priority[partners] < m.geom_priority[geom]).any() or m.nflex)
 
 

@@ -21,11 +21,12 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.diagnose import gradients
-from surefoot.envs import assets, objects
+from surefoot.envs import objects
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics import offscreen
 from surefoot.policy import loading
 from surefoot.policy.loading import Policy
+from surefoot.robots import assets
 from surefoot.runs import checkpoints, run_folder
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.logs import DROPPED

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from surefoot.config.layering import overlaid
 from surefoot.core.errors import SurefootError, optional
 from surefoot.core.nested import Settings
 from surefoot.envs.objects import short_name
 from surefoot.policy import evaluation
 from surefoot.policy.session import Session
 from surefoot.runs.checkpoints import Checkpoint
-from surefoot.train import environments, launch, runtime
+from surefoot.train import launch, runtime
 from surefoot.train.loop import StopRequest
+from surefoot.upstream import envs
 from surefoot.upstream.viser import HOST, local_server
 from surefoot.wrappers.sim_to_real import INTERVAL
 
@@ -51,7 +53,7 @@ def _opened(
 ) -> Iterator[tuple[Session, str]]:
     # The model as it is, and no push but the user's, unless those are asked for.
     calm: Settings = {}
-    if not any(key.startswith("randomization") for key in overrides):
+    if not any(key.startswith(("randomization", "env_overrides.randomize")) for key in overrides):
         calm |= {"randomization": "off", "randomization_fn": None}
     if not any(key.startswith("wrappers.push") for key in overrides):
         pushes = {"push_strength": 0, "push_interval": INTERVAL, "push_body": None}
@@ -64,10 +66,13 @@ def _opened(
             policy, env = stack.enter_context(evaluation.prepared(checkpoint, calm | overrides))
             config, title = policy.config, f"step {checkpoint.step:,}"
         else:
-            stack.enter_context(runtime.configured(settings := settings | calm | overrides))
+            stack.enter_context(
+                runtime.configured(settings := overlaid(settings, calm | overrides))
+            )
             (config, env), policy, title = launch.env_of_config(settings, 1), None, "no policy"
         title = f"{short_name(config.eval_env or config.env)}, {title}"
-        rows = [f"  {name:<15}{x}" for name, x in environments.summary_of(env).items() if x]
+        summary = envs.description_of(env).summary
+        rows = [f"  {name:<15}{x}" for name, x in summary.items() if x]
         print("\n".join([f"{title} ({config.impl})", *rows]), flush=True)
         session = Session(env, config, policy)
         session.step(np.zeros(len(session.limits)))  # Compiles.

@@ -9,9 +9,9 @@ from mujoco import mjx
 
 from surefoot.core.env import Env, State, physics_of, with_info, with_physics
 from surefoot.core.errors import SurefootError
-from surefoot.envs import assets
 from surefoot.physics.offscreen import POSE_FIELDS
 from surefoot.policy.loading import Policy
+from surefoot.robots import assets
 from surefoot.train import environments, runtime
 from surefoot.upstream import envs
 from surefoot.wrappers import wrap
@@ -112,5 +112,7 @@ def _limits(env: Env, shape: tuple[int, ...]) -> np.ndarray:
     """The env's `command_limits`, or else those in the config of Playground's Go1, or else 1."""
     if len(shape) != 1:
         return np.zeros(0)
-    stated = getattr(env, "command_limits", envs.config_of(env).get("command_config", {}).get("a"))
+    stated = envs.description_of(env).command_limits
+    if stated is None:
+        stated = envs.config_of(env).get("command_config", {}).get("a")
     return np.array(stated, float) if np.shape(stated) == shape else np.ones(shape)

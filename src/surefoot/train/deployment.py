@@ -16,7 +16,7 @@ from mujoco import mjx
 from surefoot.core.env import Env, Shapes, State, physics_of, without
 from surefoot.core.errors import SurefootError, one_line, warn_of
 from surefoot.core.nested import Settings
-from surefoot.core.terms import ObservationTerm
+from surefoot.core.terms import POLICY_KEY
 from surefoot.core.trees import PyTree
 from surefoot.envs.building import peeled
 from surefoot.faults.env_spec import plain
@@ -29,7 +29,6 @@ from surefoot.wrappers import (
     Wrapper,
 )
 from surefoot.wrappers.in_c import InC
-from surefoot.wrappers.sim_to_real import POLICY_KEY
 
 LACKING = "lacking"  # The key of a text that says why there can be no export.
 _STEPS = 32  # Long enough for an action to pass through any latency of the env's own.
@@ -75,7 +74,7 @@ def describe(env: Env, config: ConfigDict, obs_key: str | None, obs_shapes: Shap
         facts["observation_history"] = length
     if terms := terms_of(env, obs_shapes).get(obs_key or POLICY_KEY):
         facts["observation_terms"] = terms
-    stated = getattr(env, "onnx_metadata", {})
+    stated = envs.description_of(env).onnx_metadata
     facts |= plain(stated)
     lacking = _lacking(env, facts, stated)
     return facts | {LACKING: lacking} if lacking else without(facts, [LACKING])
@@ -87,11 +86,12 @@ def _lacking(env: Env, facts: Settings, stated: Settings) -> str | None:
         return f"JSON cannot hold {unwritten[0]!r} of the env's onnx_metadata. Give plain values."
     if "ctrl" in facts:
         return None
-    has_scale = hasattr(env, "action_scale") or "action_scale" in envs.config_of(env)
+    description = envs.description_of(env)
+    has_scale = description.action_scale is not None
     fix = "give `ctrl` and its constants in the env's onnx_metadata."
     if LACKING in facts and (has_scale or stated or "observation_terms" in facts):
         return f"{facts[LACKING]} Fix that, or {fix}"
-    if has_scale and hasattr(env, "default_pose"):
+    if has_scale and description.default_pose is not None:
         problem = "The env's default_pose and action_scale do not reproduce its controls."
         return f"{problem} Correct them, or {fix}"
     return None
@@ -99,17 +99,10 @@ def _lacking(env: Env, facts: Settings, stated: Settings) -> str | None:
 
 def terms_of(env: Env, obs_shapes: Shapes) -> dict[str, list[Settings]]:
     """The terms that a single env declares, by observation, checked against its shapes."""
-    declared = getattr(env, "observation_terms", None)
     is_flat = not isinstance(obs_shapes, Mapping)
     shapes = obs_shapes if isinstance(obs_shapes, Mapping) else {POLICY_KEY: obs_shapes}
     found = {}
-    for key, terms in (
-        declared if isinstance(declared, Mapping) else {POLICY_KEY: declared}
-    ).items():
-        if not (
-            isinstance(terms, list | tuple) and terms and isinstance(terms[0], ObservationTerm)
-        ):
-            continue  # An env may use that name for something else.
+    for key, terms in envs.description_of(env).observation_terms.items():
         size = sum(term.size for term in terms) * _history(env, None if is_flat else key)
         if shapes.get(key) != (size,):
             raise SurefootError(
@@ -118,7 +111,7 @@ def terms_of(env: Env, obs_shapes: Shapes) -> dict[str, list[Settings]]:
             )
         if len({term.name for term in terms}) < len(terms):
             raise SurefootError(f"Two observation terms of {key!r} have one name. Rename one.")
-        found[key] = [plain(dataclasses.asdict(term)) for term in terms]
+        found[key] = [plain(without(dataclasses.asdict(term), ["is_sensor"])) for term in terms]
     return found
 
 
@@ -191,7 +184,7 @@ def _rule(
     has_servos: bool,
 ) -> Settings:
     """The rule, if any, that gives the env's own controls from the constants that it states."""
-    stated = getattr(env, "action_scale", envs.config_of(env).get("action_scale"))
+    stated = envs.description_of(env).action_scale
     scale = 1 if stated is None else stated
     pose = next((x for name in _POSES if (x := getattr(env, name, None)) is not None), ())
     if np.shape(scale) not in ((), joints.shape) or np.asarray(scale).dtype.kind not in "iuf":
@@ -204,7 +197,7 @@ def _rule(
         bases["joint_position"] = rollout.qpos[:, model.jnt_qposadr[joints]]
 
     # MuJoCo clips a control to its range, whether or not the env has.
-    limited = np.asarray(model.actuator_ctrllimited, bool)[:, None]
+    limited = _is_clipped(model)[:, None]
     low, high = np.where(limited, model.actuator_ctrlrange, _UNLIMITED)[actuators].T
     actual = np.clip(rollout.ctrl[:, actuators], low, high)
     ruled = {
@@ -234,10 +227,11 @@ def _of_model(
     gains, bias, gear = of("gainprm"), of("biasprm"), of("gear")[:, 0]
     gain, is_affine = gains[:, 0], of("biastype") == int(mujoco.mjtBias.mjBIAS_AFFINE)
     is_servo = is_affine & (bias[:, 1] == -gain) & (gain != 0)
-    # A DC motor under position control, as `Joystick` makes them.
+    # A DC motor under position control, as `robots/servos.py` makes them.
     has_curve = of("gaintype") == int(mujoco.mjtGain.mjGAIN_DCMOTOR)
     has_curve &= names.actuator_ctrlspec[actuators] == int(mujoco.mjtCtrlInput.mjINPUT_POS)
     damping = np.asarray(model.dof_damping)[names.jnt_dofadr[joints]] if names.njnt else gain
+    time_constant, delay = of("dynprm")[:, 0], names.actuator_delay[actuators]
     columns = {
         "actuator_names": [names.actuator(i).name or None for i in actuators],
         "joint_names": [(i >= 0 and names.joint(i).name) or None for i in joints],
@@ -245,10 +239,12 @@ def _of_model(
         "kv": _where(is_affine | has_curve, np.where(has_curve, gains[:, 6], 0 - bias[:, 2])),
         "joint_damping": _where(joints >= 0, damping),
         "gear": _where(np.full(len(gear), (gear != 1).any()), gear),
-        "control_range": _where(of("ctrllimited"), of("ctrlrange")),
+        "control_range": _where(_is_clipped(model)[actuators], of("ctrlrange")),
         "torque_range": _where(*_torque_ranges(model, actuators, joints)),
         "no_load_speed": _where(has_curve, gains[:, 7] / np.where(has_curve, gains[:, 1], 1)),
-        "time_constant": _where(np.isin(of("dyntype"), _FILTERS), of("dynprm")[:, 0]),
+        "time_constant": _where(np.isin(of("dyntype"), _FILTERS), time_constant),
+        "torque_time_constant": _where(has_curve & (time_constant > 0), time_constant),
+        "delay": _where(delay > 0, delay),
     }
     is_fixed = of("gaintype") == int(mujoco.mjtGain.mjGAIN_FIXED)
     has_no_bias = ~(is_affine[:, None] * bias).any(axis=1)
@@ -268,6 +264,11 @@ def _of_model(
         law = "ctrl"
     known = {name: x for name, x in columns.items() if any(item is not None for item in x)}
     return known | ({"torque": law} if law else {})
+
+
+def _is_clipped(model: mjx.Model) -> np.ndarray:
+    clips = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
+    return np.asarray(model.actuator_ctrllimited, bool) & clips
 
 
 def _torque_ranges(

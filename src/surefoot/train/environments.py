@@ -17,9 +17,8 @@ from surefoot.core import nested, storage
 from surefoot.core.env import Env, Observation, Shapes
 from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.nested import Settings
-from surefoot.envs import building, kept_robot, mjcf, objects
+from surefoot.envs import building, kept_robot, objects
 from surefoot.envs.catalogue import parents_of
-from surefoot.envs.joystick import Joystick
 from surefoot.envs.loading import default_impl
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.faults.env_spec import EnvSpec
@@ -109,7 +108,7 @@ def record(
             overrides = {} if objects.is_label(name) else config.env_overrides.to_dict()
             resolved = building.as_it_is(built, getattr(randomizer, "func", randomizer))
             recorded[role] = EnvSpec(env=name, overrides=overrides) | resolved
-            if archive := mjcf.archive_of(built):
+            if archive := envs.description_of(built).archive:
                 files[archive.name] = archive.contents
     return recorded, files
 
@@ -278,15 +277,10 @@ def describe(config: ConfigDict, own: Objects, env: Env) -> dict[str, str]:
         randomization = f"{when}, by {whose}{objects.short_name(objects.label(randomize))}"
     return {
         "variant of" if own.env is None else "tuned as": parents,
-        **summary_of(env),
+        **envs.description_of(env).summary,
         "randomization": randomization,
         "wrappers": ", ".join(reversed(list(_wrappers(env)))) or "none",
     }
-
-
-def summary_of(env: Env) -> dict[str, str]:
-    """What a `Joystick` found in its model."""
-    return base.summary if isinstance(base := envs.innermost(env), Joystick) else {}
 
 
 def _wrappers(env: Env) -> Iterator[str]:

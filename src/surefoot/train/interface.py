@@ -16,11 +16,12 @@ from surefoot.core import nested
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
-from surefoot.envs import building, mjcf, objects
+from surefoot.core.terms import POLICY_KEY
+from surefoot.envs import building, objects
 from surefoot.envs.building import Changes
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train.transfer import Layout, Terms, require_same_terms
-from surefoot.wrappers.sim_to_real import POLICY_KEY
+from surefoot.upstream import envs
 
 Use = Literal["act", "resume", "init_from"]
 
@@ -100,7 +101,7 @@ class Interface:
                     + suggest(key, settings)
                 )
             facts[key] = settings[key]
-        if archive := mjcf.archive_of(self.env):
+        if archive := envs.description_of(self.env).archive:
             facts["robot"] = archive.name
         return facts | {"action_repeat": self.config.action_repeat}
 

@@ -161,9 +161,9 @@ def _plan(
         earlier = (last.header.from_source if last else None) or {}
         asked = _changed_since(earlier, read, stored)
         # A run's config.json is stored data too: the user has not named the files in it.
-        of_a_run, new = (asked, given) if its_run else ({}, asked | given)
+        of_a_run, new = (asked, given) if its_run else ({}, layering.overlaid(asked, given))
         new = new if seed is None else new | {"seed": seed}
-        settings = layering.layered(stored | of_a_run, new, own)
+        settings = layering.layered(layering.overlaid(stored, of_a_run), new, own)
         move = _move_of(its_run) if its_run else last.move if last else None
         stored_code.require_known(settings, new | layering.keys_of(own), move)
         stored_code.note_as_trained_with(new, stored | of_a_run)

@@ -5,19 +5,22 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Iterable, Iterator
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import jax
 import mujoco
 from ml_collections import ConfigDict
 from mujoco import mjx
 
+from surefoot.core.description import Archive, Description
 from surefoot.core.env import BRAX_KEYS, Curriculum, Env, InfoKey, Lifetime
 from surefoot.core.errors import SurefootError
+from surefoot.core.terms import terms_by_key
 from surefoot.core.trees import PyTree
 from surefoot.upstream import mjx_fields, patches, rendering, stepping, warp, xla
 from surefoot.upstream.patching import replaced
 
+T = TypeVar("T")
 IMPLS = ("jax", "warp", "c")
 RANDOMIZING_WRAPPERS = {"DomainRandomizationVmapWrapper", "BraxDomainRandomizationVmapWrapper"}
 _EPISODE_WRAPPERS = {"EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper"}
@@ -132,6 +135,30 @@ def config_of(env: Env) -> ConfigDict:
     """Returns a Playground env's config, or an empty mapping."""
     config = getattr(innermost(env), "_config", None)
     return config if hasattr(config, "get") else {}
+
+
+def description_of(env: Env) -> Description:
+    """A wrapper may change observations and actions, so those are the outermost layer's to tell."""
+    base = innermost(env)
+
+    def stated(name: str, kind: type[T]) -> T | None:
+        """An env may use the name for something else."""
+        value = getattr(env, name, getattr(base, name, None))
+        return value if isinstance(value, kind) else None
+
+    return Description(
+        observation_terms=terms_by_key(getattr(env, "observation_terms", None)),
+        action_scale=getattr(env, "action_scale", config_of(env).get("action_scale")),
+        default_pose=getattr(env, "default_pose", None),
+        onnx_metadata=getattr(env, "onnx_metadata", {}),
+        policy_depends_on=getattr(base, "policy_depends_on", ()),
+        command_limits=getattr(env, "command_limits", None),
+        base_body=stated("base_body", int),
+        velocity_sensor=stated("velocity_sensor", str),
+        contacts_per_env=stated("contacts_per_env", int) or 0,
+        archive=stated("archive", Archive),
+        summary=stated("summary", dict) or {},
+    )
 
 
 def substeps_of(env: Env) -> int:

@@ -25,6 +25,7 @@ from surefoot.core.env import (
     with_physics,
 )
 from surefoot.core.errors import SurefootError, require_count, suggest
+from surefoot.core.terms import POLICY_KEY, is_sensed
 from surefoot.core.trees import PyTree, is_float
 from surefoot.faults.env_spec import AddedWrapper
 from surefoot.upstream import envs
@@ -37,7 +38,6 @@ Entries = dict[str, jax.Array]  # Of an observation, by key.
 Keys = str | Iterable[str] | None
 Steps = int | Sequence[int]
 MAX_STEPS = 1000  # Of a delay or a history. Every env, and every stored start, holds that many.
-POLICY_KEY = "state"  # Brax's default. A flat observation goes by this name too.
 _in_place_of_rng = contextvars.ContextVar[jax.Array | None]("in_place_of_rng", default=None)
 
 
@@ -107,11 +107,25 @@ class ObservationWrapper(SimToReal):
             )
         return {name: self._entry(obs, name) for name in names}
 
+    def _columns(self, obs: Observation, key: str, term: str | None = None) -> np.ndarray:
+        """Marks the values of this entry that are of the term, or by default of any sensor."""
+        size = self._entry(obs, key).shape[-1]
+        terms = envs.description_of(self.env).observation_terms.get(key, ())
+        is_wanted = [is_sensed(x) if term is None else x.name == term for x in terms]
+        marks = np.repeat(is_wanted, [x.size for x in terms]) if terms else np.array([term is None])
+        return np.resize(marks, size)  # A history repeats them.
+
+    def _is_term(self, name: str) -> bool:
+        """Whether it names a term of the policy's entry. An entry of that name comes first."""
+        terms = envs.description_of(self.env).observation_terms
+        return name not in terms and any(x.name == name for x in terms.get(POLICY_KEY, ()))
+
     def _entry(self, obs: Observation, name: str) -> jax.Array:
         if name not in (entries := entries_of(obs)):
+            terms = envs.description_of(self.env).observation_terms.get(POLICY_KEY, ())
             raise SurefootError(
                 f"{type(self).__name__} cannot change {name!r}: the observation has "
-                f"{', '.join(entries)}. {suggest(name, entries)}"
+                f"{', '.join(entries)}. {suggest(name, [*entries, *(x.name for x in terms)])}"
             )
         if not isinstance(entries[name], jax.Array) or not entries[name].ndim:
             raise SurefootError(f"{type(self).__name__} needs {name!r} to be an array with axes.")
@@ -219,10 +233,13 @@ class ActionDelay(SimToReal):
 class ObservationDelay(ObservationWrapper):
     """Shows each observation some steps late, and the episode's first until the next arrives.
 
+    If the env declares its observation terms, only the sensors are late.
+
     Args:
         env: a single env.
         steps: the delay, or `(least, most)` to draw one for each episode, both ends included.
-        keys: the entries of a dict observation to delay: "state" and "pixels/*" by default.
+        keys: the entries of a dict observation to delay, "state" and "pixels/*" by default, or
+            terms of "state".
     """
 
     memory_name = "delayed_observations"
@@ -230,6 +247,9 @@ class ObservationDelay(ObservationWrapper):
     def __init__(self, env: Env, steps: Steps, keys: Keys = None) -> None:
         self.steps = steps_range("The observation delay", steps)
         super().__init__(env, keys, steps=list(self.steps))
+        self._terms = [name for name in self.keys or () if self._is_term(name)]
+        if self.keys:
+            self.keys = tuple(POLICY_KEY if x in self._terms else x for x in self.keys)
 
     def reset(self, rng: jax.Array) -> State:
         state = self._start(rng)
@@ -242,7 +262,11 @@ class ObservationDelay(ObservationWrapper):
         return self._delayed(state, delay, jax.tree.map(enqueued, queues, self._chosen(state.obs)))
 
     def _delayed(self, state: State, delay: jax.Array, queues: Entries) -> State:
-        late = {key: queue[self.steps[1] - delay] for key, queue in queues.items()}
+        late = {}
+        for key, queue in queues.items():
+            terms = self._terms if key == POLICY_KEY else []
+            is_late = np.any([self._columns(state.obs, key, x) for x in terms or [None]], axis=0)
+            late[key] = jnp.where(is_late, queue[self.steps[1] - delay], queue[-1])
         return self._remembering(showing(state, late), delay=delay, queues=queues)
 
 
@@ -321,7 +345,9 @@ class ObservationNoise(ObservationWrapper):
     """Adds Gaussian noise at every step, and a bias that holds for the episode.
 
     Each level is a number, a list with one for each value, or a dict of those by key and slice:
-    `{"state": 0.01, "state[3:6]": 0.2, "[0]": 0}`. Where two overlap, the narrower holds.
+    `{"state": 0.01, "state[3:6]": 0.2, "[0]": 0}`. Where two overlap, the narrower holds. If the
+    env declares its observation terms, a key may name one of "state", and a number for a whole
+    entry is only for its sensors.
 
     Args:
         env: a single env.
@@ -367,10 +393,14 @@ class ObservationNoise(ObservationWrapper):
         parts = []
         for selector, level in levels.items():
             key = _parsed(selector)["key"]
+            key, term = (POLICY_KEY, key) if self._is_term(key) else (key, None)
             for name, entry in ({key: self._entry(obs, key)} if key else self._chosen(obs)).items():
                 if not is_float(entry):
                     raise SurefootError(f"Noise needs floats, and {name!r} is {entry.dtype}.")
-                indices = _indices(selector, entry.shape[-1], level)
+                indices = np.arange(entry.shape[-1])
+                if term or (selector in (key, WHOLE, key + WHOLE) and isinstance(level, float)):
+                    indices = indices[self._columns(obs, name, term)]
+                indices = indices[_indices(selector, len(indices), level)]
                 parts.append((-len(indices), bool(key), selector, name, indices, level))
         rows: dict[str, np.ndarray] = {}
         for *_, name, indices, level in sorted(parts, key=lambda part: part[:4]):
@@ -482,8 +512,7 @@ def _id(model: mujoco.MjModel, name: str) -> int:
 
 
 def base_of(env: Env, model: mujoco.MjModel) -> int:
-    stated = getattr(env, "base_body", None)
-    return stated if isinstance(stated, int) else int(model.jnt_bodyid[0])
+    return envs.description_of(env).base_body or int(model.jnt_bodyid[0])
 
 
 def pushed_dofs(model: mujoco.MjModel, body: int) -> np.ndarray:

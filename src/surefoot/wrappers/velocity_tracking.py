@@ -111,7 +111,9 @@ def velocity_reader(env: Env) -> Callable[[mjx.Data], jax.Array] | None:
     """Of the base's forward and sideways speed: by its sensor, or else by its free joint."""
     if (model := envs.mj_model_of(env)) is None:
         return None
-    sensors = (mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in _SENSORS)
+    stated = envs.description_of(env).velocity_sensor
+    names = [stated] if stated else _SENSORS
+    sensors = (mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in names)
     if addresses := [model.sensor_adr[sensor] for sensor in sensors if sensor >= 0]:
         return lambda data: data.sensordata[addresses[0] : addresses[0] + 2]
     if not model.njnt or model.jnt_type[0] != int(mujoco.mjtJoint.mjJNT_FREE):

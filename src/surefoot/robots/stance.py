@@ -1,6 +1,5 @@
 """How a legged robot stands in one pose: on which feet, which way round, and whether it can."""
 
-import copy
 from collections.abc import Sequence
 
 import mujoco
@@ -27,6 +26,13 @@ def name_of(model: mujoco.MjModel, kind: str, index: int) -> str:
     return getattr(model, kind)(int(index)).name or f"{kind} {index}"
 
 
+def colliding(model: mujoco.MjModel) -> np.ndarray:
+    """Marks the geoms that can touch another."""
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[model.pair_geom1] = collides[model.pair_geom2] = True
+    return collides
+
+
 class Stance:
     """A robot in one pose.
 
@@ -37,7 +43,7 @@ class Stance:
         feet: the names of geoms or bodies, or None to take the lowest.
 
     Attributes:
-        bodies: the feet.
+        bodies: the feet, each by its uppermost body.
         soles: the middle of what each stands on, in the world.
         height: of the centre of mass, above the soles.
         clearance: of the base's own geoms, above them.
@@ -51,14 +57,12 @@ class Stance:
         qpos: np.ndarray,
         feet: Sequence[str] | None,
     ) -> None:
-        self._model, self._base, self._joints = model, base, joints
+        self._model, self._base, self._joints, self.qpos = model, base, joints, qpos
         self._data = data = mujoco.MjData(model)
         data.qpos[:] = qpos
         mujoco.mj_kinematics(model, data)
         mujoco.mj_comPos(model, data)
-        self._collides = (model.geom_contype | model.geom_conaffinity) != 0
-        self._collides[model.pair_geom1] = self._collides[model.pair_geom2] = True
-        own = np.flatnonzero(self._collides & (model.body_rootid[model.geom_bodyid] == base))
+        own = np.flatnonzero(colliding(model) & (model.body_rootid[model.geom_bodyid] == base))
         if not own.size:
             raise SurefootError('No geom of the robot collides. Give its feet contype="1".')
         self._bottoms = {geom: self._bottom(geom) for geom in own.tolist()}
@@ -66,7 +70,7 @@ class Stance:
         self.height = data.subtree_com[base, 2] - self._ground
         groups = self._lowest() if feet is None else [self._named(name) for name in feet]
         self._groups = groups = [self._touching(geoms) for geoms in groups]
-        self.bodies = model.geom_bodyid[[geoms[0] for geoms in groups]].tolist()
+        self.bodies = [int(model.geom_bodyid[geoms].min()) for geoms in groups]
         self._corners = [np.concatenate([self._outline(x) for x in geoms]) for geoms in groups]
         self.soles = np.stack([(x.min(axis=0) + x.max(axis=0)) / 2 for x in self._corners])
         self._are_stated = feet is not None
@@ -105,6 +109,28 @@ class Stance:
     def leg_length(self) -> float:
         return float(np.linalg.norm(self._hips() - self.soles, axis=1).mean())
 
+    def centre(self) -> np.ndarray:
+        """The middle of the hips, in the base's frame, whose own origin may be anywhere."""
+        rotation = self._data.xmat[self._base].reshape(3, 3)
+        return (self._hips().mean(axis=0) - self._data.xpos[self._base]) @ rotation
+
+    def has_legs_as_drawn(self) -> bool:
+        at = self._model.jnt_qposadr[[x for body in self.bodies for x in self._leg(body)]]
+        return np.allclose(self._data.qpos[at], self._model.qpos0[at])
+
+    def wheels(self) -> list[int]:
+        """The driven joints that can turn right round under a foot without lifting it."""
+        model, found = self._model, []
+        for body, geoms in zip(self.bodies, self._groups, strict=True):
+            joint = model.joint(self._leg(body)[-1])
+            has_stops = joint.limited[0] and np.ptp(joint.range) < 2 * np.pi
+            if has_stops or abs(self._data.xaxis[joint.id, 2]) > 0.7:
+                continue
+            heights = [self._height_when_turned(geoms, joint.id, x) for x in (0, 1, 2, 4)]
+            if np.ptp(heights) < _TOUCHING * self.height:
+                found.append(joint.id)
+        return found
+
     def forward(self) -> str:
         """The base's x axis, unless both the hinges and the hips say that it points sideways."""
         rotation = self._data.xmat[self._base].reshape(3, 3)
@@ -129,51 +155,44 @@ class Stance:
         return np.stack([np.cross(left, up), left, up], axis=1)
 
     def footprint(self, axes: np.ndarray) -> np.ndarray:
-        """Where each foot is from the base, along these axes."""
+        """Where each foot is from the centre, along these axes."""
         rotation = self._data.xmat[self._base].reshape(3, 3)
-        return (self.soles - self._data.xpos[self._base]) @ rotation @ axes
+        return (self.soles - self._hips().mean(axis=0)) @ rotation @ axes
 
-    def soles_in_feet(self) -> np.ndarray:
-        """Each in its own body's frame."""
-        rotations = self._data.xmat[self.bodies].reshape(-1, 3, 3)
-        return np.einsum("fi,fij->fj", self.soles - self._data.xpos[self.bodies], rotations)
+    def parts_of_feet(self) -> list[dict[int, np.ndarray]]:
+        """For each foot, the bodies that can bear its load, and the sole in each one's frame."""
+        model, data, feet = self._model, self._data, []
+        bodies = sorted({int(model.geom_bodyid[geom]) for geom in self._bottoms})
+        for geoms, sole in zip(self._groups, self.soles, strict=True):
+            touching = set(model.geom_bodyid[geoms].tolist())
+            parts = [x for x in bodies if touching.intersection(self._lineage(x))]
+            feet.append({x: (sole - data.xpos[x]) @ data.xmat[x].reshape(3, 3) for x in parts})
+        return feet
 
-    def on_the_ground(self) -> np.ndarray:
-        """Its `qpos`, moved straight up or down until a foot just touches."""
-        model, data = copy.copy(self._model), self._data
-        is_ground = self._collides & (model.body_weldid[model.geom_bodyid] == 0)
-        model.geom_group[:], only_ground = ~is_ground, np.eye(6, dtype=np.uint8)[0]
-        model.geom_matid[:], model.geom_rgba[:, 3] = -1, 1  # A ray passes through what is unseen.
-        top, gaps = max(data.xpos[self._base, 2], 0) + self.height, []
-        for x, y, z in (self._bottoms[geoms[0]] for geoms in self._groups):
-            depth = mujoco.mj_ray(model, data, [x, y, top], [0, 0, -1], only_ground, True, -1, None)
-            if depth < 0:
-                raise SurefootError(
-                    'The scene has no ground under the robot. Add <geom type="plane" size="0 0 1"/>'
-                    " to its worldbody, or start the robot above the ground that it has."
-                )
-            gaps.append(z - (top - depth))
-        qpos = data.qpos.copy()
-        qpos[model.jnt_qposadr[model.body_jntadr[self._base]] + 2] -= min(gaps)
-        return qpos
+    def underside(self) -> np.ndarray:
+        """The points of the feet that could touch the ground first, in the world."""
+        lowest = [self._bottoms[geoms[0]] for geoms in self._groups]
+        return np.concatenate([lowest, *self._corners])
 
     def _hips(self) -> np.ndarray:
         return self._data.xanchor[[self._leg(body)[0] for body in self.bodies]]
 
     def _lowest(self) -> list[list[int]]:
         """Geoms of one leg go together, as a heel and its toes do."""
-        legs: dict[int, list[int]] = {}
+        feet: dict[tuple[int, ...], list[int]] = {}
         for geom, (_, _, z) in self._bottoms.items():
-            body = self._model.geom_bodyid[geom]
-            if z <= self._ground + (_NEARLY if self._leg(body) else _TOUCHING) * self.height:
-                above = (x for x in self._lineage(body) if x in legs and self._leg(x))
-                legs.setdefault(next(above, self._model.body_weldid[body]), []).append(geom)
-        return list(legs.values())
+            leg = tuple(self._leg(self._model.geom_bodyid[geom]))
+            if z <= self._ground + (_NEARLY if leg else _TOUCHING) * self.height:
+                above = (x for x in feet if x and leg[: len(x)] == x)
+                feet.setdefault(next(above, leg), []).append(geom)
+        return list(feet.values())
 
     def _named(self, name: str) -> list[int]:
         model, choices = self._model, dict[str, list[int]]()
         for geom in self._bottoms:
-            for owner in {model.geom(geom).name, model.body(model.geom_bodyid[geom]).name} - {""}:
+            body = model.geom_bodyid[geom]
+            parts = [x for x in self._lineage(body) if self._leg(x) == self._leg(body)]
+            for owner in {model.geom(geom).name, *(model.body(x).name for x in parts)} - {""}:
                 choices.setdefault(owner, []).append(geom)
         if name not in choices:
             raise SurefootError(
@@ -186,6 +205,15 @@ class Stance:
         heights = {geom: self._bottoms[geom][2] for geom in geoms}
         level = min(heights.values()) + _TOUCHING * self.height
         return sorted((x for x in geoms if heights[x] <= level), key=heights.__getitem__)
+
+    def _height_when_turned(self, geoms: list[int], joint: int, angle: float) -> float:
+        model, data = self._model, self._data
+        data.qpos[model.jnt_qposadr[joint]] += angle
+        mujoco.mj_kinematics(model, data)
+        height = min(self._bottom(geom)[2] for geom in geoms)
+        data.qpos[:] = self.qpos
+        mujoco.mj_kinematics(model, data)
+        return height
 
     def _bottom(self, geom: int, up: Sequence[float] = (0, 0, 1)) -> np.ndarray:
         """Its lowest point, if that way were up."""

@@ -1,4 +1,4 @@
-"""Opens a robot's MJCF, by way of the one archive of it that a run keeps.
+"""Opens a robot's MJCF or URDF, by way of the one archive of it that a run keeps.
 
 The env is built from the archive in the first place, so a run trains on just what it is later
 evaluated and resumed on.
@@ -13,42 +13,29 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import NamedTuple
 from xml.etree import ElementTree
 
 import mujoco
 
-from surefoot.core.env import Env
+from surefoot.core.description import Archive
 from surefoot.core.errors import SurefootError, one_line
-from surefoot.envs import assets
 from surefoot.physics.c_models import without_warnings
-from surefoot.upstream import envs
+from surefoot.robots import assets, urdf
 from surefoot.upstream.xml_precision import all_digits
 
 PACKED = re.compile(r"robot-[0-9a-f]{12}\.mjz")  # The name holds a digest of the contents.
-_KINDS = (".xml", ".urdf", ".mjz")
+_KINDS = {".xml": ".xml", ".mjcf": ".xml", ".mjz": ".mjz", ".urdf": ".urdf"}  # To MuJoCo.
 _MAX_BYTES = 2**30
 _MODEL = "model.xml"
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError)
 _RESTORE_IT = "Copy it from the original run, or set env_overrides.xml to the robot's MJCF."
 
-
-class Archive(NamedTuple):
-    """An XML with its includes and meshes. An `.mjb` would open in only one release of MuJoCo."""
-
-    name: str
-    contents: bytes
-
-    def spec(self) -> mujoco.MjSpec:
-        with without_warnings():
-            spec = mujoco.MjSpec.from_zip(io.BytesIO(self.contents))
-        compiled(spec)
-        return spec
+_SAVE_AS_UTF_8 = "MuJoCo reads UTF-8, so save a file in UTF-16 or Latin-1 again as that."
 
 
-def archive_of(env: Env) -> Archive | None:
-    found = getattr(envs.innermost(env), "archive", None)
-    return found if isinstance(found, Archive) else None
+def spec_of(archive: Archive) -> mujoco.MjSpec:
+    with without_warnings():
+        return mujoco.MjSpec.from_zip(io.BytesIO(archive.contents))
 
 
 def archived(path: Path) -> Archive:
@@ -56,6 +43,10 @@ def archived(path: Path) -> Archive:
     if PACKED.fullmatch(path.name):
         return _kept(path)
     spec, model = _opened(path)
+    try:
+        model.names.decode()
+    except UnicodeDecodeError as error:
+        raise SurefootError(f"A name in {path} is not UTF-8. {_SAVE_AS_UTF_8}") from error
     members = _encoded(spec, model)
     if any(map(_leads_elsewhere, _paths_in(spec))):
         members = _without_folders(members)
@@ -76,9 +67,10 @@ def compiled(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 def files_of(xml: Path) -> set[Path]:
     """It, and its includes and meshes."""
+    is_mjcf = _KINDS.get(xml.suffix.lower()) == ".xml"
     try:
         with without_warnings():
-            names = mujoco.mju_getXMLDependencies(str(xml)) if xml.suffix == ".xml" else []
+            names = mujoco.mju_getXMLDependencies(str(xml)) if is_mjcf else []
     except mujoco.FatalError:  # An env may hand MuJoCo its includes in memory.
         names = []
     return {xml, *(Path(name).resolve() for name in names)}
@@ -103,17 +95,22 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
     """The model as its file has it, and compiled."""
     if not path.is_file():
         raise SurefootError(
-            f"There is no file {path}. Set env_overrides.xml to the robot's MJCF, or to the "
+            f"There is no file {path}. Set env_overrides.xml to the robot's MJCF or URDF, or to the "
             "robot-*.mjz that a run keeps."
         )
-    if path.suffix not in _KINDS:
-        raise SurefootError(f"MuJoCo reads {', '.join(_KINDS)} files. Rename {path}.")
+    kind = _KINDS.get(path.suffix.lower())
+    if kind is None:
+        fix = "Run xacro on it first" if path.suffix.lower() == ".xacro" else "Rename it"
+        raise SurefootError(f"{path} is none of {', '.join(_KINDS)}. {fix}.")
     try:
         _require_small(path)
         with without_warnings():
-            spec = mujoco.MjSpec.from_file(str(path))
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise SurefootError(f"MuJoCo cannot read {path} ({one_line(error)}).") from error
+            spec = urdf.read(path) if kind == ".urdf" else _read(path, kind)
+    except SurefootError:
+        raise
+    except (ValueError, ElementTree.ParseError, zipfile.BadZipFile) as error:
+        hint = _SAVE_AS_UTF_8 if isinstance(error, UnicodeError) or "parse" in str(error) else ""
+        raise SurefootError(f"MuJoCo cannot read {path} ({one_line(error)}). {hint}") from error
     try:
         return spec, compiled(spec)
     except SurefootError as error:
@@ -121,6 +118,12 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
             raise
     assets.supply_missing(spec)
     return spec, compiled(spec)
+
+
+def _read(path: Path, kind: str) -> mujoco.MjSpec:
+    """MuJoCo goes by the suffix, so it gets the contents under a name that it knows."""
+    alias = path.name + kind
+    return mujoco.MjSpec.from_file(str(path.with_name(alias)), include={alias: path.read_bytes()})
 
 
 def _encoded(spec: mujoco.MjSpec, model: mujoco.MjModel) -> dict[str, bytes]:
@@ -177,7 +180,7 @@ def _without_folders(members: Mapping[str, bytes]) -> dict[str, bytes]:
 
 def _require_small(path: Path) -> None:
     size = path.stat().st_size
-    if path.suffix == ".mjz":
+    if path.suffix.lower() == ".mjz":
         with zipfile.ZipFile(path) as archive:
             size = max(size, sum(member.file_size for member in archive.infolist()))
     if size > _MAX_BYTES:

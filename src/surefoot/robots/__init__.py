@@ -1,0 +1,1 @@
+"""From a robot's file to a typed `Robot` and an uncompiled spec. Nothing here knows a task."""

@@ -1,0 +1,135 @@
+"""Reads a URDF as its maker ships it, and adds what a simulation needs and a URDF cannot say."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import mujoco
+
+from surefoot.core.errors import SurefootError
+
+# What MJCF has no attribute for goes into the model's <custom> section, under these names.
+ASSUMED, NO_LOAD_SPEED = "surefoot_assumed", "surefoot_no_load_speed/"
+_SPIN_UP = 0.01  # The seconds in which a rotor gets to its top speed. Published ones take 4 to 30.
+_ARMATURE = 0.01  # Where the motor's limits are not known.
+_COMPILER = {
+    "fusestatic": "false",  # Or the root link would become part of the world, and lose its mass.
+    "discardvisual": "false",
+    "strippath": "false",
+    "inertiafromgeom": "false",  # A link without <inertial> weighs nothing.
+    "balanceinertia": "true",
+    "boundmass": "1e-9",  # For an empty link between two joints.
+    "boundinertia": "1e-12",
+}
+_COLLISION_GROUP = 3
+
+
+def read(path: Path) -> mujoco.MjSpec:
+    root = ElementTree.parse(path).getroot()
+    if root.find("link/inertial/mass") is None:
+        raise SurefootError(f"No link of {path} has an <inertial>. Give each one's mass there.")
+    compiler = _child(_child(root, "mujoco"), "compiler")
+    meshdir = path.parent / compiler.attrib.pop("meshdir", "")
+    compiler.attrib |= _COMPILER
+    left_out = _resolve_meshes(root, path.parent, meshdir)
+    spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, encoding="unicode"))
+
+    assumed = ["a URDF has no armature, so 0.01 s x effort / velocity"]
+    base = spec.worldbody.first_body()
+    if base is not None and not base.joints:
+        base.add_freejoint()
+        assumed.append("a free base")
+    for geom in spec.geoms:
+        if geom.contype and geom.parent is not spec.worldbody:
+            geom.conaffinity, geom.group = 0, _COLLISION_GROUP
+    for mesh in spec.meshes:  # The default refuses one that has no volume.
+        mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
+    assumed.append("a friction of 1, and no collisions between its own links")
+    if passive := _add_motors(spec, root):
+        assumed.append(f"no motor on {', '.join(passive)}")
+    if impossible := [x.name for x in spec.bodies if _has_impossible_inertia(x)]:
+        assumed.append(f"a possible inertia for {', '.join(impossible)}")
+    if left_out:
+        assumed.append(f"{left_out} visual meshes left out, as missing or unreadable")
+    spec.add_text(name=ASSUMED, data="; ".join(assumed))
+    return spec
+
+
+def _child(parent: ElementTree.Element, tag: str) -> ElementTree.Element:
+    found = parent.find(tag)
+    return ElementTree.SubElement(parent, tag) if found is None else found
+
+
+def _resolve_meshes(root: ElementTree.Element, folder: Path, meshdir: Path) -> int:
+    """Gives each its whole path. Returns how many visual ones it took out."""
+    left_out = set()
+    for link in root.findall("link"):
+        for part in [*link.findall("visual"), *link.findall("collision")]:
+            mesh = part.find("geometry/mesh")
+            if mesh is None:
+                continue
+            name = mesh.get("filename", "")
+            file = _found(name, folder, meshdir)
+            if file and _is_readable(file):
+                mesh.set("filename", str(file))
+            elif part.tag == "visual":
+                link.remove(part)
+                left_out.add(name)
+            else:
+                problem = "MuJoCo cannot read" if file else "is missing"
+                raise SurefootError(
+                    f"The link {link.get('name')} collides by the mesh {name}, which {problem}. It "
+                    f"must be a binary STL or an OBJ, in {folder} or in its package above that."
+                )
+    return len(left_out)
+
+
+def _found(name: str, folder: Path, meshdir: Path) -> Path | None:
+    name = name.replace("\\", "/").removeprefix("file://")
+    places = [meshdir / name, folder / name]
+    if "://" in name:  # The package is around the file under any name, or beside it under its own.
+        package, _, within = name.partition("://")[2].partition("/")
+        for above in (folder, *folder.parents):
+            places += [above / package / within, above / within]
+    return next((x for x in places if x.is_file()), None)
+
+
+def _is_readable(file: Path) -> bool:
+    spec = mujoco.MjSpec()
+    spec.add_mesh(name="mesh", file=str(file), inertia=mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL)
+    try:
+        spec.compile()
+    except ValueError:
+        return False
+    return True
+
+
+def _add_motors(spec: mujoco.MjSpec, root: ElementTree.Element) -> list[str]:
+    """Returns the joints that get none: those that mimic another, or have an effort of 0."""
+    joints = [
+        x for x in root.findall("joint") if x.get("type") in ("revolute", "continuous", "prismatic")
+    ]
+    limits = [_child(joint, "limit") for joint in joints]
+    # Exporters write zeros throughout, where nothing was filled in.
+    has_efforts = any(float(limit.get("effort", 0)) for limit in limits)
+    passive = []
+    for joint, limit in zip(joints, limits, strict=True):
+        name = joint.attrib["name"]
+        effort, speed = (abs(float(limit.get(key, 0))) for key in ("effort", "velocity"))
+        is_known = effort > 0 and speed > 0
+        if joint.find("mimic") is not None or (
+            has_efforts and "effort" in limit.attrib and not effort
+        ):
+            passive.append(name)
+            continue
+        spec.joint(name).armature = _SPIN_UP * effort / speed if is_known else _ARMATURE
+        spec.add_actuator(
+            name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT, ctrlrange=[-effort, effort]
+        )
+        if is_known:
+            spec.add_numeric(name=NO_LOAD_SPEED + name, size=1, data=[speed])
+    return passive
+
+
+def _has_impossible_inertia(body: mujoco.MjsBody) -> bool:
+    """Whether one principal moment is above the sum of the others."""
+    return bool(2 * body.inertia.max() > body.inertia.sum() * (1 + 1e-6))
