@@ -95,7 +95,7 @@ def driver(meta):
 
 
 def with_held_joints(meta):
-    """The motors' metadata, with those that only hold a target after those that the actions drive."""
+    """The motors' metadata, with those that only hold a target after the driven ones."""
     held, joined = meta.get("held_joints", {}), {}
     for key in PER_MOTOR:
         own = meta.get(key, [None] * meta["action_size"])
@@ -189,7 +189,7 @@ class Simulation:
         self.controls, self.gears = model.actuator_ctrladr[ids], model.actuator_gear[ids, 0]
         self.qpos, self.qvel = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
         self.base, self.driven = model.body_rootid[model.jnt_bodyid[joints[0]]], meta["action_size"]
-        # Rows of forward, left and up, and the point that is to follow a command, in the base's frame.
+        # In the base's frame: rows of forward, left and up, and the point that follows a command.
         self.axes = np.array(meta.get("command_axes", np.eye(3)))
         self.origin = np.array(meta.get("command_origin", np.zeros(3)))
         self.stand(motors)

@@ -26,6 +26,7 @@ from toys import keys, physics_skipped
 
 import surefoot
 from surefoot import SurefootError
+from surefoot.robots import archives
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 FLOOR = '<worldbody><geom type="box" size="5 5 .1" pos="0 0 -.6"/>'
@@ -81,7 +82,9 @@ def test_gains_and_limits_are_those_at_the_joint(tmp_path, actuator, kp, kv, lim
     )
     assert (env._config.kp[0], env._config.kv[0]) == (kp, kv)
     assert env.mj_model.actuator_forcerange[0].tolist() == [-limit, limit]
-    assert env.robot.act.tolist() == (POSE if "timeconst" in actuator else [])
+    with physics_skipped():
+        act = env.reset(jax.random.PRNGKey(0)).data.act
+    assert act.tolist() == pytest.approx(POSE if "timeconst" in actuator else [])
 
 
 def test_a_torque_speed_curve_takes_torque_away_only_along_the_motion():
@@ -137,7 +140,7 @@ def test_light_legs_get_a_shorter_timestep_at_which_the_robot_stands(tmp_path):
     assert env.sim_dt == env.mj_model.opt.timestep < 0.005 and "Armature" in env.summary["timestep"]
     steps = episode(env, 0.3 * jax.random.normal(jax.random.PRNGKey(0), (25, 12)))[1]
     assert not steps.done.any() and steps.data.time[-1] == pytest.approx(0.5, rel=1e-4)
-    assert joystick().sim_dt == 0.005 and "timestep" not in joystick().summary
+    assert joystick().sim_dt == 0.005 and "Armature" not in joystick().summary["timestep"]
 
 
 def test_a_low_robot_has_fallen_before_its_belly_touches(tmp_path):
@@ -237,14 +240,7 @@ def test_what_it_cannot_use_is_refused_with_what_to_add(tmp_path, changes, overr
         joystick(edited(tmp_path, *changes), **overrides)
 
 
-def test_a_urdf_is_told_of_all_that_it_lacks(tmp_path):
-    inertial = '<inertial><mass value="1"/><inertia ixx="1" iyy="1" izz="1" ixy="0" ixz="0" iyz="0"/></inertial>'  # noqa: E501
-    (path := tmp_path / "robot.urdf").write_text(
-        f'<robot name="r"><link name="a">{inertial}</link><link name="b">{inertial}</link>'
-        '<joint name="j" type="continuous"><parent link="a"/><child link="b"/></joint></robot>'
-    )
-    with pytest.raises(SurefootError, match=r"<freejoint/>.*<actuator>.*URDF"):
-        joystick(path)
+def test_a_robot_that_is_not_named_or_not_there_is_asked_for(tmp_path):
     for xml, message in ((tmp_path / "none.xml", "There is no file"), ("", "env_overrides.xml=")):
         with pytest.raises(SurefootError, match=message):
             joystick(xml)
@@ -271,7 +267,7 @@ def test_the_randomizer_varies_what_hardware_does_and_keeps_servos_servos(curve)
     for values, low, high in (
         (kp / env._config.kp[0], 0.85, 1.15),
         (kv / env._config.kv[0], 0.7, 1.3),
-        (drawn.geom_friction[..., 0], 0.4, 1.2),
+        (drawn.geom_friction[:, 1:, 0], 0.5, 1.5),
         (drawn.body_mass[:, 2] / own.body_mass[2], 0.9, 1.1),
         (drawn.body_ipos[:, 1] - own.body_ipos[1], -0.02, 0.02),
     ):
@@ -359,4 +355,6 @@ def test_the_archive_has_every_digit_so_that_a_flat_plate_stays_valid(tmp_path):
     env = joystick(edited(tmp_path, *changes, "0 0.8 -1.6", "0 0.78539816 -1.6"))
     assert env.mj_model.body("plate").inertia.tolist() == inertia
     assert env.default_pose[1] == 0.78539816
-    assert "0.785398 " in env.archive.spec().to_xml()  # As MuJoCo writes for anyone else.
+    assert (
+        "0.785398 " in archives.spec_of(env.archive).to_xml()
+    )  # As MuJoCo writes for anyone else.

@@ -15,9 +15,9 @@ from toys import assert_same
 
 import surefoot
 from surefoot.cli import main
-from surefoot.envs import mjcf
 from surefoot.faults.recorder import model_file
 from surefoot.policy.evaluation import prepared
+from surefoot.robots import archives
 from surefoot.runs import checkpoints
 
 pytestmark = pytest.mark.slow
@@ -135,7 +135,10 @@ def test_the_user_may_say_which_joint_takes_a_renamed_ones_place(run, tmp_path, 
 @pytest.mark.parametrize("damage", ["missing", "truncated", "another"])
 def test_a_kept_robot_is_checked_against_its_digest(damage, run, capsys):
     (kept,) = run.glob("robot-*.mjz")
-    contents = {"truncated": kept.read_bytes()[:-99], "another": mjcf.archived(QUADRUPED).contents}
+    contents = {
+        "truncated": kept.read_bytes()[:-99],
+        "another": archives.archived(QUADRUPED).contents,
+    }
     kept.unlink()
     if damage in contents:
         kept.write_bytes(contents[damage])

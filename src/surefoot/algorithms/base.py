@@ -117,6 +117,7 @@ class Algorithm(abc.ABC):
             self.keys, self.filled(config.to_dict()), lambda *pair: not kept.issuperset(pair)
         )
         if trains:
+            resolution.refuse_idle_ranges(config, own, given.keys() - kept)
             if self.needs_one_host and jax.process_count() > 1:
                 name = self.name.upper()
                 raise SurefootError(f"{name} runs on one host only. Start a single process.")
@@ -135,6 +136,7 @@ class Algorithm(abc.ABC):
             return name.startswith("wrappers.") and name in given and other not in given
 
         schema.refuse_idle(self.keys, self.filled(config.to_dict()), is_checked)
+        resolution.refuse_idle_ranges(config, own, given)
         return config
 
     def _resolve(

@@ -99,6 +99,7 @@ def overlaid(under: Settings, over: Settings) -> Settings:
 
     The one kind replaces the other, and new globs come before the old, so that they match first.
     """
+    require_small(over)
     ours, theirs = (_of_env(x) for x in (over, under))
     rest = {k: x for k, x in (under | over).items() if k.partition(".")[0] != "env_overrides"}
     sections = {key.rpartition(".")[0] for key in ours}

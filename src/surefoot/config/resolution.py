@@ -16,8 +16,15 @@ from surefoot.core import nested, python_files
 from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
-from surefoot.envs import loading, objects
-from surefoot.envs.catalogue import look_up, parents_of, randomizer, randomizer_of_object, tuned
+from surefoot.envs import Legged, loading, objects
+from surefoot.envs.catalogue import (
+    class_of,
+    look_up,
+    parents_of,
+    randomizer,
+    randomizer_of_object,
+    tuned,
+)
 from surefoot.envs.objects import Objects
 from surefoot.physics.precision import require_possible
 from surefoot.upstream import envs, playground
@@ -109,6 +116,20 @@ def randomizer_of(config: ConfigDict, own: Objects) -> RandomizationFn | None:
     if own.env is None:
         return randomizer(config.env, config.assets)
     return randomizer_of_object(own.env, config.assets)
+
+
+def refuse_idle_ranges(config: ConfigDict, own: Objects, given: Collection[str]) -> None:
+    """A legged robot's `randomize` keys are read by its own randomizer alone."""
+    stated = [key for key in given if key.startswith("env_overrides.randomize")]
+    if not stated:
+        return
+    cls = class_of(config.env) if own.env is None else type(envs.innermost(own.env))
+    used = None if config.randomization == "off" else randomizer_of(config, own)
+    if Legged in getattr(cls, "__mro__", ()) and used is not Legged.domain_randomize:
+        raise SurefootError(
+            f"{stated[0]} does nothing with randomization=off, or under a randomizer of your own. "
+            "Remove one or the other."
+        )
 
 
 def local_device_count(config: ConfigDict) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import mujoco_playground as playground
 import numpy as np
 from mujoco import mjx
@@ -19,7 +20,7 @@ from surefoot.envs import building, kept_robot
 from surefoot.faults import records
 from surefoot.faults.env_spec import AddedWrapper, spec_of
 from surefoot.faults.recorder import model_file
-from surefoot.physics import c_backend
+from surefoot.physics import c_backend, c_models
 from surefoot.upstream import envs
 from surefoot.wrappers.in_c import on_backend
 
@@ -59,7 +60,7 @@ def _rebuilt(record: records.FaultRecord, name: str | None, notes: list[str]) ->
     try:
         env = building.build(spec, recorded)
         if not name and _has_another_model(env, record):
-            raise SurefootError("its model is not the one that was recorded")
+            _restore_model(env, record.saved_model(), is_same_robot="robot" in recorded)
         if not name and spec.get("is_guess"):
             notes.append(
                 "The env was made again from its class alone. If its constructor was given "
@@ -113,6 +114,19 @@ def _has_another_model(env: Env, record: records.FaultRecord) -> bool:
     pairs = [(a, b) for a, b in pairs if isinstance(a, np.ndarray) and a.dtype.kind == "f"]
     pairs += [(getattr(model.opt, name), getattr(saved.opt, name)) for name in _OPTIONS]
     return not all(np.shape(a) == np.shape(b) and np.allclose(a, b, atol=1e-6) for a, b in pairs)
+
+
+def _restore_model(env: Env, saved: mujoco.MjModel, *, is_same_robot: bool) -> None:
+    """Another release may make another model of the same robot, such as one with another floor."""
+    own, model = envs.mj_model_of(env), envs.model_of(env)
+    if not (is_same_robot and own and c_models.Models(own).fits(saved)):
+        raise SurefootError("its model is not the one that was recorded")
+    differing = c_models.differences(model, saved)[0].keys() - c_models.differences(model, own)[0]
+    for name in [x for x in differing if not x.startswith(("name_", "opt."))]:
+        old = getattr(model, name)
+        value = getattr(saved, name).astype(old.dtype).reshape(old.shape)
+        model = model.replace(**{name: jnp.array(value) if isinstance(old, jax.Array) else value})
+    envs.set_model(env, model)
 
 
 class _RecordedModel:

@@ -97,10 +97,6 @@ class Legged(playground.MjxEnv):
         self._actuators = np.array([servo.actuator for servo in robot.driven])
         self._qpos, self._qvel = model.jnt_qposadr[joints], model.jnt_dofadr[joints]
         self._base_qvel = model.body_dofadr[robot.base] + np.arange(6)
-        self._soles = np.array([model.site(name).id for name in robot.feet])
-        self._touch = [np.array([model.sensor(x).adr[0] for x in xs]) for xs in robot.touch_sensors]
-        self._sensor_scales = np.ones(model.nsensordata)
-        self._sensor_scales[list(robot.sensor_scales)] = list(robot.sensor_scales.values())
         self._standing = scene.standing_data(robot, model)
         lifted = robot.qpos.copy()
         lifted[robot.base_qpos[2]] += 0.05 * robot.length
@@ -135,7 +131,7 @@ class Legged(playground.MjxEnv):
         rotation = Rotation.from_quat(jnp.roll(data.qpos[robot.base_qpos[3:]], -1)).as_matrix()
         velocity, spin = data.qvel[self._base_qvel].reshape(2, 3)
         centre = data.xpos[robot.base] + data.xmat[robot.base] @ robot.centre
-        feet = data.site_xpos[self._soles] - centre
+        feet = data.site_xpos[robot.feet] - centre
         rise = feet[:, 2] - robot.footprint[:, 2]
         return {
             "gyro": spin,
@@ -147,7 +143,7 @@ class Legged(playground.MjxEnv):
             "velocity": (velocity @ rotation + jnp.cross(spin, robot.centre)) @ robot.axes,
             "height": -rise.min(),
             "feet": feet @ data.xmat[robot.base] @ robot.axes,
-            "load": jnp.stack([data.sensordata[at].sum() for at in self._touch]) / robot.load,
+            "load": jnp.stack([data.sensordata[at].sum() for at in robot.touch]) / robot.load,
             "clearance": rise - rise.min(),  # Above the lowest foot, so it holds on any ground.
         }
 
@@ -199,7 +195,7 @@ class Legged(playground.MjxEnv):
         info = state.info | {"rng": rng, "last_action": action}
         info |= self.next_info(info, for_task)
         if self.ground.has_edges:  # The robot cannot see them, so that is no failure.
-            has_left = self.ground.has_left(data.site_xpos[self._soles])
+            has_left = self.ground.has_left(data.site_xpos[self.robot.feet])
             info["truncation"], done = has_left.astype(state.done.dtype), done | has_left
         return state.replace(
             data=data,
@@ -211,7 +207,7 @@ class Legged(playground.MjxEnv):
         )
 
     def _as_in_the_file(self, data: mjx.Data) -> mjx.Data:
-        return data.replace(sensordata=data.sensordata * self._sensor_scales)
+        return data.replace(sensordata=data.sensordata * self.robot.sensor_scales)
 
     def _terms(self) -> dict[str, list[ObservationTerm]]:
         robot, level, term = self.robot, self._config.noise_level, ObservationTerm

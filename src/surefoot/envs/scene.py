@@ -21,7 +21,7 @@ def compiled(
     robot: Robot, ctrl_dt: float, sim_dt: float | None
 ) -> tuple[mujoco.MjModel, dict[str, str]]:
     """The model, at the longest timestep at which the legs do not chatter, and its summary."""
-    own = archives.compiled(robot.spec)
+    own = archives.compiled(robot.spec)  # Still with the file's options.
     option = robot.spec.option
     # Models for MJX often cut these to what just holds at their own timestep.
     option.iterations = max(option.iterations, 10)

@@ -12,7 +12,7 @@ from typing import TypedDict, cast
 
 from mujoco import mjx
 
-from surefoot.core import trusted
+from surefoot.core import nested, trusted
 from surefoot.core.env import Env, without
 from surefoot.core.nested import Settings
 from surefoot.upstream import envs
@@ -61,11 +61,11 @@ def spec_of(env: Env) -> EnvSpec:
                 return spec | {"unknown_wrappers": unknown, "impl": envs.impl_of(env)}
         elif not envs.is_builtin(layer):
             unknown.append(type(layer).__name__)
-    config = envs.config_of(env)
+    config = nested.unflatten(nested.flatten(envs.config_of(env)))
     return spec | {
         "env": _name_of(type(envs.innermost(env))),
         "impl": envs.impl_of(env) if isinstance(envs.model_of(env), mjx.Model) else None,
-        "overrides": without(config.to_dict(), {"impl"}) if hasattr(config, "to_dict") else {},
+        "overrides": without(config, {"impl"}),
         "unknown_wrappers": unknown[:-1],
         "is_guess": True,
     }

@@ -67,10 +67,12 @@ def compiled(spec: mujoco.MjSpec) -> mujoco.MjModel:
 
 def files_of(xml: Path) -> set[Path]:
     """It, and its includes and meshes."""
-    is_mjcf = _KINDS.get(xml.suffix.lower()) == ".xml"
+    kind = _KINDS.get(xml.suffix.lower())
+    if kind == ".urdf":
+        return {xml, *(file.resolve() for file in urdf.meshes_of(xml))}
     try:
         with without_warnings():
-            names = mujoco.mju_getXMLDependencies(str(xml)) if is_mjcf else []
+            names = mujoco.mju_getXMLDependencies(str(xml)) if kind == ".xml" else []
     except mujoco.FatalError:  # An env may hand MuJoCo its includes in memory.
         names = []
     return {xml, *(Path(name).resolve() for name in names)}
@@ -95,8 +97,8 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
     """The model as its file has it, and compiled."""
     if not path.is_file():
         raise SurefootError(
-            f"There is no file {path}. Set env_overrides.xml to the robot's MJCF or URDF, or to the "
-            "robot-*.mjz that a run keeps."
+            f"There is no file {path}. Set env_overrides.xml to the robot's MJCF or URDF, or to "
+            "the robot-*.mjz that a run keeps."
         )
     kind = _KINDS.get(path.suffix.lower())
     if kind is None:

@@ -51,9 +51,9 @@ class Robot:
         units: of each driven joint's travel: a radian, or the leg's length for a slide.
         centre: the middle of the hips, in the base's frame. Speeds are measured there.
         axes: the columns are forward, left and up, in the base's frame.
-        feet: the name of the site at each sole.
-        touch_sensors: for each foot, the names of those that add up to its load.
-        sensor_scales: by address, for those that read through a gear.
+        feet: the site at each sole.
+        touch: for each foot, the addresses of the sensors that add up to its load.
+        sensor_scales: by which `sensordata` is as in the file, where a sensor has a gear.
         footprint: where each foot stands, from the centre along the axes.
         underside: the lowest points of the feet, from the base's origin, in the world's axes.
         height: of the centre of mass, above the soles.
@@ -77,9 +77,9 @@ class Robot:
     units: np.ndarray
     centre: np.ndarray
     axes: np.ndarray
-    feet: list[str]
-    touch_sensors: list[list[str]]
-    sensor_scales: dict[int, float]
+    feet: np.ndarray
+    touch: list[np.ndarray]
+    sensor_scales: np.ndarray
     footprint: np.ndarray
     underside: np.ndarray
     height: float
@@ -148,7 +148,8 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     units = units[[servo.joint for servo in driven]]
     softness = bearing / max([servo.kp for servo in driven] * units**2)
     _add_velocimeter(spec, bodies[base], stance.centre(), axes)
-    touch_sensors = _add_touch_sensors(spec, bodies, stance)
+    soles = _add_touch_sensors(spec, bodies, stance)
+    sensing = archives.compiled(spec)
     base_qpos = model.jnt_qposadr[model.body_jntadr[base]] + np.arange(7)
     switched_off = sorted(set(range(model.nu)) - set(servos.enabled(model)))
     return Robot(
@@ -163,9 +164,9 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
         units=units,
         centre=stance.centre(),
         axes=axes,
-        feet=[sensors[0] for sensors in touch_sensors],
-        touch_sensors=touch_sensors,
-        sensor_scales=servos.sensor_scales(model, tuned),
+        feet=np.array([sensing.site(parts[0]).id for parts in soles]),
+        touch=[np.concatenate([sensing.sensor(x).adr for x in parts]) for parts in soles],
+        sensor_scales=servos.sensor_scales(sensing, model.actuator_gear[:, 0]),
         footprint=stance.footprint(axes),
         underside=stance.underside() - stance.qpos[base_qpos[:3]],
         height=stance.height,
@@ -223,7 +224,7 @@ def _base(model: mujoco.MjModel, stated: str | None) -> int:
 
 def _refuse_ties_to_the_world(model: mujoco.MjModel, base: int) -> None:
     kinds = [int(mujoco.mjtEq.mjEQ_WELD), int(mujoco.mjtEq.mjEQ_CONNECT)]
-    for tie in np.flatnonzero(np.isin(model.eq_type, kinds) & model.eq_active0):
+    for tie in np.flatnonzero(np.isin(model.eq_type, kinds) & model.eq_active0).tolist():
         ends = [model.eq_obj1id[tie], model.eq_obj2id[tie]]
         bodies = model.site_bodyid[ends] if model.eq_objtype[tie] == int(_SITE) else ends
         is_fixed = model.body_dofnum[model.body_weldid[bodies]] == 0

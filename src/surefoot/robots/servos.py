@@ -130,13 +130,12 @@ def write(spec: mujoco.MjSpec, servo: Servo) -> None:
         joint.actfrclimited, joint.actfrcrange = _limit(_UNLIMITED)
 
 
-def sensor_scales(model: mujoco.MjModel, servos: list[Servo]) -> dict[int, float]:
-    """By address: what brings a sensor back to the file's reading, once the gear is 1."""
-    actuators, scales = [servo.actuator for servo in servos], {}
-    for sensor in map(model.sensor, range(model.nsensor)):
-        if sensor.type[0] in _GEARED_SENSORS and sensor.objid[0] in actuators:
-            gear = model.actuator_gear[sensor.objid[0], 0]
-            scales[int(sensor.adr[0])] = float(gear ** _GEARED_SENSORS[sensor.type[0]])
+def sensor_scales(model: mujoco.MjModel, gears: np.ndarray) -> np.ndarray:
+    """What brings `sensordata` back to the readings that it would have with these gears."""
+    scales = np.ones(model.nsensordata)
+    for kind, i, at in zip(model.sensor_type, model.sensor_objid, model.sensor_adr, strict=True):
+        if kind in _GEARED_SENSORS and gears[i]:
+            scales[at] = (gears[i] / model.actuator_gear[i, 0]) ** _GEARED_SENSORS[kind]
     return scales
 
 

@@ -15,6 +15,7 @@ _COMPILER = {
     "fusestatic": "false",  # Or the root link would become part of the world, and lose its mass.
     "discardvisual": "false",
     "strippath": "false",
+    "meshdir": "",
     "inertiafromgeom": "false",  # A link without <inertial> weighs nothing.
     "balanceinertia": "true",
     "boundmass": "1e-9",  # For an empty link between two joints.
@@ -27,10 +28,8 @@ def read(path: Path) -> mujoco.MjSpec:
     root = ElementTree.parse(path).getroot()
     if root.find("link/inertial/mass") is None:
         raise SurefootError(f"No link of {path} has an <inertial>. Give each one's mass there.")
-    compiler = _child(_child(root, "mujoco"), "compiler")
-    meshdir = path.parent / compiler.attrib.pop("meshdir", "")
-    compiler.attrib |= _COMPILER
-    left_out = _resolve_meshes(root, path.parent, meshdir)
+    left_out = _resolve_meshes(root, path.parent)
+    _compiler(root).attrib |= _COMPILER
     spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, encoding="unicode"))
 
     assumed = ["a URDF has no armature, so 0.01 s x effort / velocity"]
@@ -39,7 +38,7 @@ def read(path: Path) -> mujoco.MjSpec:
         base.add_freejoint()
         assumed.append("a free base")
     for geom in spec.geoms:
-        if geom.contype and geom.parent is not spec.worldbody:
+        if geom.contype and geom.parent.name != "world":
             geom.conaffinity, geom.group = 0, _COLLISION_GROUP
     for mesh in spec.meshes:  # The default refuses one that has no volume.
         mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
@@ -54,12 +53,22 @@ def read(path: Path) -> mujoco.MjSpec:
     return spec
 
 
+def meshes_of(path: Path) -> list[Path]:
+    root = ElementTree.parse(path).getroot()
+    files = [_file_of(mesh, root, path.parent) for mesh in root.iter("mesh")]
+    return [file for file in files if file]
+
+
+def _compiler(root: ElementTree.Element) -> ElementTree.Element:
+    return _child(_child(root, "mujoco"), "compiler")
+
+
 def _child(parent: ElementTree.Element, tag: str) -> ElementTree.Element:
     found = parent.find(tag)
     return ElementTree.SubElement(parent, tag) if found is None else found
 
 
-def _resolve_meshes(root: ElementTree.Element, folder: Path, meshdir: Path) -> int:
+def _resolve_meshes(root: ElementTree.Element, folder: Path) -> int:
     """Gives each its whole path. Returns how many visual ones it took out."""
     left_out = set()
     for link in root.findall("link"):
@@ -67,8 +76,7 @@ def _resolve_meshes(root: ElementTree.Element, folder: Path, meshdir: Path) -> i
             mesh = part.find("geometry/mesh")
             if mesh is None:
                 continue
-            name = mesh.get("filename", "")
-            file = _found(name, folder, meshdir)
+            name, file = mesh.get("filename"), _file_of(mesh, root, folder)
             if file and _is_readable(file):
                 mesh.set("filename", str(file))
             elif part.tag == "visual":
@@ -83,9 +91,11 @@ def _resolve_meshes(root: ElementTree.Element, folder: Path, meshdir: Path) -> i
     return len(left_out)
 
 
-def _found(name: str, folder: Path, meshdir: Path) -> Path | None:
-    name = name.replace("\\", "/").removeprefix("file://")
-    places = [meshdir / name, folder / name]
+def _file_of(mesh: ElementTree.Element, root: ElementTree.Element, folder: Path) -> Path | None:
+    name = mesh.get("filename", "").replace("\\", "/").removeprefix("file://")
+    places = [folder / name]
+    if meshdir := _compiler(root).get("meshdir"):
+        places += [folder / meshdir / name, folder / meshdir / Path(name).name]
     if "://" in name:  # The package is around the file under any name, or beside it under its own.
         package, _, within = name.partition("://")[2].partition("/")
         for above in (folder, *folder.parents):

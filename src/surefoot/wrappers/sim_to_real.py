@@ -107,13 +107,18 @@ class ObservationWrapper(SimToReal):
             )
         return {name: self._entry(obs, name) for name in names}
 
-    def _columns(self, obs: Observation, key: str, term: str | None = None) -> np.ndarray:
-        """Marks the values of this entry that are of the term, or by default of any sensor."""
+    def _columns(self, obs: Observation, key: str, names: Sequence[str]) -> np.ndarray:
+        """Marks the values of this entry that are of these terms, or with none of any sensor."""
         size = self._entry(obs, key).shape[-1]
         terms = envs.description_of(self.env).observation_terms.get(key, ())
-        is_wanted = [is_sensed(x) if term is None else x.name == term for x in terms]
-        marks = np.repeat(is_wanted, [x.size for x in terms]) if terms else np.array([term is None])
-        return np.resize(marks, size)  # A history repeats them.
+        is_wanted = [x.name in names if names else is_sensed(x) for x in terms]
+        marks = np.repeat(is_wanted, [x.size for x in terms]) if terms else np.ones(1, bool)
+        if size % len(marks):
+            raise SurefootError(
+                f"observation_terms has {len(marks)} values for {key!r}, which has {size}. List "
+                "every term, also in a wrapper that adds one."
+            )
+        return np.tile(marks, size // len(marks))  # A history repeats them.
 
     def _is_term(self, name: str) -> bool:
         """Whether it names a term of the policy's entry. An entry of that name comes first."""
@@ -247,9 +252,9 @@ class ObservationDelay(ObservationWrapper):
     def __init__(self, env: Env, steps: Steps, keys: Keys = None) -> None:
         self.steps = steps_range("The observation delay", steps)
         super().__init__(env, keys, steps=list(self.steps))
-        self._terms = [name for name in self.keys or () if self._is_term(name)]
-        if self.keys:
-            self.keys = tuple(POLICY_KEY if x in self._terms else x for x in self.keys)
+        named = self.keys or ()
+        self._terms = [] if POLICY_KEY in named else [x for x in named if self._is_term(x)]
+        self.keys = tuple(POLICY_KEY if self._is_term(x) else x for x in named) or None
 
     def reset(self, rng: jax.Array) -> State:
         state = self._start(rng)
@@ -264,8 +269,7 @@ class ObservationDelay(ObservationWrapper):
     def _delayed(self, state: State, delay: jax.Array, queues: Entries) -> State:
         late = {}
         for key, queue in queues.items():
-            terms = self._terms if key == POLICY_KEY else []
-            is_late = np.any([self._columns(state.obs, key, x) for x in terms or [None]], axis=0)
+            is_late = self._columns(state.obs, key, self._terms if key == POLICY_KEY else ())
             late[key] = jnp.where(is_late, queue[self.steps[1] - delay], queue[-1])
         return self._remembering(showing(state, late), delay=delay, queues=queues)
 
@@ -393,13 +397,13 @@ class ObservationNoise(ObservationWrapper):
         parts = []
         for selector, level in levels.items():
             key = _parsed(selector)["key"]
-            key, term = (POLICY_KEY, key) if self._is_term(key) else (key, None)
+            key, terms = (POLICY_KEY, [key]) if self._is_term(key) else (key, [])
             for name, entry in ({key: self._entry(obs, key)} if key else self._chosen(obs)).items():
                 if not is_float(entry):
                     raise SurefootError(f"Noise needs floats, and {name!r} is {entry.dtype}.")
                 indices = np.arange(entry.shape[-1])
-                if term or (selector in (key, WHOLE, key + WHOLE) and isinstance(level, float)):
-                    indices = indices[self._columns(obs, name, term)]
+                if terms or (selector in (key, WHOLE, key + WHOLE) and isinstance(level, float)):
+                    indices = indices[self._columns(obs, name, terms)]
                 indices = indices[_indices(selector, len(indices), level)]
                 parts.append((-len(indices), bool(key), selector, name, indices, level))
         rows: dict[str, np.ndarray] = {}
