@@ -1,4 +1,4 @@
-"""PPO on any legged robot, sized for a laptop. Name its MJCF as env_overrides.xml."""
+"""PPO on any legged robot, sized for a laptop. Name its MJCF or URDF as env_overrides.xml."""
 
 from ml_collections import ConfigDict
 

@@ -32,6 +32,7 @@ def api() -> Iterator[str]:
         yield from (entry(x) for name in names if callable(x := getattr(module, name)))
     yield "## `surefoot.adapters`"  # By name, since one needs torch to import.
     yield from (f"::: surefoot.adapters.{name}" for name in surefoot.adapters.__all__)
+    yield from ("## The `robot` of a `Legged` env", "::: surefoot.robots.robot.Robot")
     yield "## What `load_policy` returns"
     yield entry(get_type_hints(surefoot.load_policy)["return"])
 

@@ -121,6 +121,15 @@ def opened(path):
             base.add_freejoint()
         for geom in base.find_all("geom"):
             geom.conaffinity = 0
+            if not geom.contype:  # Only for show, and its mesh may be missing.
+                spec.delete(geom)
+        for mesh in spec.meshes:
+            if all(geom.meshname != mesh.name for geom in spec.geoms):
+                spec.delete(mesh)
+            elif "://" in mesh.file:
+                within = mesh.file.partition("://")[2].partition("/")[2]
+                found = [x / within for x in path.absolute().parents if (x / within).is_file()]
+                mesh.file = str(found[0]) if found else mesh.file
     return spec, spec.compile()
 
 

@@ -11,6 +11,8 @@ FEET = {
     "ball": '<geom name="{leg}_foot" class="foot" pos="0 0 -.16"/>',
     "cleats": '<body pos="0 -.012 -.16"><geom name="{leg}_foot" class="foot"/></body>'
     '<body pos="0 .012 -.16"><geom name="{leg}_toe" class="foot"/></body>',
+    "long": '<geom name="{leg}_foot" class="foot" type="capsule" '
+    'fromto="-.1 0 -.0758 .1 0 -.2442"/>',
     "linked": '<body pos="0 0 -.13"><joint name="{leg}_ankle"/>'
     '<geom name="{leg}_foot" class="foot" pos="0 0 -.04"/></body>',
 }
@@ -53,6 +55,8 @@ class Motor:
             more.append(f'dyntype="filterexact" dynprm="{self.time_constant}"')
             if not self.is_servo:
                 more.append(ends("actrange", self.limits, 1 / gear))
+            elif self.targets:
+                more.append(ends("actrange", pose + np.array(self.targets), gear))
         return f'<general name="{joint}" joint="{joint}" gear="{gear}" {" ".join(more)}/>'
 
 
@@ -67,7 +71,7 @@ class DrawnRobot:
         self.motors = {}
         for part in POSE:
             is_servo, time_constant = chance(), 0.008 * chance(0.4)
-            limits = (-9, 9) if time_constant or chance(0.3) else (-9, 3.5)
+            limits = (-9, 9) if time_constant or chance(0.3) else (-9, 2.8)
             ways = ["forcerange", "actuatorfrcrange"] + ([] if is_servo else ["ctrlrange"] * 2)
             self.motors[part] = Motor(
                 is_servo=is_servo,
@@ -86,7 +90,7 @@ class DrawnRobot:
         self.gravity = np.array([-1.2 * chance(), 0.5 * chance(0.3), -9.7])
         self.origin = np.array([-0.18, 0.06, -0.27]) * chance()
         self.has_odd_defaults, self.has_spare_actuators = chance(), chance(0.4)
-        self.held = ["hr_roll"] * chance()
+        self.held = ["hr_knee"] * chance()
         self.timestep = float(rng.choice([0.0005, 0.002, 0.005]))
         self.integrator = str(rng.choice(["Euler", "implicitfast"]))
         self.iterations = int(rng.choice([6, 100]))
@@ -119,7 +123,10 @@ class DrawnRobot:
             "plane": f'<geom class="floor" friction="{self.friction}"/>',
             "pairs": '<geom class="floor"/>',
         }[self.ground].replace("<geom", '<geom name="floor"')
-        odd = '<site euler="0 0 1.5" pos="0 0 .3"/>', 'quat="1 .1 0 0" margin=".002" gap=".001"'
+        odd = (
+            '<site euler="0 0 1.5" pos="0 0 .3"/>',
+            'quat="1 .1 0 0" margin=".002" gap=".001"',
+        )
         site, geom = odd if self.has_odd_defaults else ("", "")
         return f"""<mujoco><compiler angle="radian"/>
           <option gravity="{text(self.gravity)}" timestep="{self.timestep}" actuatorgroupdisable="2"
@@ -193,8 +200,17 @@ class PlainMuJoCo:
                 target = targets.get(joint, self.robot.pose(joint))
                 kp, kv = self.gains[joint]
                 torque = kp * (target - own.qpos[0]) - kv * own.qvel[0]
-                if motor.time_constant:  # Or it would wind up behind a later limit.
+                if motor.time_constant:  # A filter's input is kept within its range.
                     torque = np.clip(torque, *motor.limits)
+                    ends = self.robot.pose(joint) + np.array(motor.targets or (-9, 9))
+                    target = np.clip(target, *ends)
                 ctrl = target * motor.gear if motor.is_servo else torque / motor.gear
                 data.actuator(joint).ctrl = ctrl
             mujoco.mj_step(model, data)
+
+    def sensor(self, name):
+        """A motor's force is read within its joint's limit too, as the manual says."""
+        reading, hip = self.data.sensor(name).data, self.robot.motors["hip"]
+        if name == "rotor_force" and hip.limited_by == "actuatorfrcrange":
+            return np.clip(reading * hip.gear, *hip.limits) / hip.gear
+        return reading

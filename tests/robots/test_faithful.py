@@ -88,15 +88,17 @@ def test_the_env_moves_and_senses_as_the_file_does(trial):
     for i, targets in enumerate(trial.targets):
         plain.step(dict(zip(trial.driven, targets, strict=True)), env.dt)
         data = jax.tree.map(lambda x, i=i: x[i], trial.later.data)
-        close(data.qpos, plain.data.qpos, atol=0.015)
+        close(data.qpos, plain.data.qpos, atol=0.003)
         gravity, velocity = senses(plain)
-        close(trial.term("gravity", i), gravity, atol=0.015)
+        close(trial.term("gravity", i), gravity, atol=0.003)
         close(trial.term("velocity", i), velocity, atol=0.04)
         close(tracked(data), velocity[:2], atol=0.04)
         for name in SENSORS:
             sensor = env.mj_model.sensor(name)
             own = data.sensordata[sensor.adr[0] :][: sensor.dim[0]]
-            close(own, plain.data.sensor(name).data, atol=0.4, rtol=0.05)
+            close(own, plain.sensor(name), atol=0.4, rtol=0.05)
+        # A foot that sticks or slips would magnify any rounding, so each step starts from the same.
+        plain.data.qpos[:], plain.data.qvel[:] = data.qpos, data.qvel
 
 
 def test_a_foots_load_is_all_that_it_bears(trial):
@@ -156,17 +158,18 @@ def test_deploy_moves_and_senses_as_the_file_does_whatever_its_order_of_legs(tri
     deployed, plain = deploy["Simulation"](str(path), meta), trial.plain()
     plain.model.opt.iterations = trial.robot.iterations
     plain.start(trial.env.robot.qpos, 0)
-    names = [plain.model.joint(i).name for i in range(plain.model.njnt)][1:]
+    joints = [plain.model.joint(i).name for i in range(plain.model.njnt)]
+    ours, theirs = ([x.data.joint(name or 0) for name in joints] for x in (deployed, plain))
 
     for targets in trial.targets:
-        angles = [[x.data.joint(name).qpos[0] for name in names] for x in (deployed, plain)]
-        close(*angles, atol=0.015)
-        close(deployed.data.qpos[:7], plain.data.qpos[:7], atol=0.015)
+        for own, other in zip(ours, theirs, strict=True):
+            close(own.qpos, other.qpos, atol=0.003)
+            other.qpos, other.qvel = own.qpos, own.qvel
         assert not deployed.has_fallen()
         deployed.step(np.clip(targets, *deploy["ranges"](meta, "control_range")))
         plain.step(dict(zip(trial.driven, targets, strict=True)), meta["control_period"])
         readings, (gravity, velocity) = deployed.readings(), senses(plain)
-        close(readings["gravity"], gravity, atol=0.015)
+        close(readings["gravity"], gravity, atol=0.003)
         close(deployed.velocity()[3:], velocity, atol=0.04)
         for name in SENSORS:
-            close(readings[name], plain.data.sensor(name).data, atol=0.4, rtol=0.05)
+            close(readings[name], plain.sensor(name), atol=0.4, rtol=0.05)

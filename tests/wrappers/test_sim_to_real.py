@@ -184,3 +184,46 @@ def test_a_push_needs_a_body_and_its_physics():
 def test_bad_arguments_are_refused(make, message):
     with pytest.raises(SurefootError, match=message):
         jax.eval_shape(make(Echo()).reset, keys(1)[0])
+
+
+class Sensing:
+    """Every value is the count of its steps."""
+
+    action_size = 1
+    observation_terms = (
+        surefoot.ObservationTerm("gyro", 2),
+        surefoot.ObservationTerm("last_action", 1),
+        surefoot.ObservationTerm("angle", 1),
+        surefoot.ObservationTerm("goal", 1, is_sensor=False),
+    )
+
+    def reset(self, rng):
+        return playground.State(jnp.zeros(()), jnp.zeros(5), 0.0, 0.0, {}, {})
+
+    def step(self, state, action):
+        return state.replace(obs=state.obs + 1)
+
+
+@pytest.mark.parametrize(
+    ("wrapped", "changed"),
+    [
+        (lambda x: ObservationDelay(x, 2), [0, 1, 3]),
+        (lambda x: ObservationDelay(x, 2, keys=["angle", "goal"]), [3, 4]),
+        (lambda x: ObservationDelay(ObservationHistory(x, 2), 2), [0, 1, 3, 5, 6, 8]),
+        (lambda x: ObservationNoise(x, 0.1), [0, 1, 3]),
+        (lambda x: ObservationNoise(x, bias={"state": 0.1, "gyro": 0}), [3]),
+        (lambda x: ObservationNoise(x, {"gyro[1]": 0.1, "[2]": 0.1}), [1, 2]),
+    ],
+)
+def test_delay_and_noise_are_for_the_sensors_or_the_terms_that_are_named(wrapped, changed):
+    env = wrapped(Sensing())
+    state = env.reset(jax.random.PRNGKey(0))
+    for _ in range(4):
+        state = env.step(state, jnp.zeros(1))
+    fresh = np.repeat([3, 4], 5)[-state.obs.size :]
+    assert np.flatnonzero(state.obs != fresh).tolist() == changed
+
+
+def test_a_misspelled_term_is_refused():
+    with pytest.raises(SurefootError, match="Did you mean 'gyro'"):
+        ObservationNoise(Sensing(), {"giro": 0.1}).reset(jax.random.PRNGKey(0))

@@ -108,7 +108,7 @@ def parsed(value: object, example: object = None) -> Any:
         return text
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
-    for parse in (ast.literal_eval, float):
+    for parse in (ast.literal_eval, json.loads, float):
         try:
             return parse(text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

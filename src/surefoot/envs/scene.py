@@ -14,6 +14,7 @@ from surefoot.robots.stance import colliding
 
 _TIMESTEP, _HALVINGS = 0.005, 3
 _HOLD = 2.0  # In the leg's time scale. A collapse is quicker, and a biped takes longer to tip.
+_NO_SOFTENING = int(mujoco.mjtDisableBit.mjDSBL_REFSAFE)
 _NO_SENSORS = int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
 
 
@@ -105,10 +106,10 @@ def _changes(own: mujoco.MjModel, model: mujoco.MjModel, *, is_halved: bool) -> 
         rows["timestep"] += ". Armature on the joints would allow more" if is_halved else ""
     # MuJoCo lets no constraint act in less than two steps.
     quickest = max(_quickest_constraint(own), 2 * old.timestep)
-    if quickest < 2 * new.timestep:
+    if quickest < 2 * new.timestep and not new.disableflags & _NO_SOFTENING:
         rows["contacts"] = (
-            f"they, limits or linkages are up to {(2 * new.timestep / quickest) ** 2:.3g} times "
-            f"softer than the file's solref, which needs a sim_dt of {quickest / 2:g} or less"
+            f"up to {(2 * new.timestep / quickest) ** 2:.3g} times softer than the file's solref, "
+            f"as limits and linkages may be. A sim_dt of {quickest / 2:g} or less keeps them"
         )
     if new.integrator != old.integrator:
         name = mujoco.mjtIntegrator(old.integrator).name.removeprefix("mjINT_").lower()

@@ -1,6 +1,5 @@
 """A trained policy, as a function from observation to action."""
 
-import copy
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -15,6 +14,7 @@ from surefoot import algorithms
 from surefoot.algorithms import networks
 from surefoot.config import stored_code
 from surefoot.config.resolution import settle_from_env
+from surefoot.core import nested
 from surefoot.core.env import Env, Observation
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
@@ -124,7 +124,7 @@ class Policy:
 
         `env` is the one that `fit` was given, where the run cannot rebuild it.
         """
-        config = copy.deepcopy(self.config)
+        config = nested.as_config(self.config.to_dict())  # A copy, with its globs in their order.
         self.require_known_code({} if env is None else {"env": None})
         spec = environments.spec(config, 1) | {"inject": {}}
         if env is None:

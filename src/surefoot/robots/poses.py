@@ -7,7 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from surefoot.core.errors import SurefootError, suggest
-from surefoot.robots import by_joint
+from surefoot.robots import archives, by_joint
 from surefoot.robots.stance import Stance, name_of
 from surefoot.robots.starts import Linkages
 
@@ -28,7 +28,8 @@ def standing(
         stance = Stance(model, base, actuated[: len(driven)], qpos, feet)
         flaw = "a linkage cannot close" if gap > _WIDEST_GAP else stance.flaw()
         if flaw is None:
-            _refuse_wheels([model.joint(joint).name for joint in stance.wheels()])
+            if not archives.PACKED.search(config.xml):  # A stored run opens, whatever it trained.
+                _refuse_wheels([model.joint(joint).name for joint in stance.wheels()])
             return name, stance
         flaws.append(f"In {name}, {flaw}.")
     raise SurefootError(

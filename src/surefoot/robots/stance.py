@@ -18,7 +18,8 @@ def with_probe(spec: mujoco.MjSpec) -> mujoco.MjSpec:
     """A copy with a plane far below, to measure heights from. It comes last, so no id moves."""
     spec = spec.copy()
     probe = spec.worldbody.add_body(pos=[0, 0, -_FAR])
-    probe.add_geom(type=mujoco.mjtGeom.mjGEOM_PLANE, size=[0, 0, 1], contype=0, conaffinity=0)
+    plane = {"type": mujoco.mjtGeom.mjGEOM_PLANE, "size": [0, 0, 1]}
+    probe.add_geom(mujoco.MjSpec().default, contype=0, conaffinity=0, **plane)
     return spec
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import mujoco
+import numpy as np
 
 from surefoot.core.errors import SurefootError
 
@@ -142,4 +143,6 @@ def _add_motors(spec: mujoco.MjSpec, root: ElementTree.Element) -> list[str]:
 
 def _has_impossible_inertia(body: mujoco.MjsBody) -> bool:
     """Whether one principal moment is above the sum of the others."""
-    return bool(2 * body.inertia.max() > body.inertia.sum() * (1 + 1e-6))
+    xx, yy, zz, xy, xz, yz = np.nan_to_num(body.fullinertia)
+    moments = np.linalg.eigvalsh([[xx, xy, xz], [xy, yy, yz], [xz, yz, zz]])
+    return bool(2 * moments.max() > moments.sum() * (1 + 1e-6))
