@@ -267,7 +267,7 @@ def test_the_randomizer_varies_what_hardware_does_and_keeps_servos_servos(curve)
     for values, low, high in (
         (kp / env._config.kp[0], 0.85, 1.15),
         (kv / env._config.kv[0], 0.7, 1.3),
-        (drawn.geom_friction[:, 1:, 0], 0.5, 1.5),
+        (drawn.geom_friction[:, 1:, 0], 0.6, 1.8),
         (drawn.body_mass[:, 2] / own.body_mass[2], 0.9, 1.1),
         (drawn.body_ipos[:, 1] - own.body_ipos[1], -0.02, 0.02),
     ):

@@ -138,7 +138,7 @@ def test_the_randomizer_keeps_the_contacts_near_the_files_friction(trial):
         data.qpos[2] -= 0.002
         mujoco.mj_forward(model, data)
         frictions.append(data.contact.friction[0, 0] / trial.robot.friction)
-    assert 0.5 <= min(frictions) < 0.7 and 1.3 < max(frictions) <= 1.5
+    assert 0.6 <= min(frictions) < 0.8 and 1.6 < max(frictions) <= 1.8
 
 
 def test_the_usual_timestep_and_what_it_softens_are_said(trial):

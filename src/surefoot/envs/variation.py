@@ -15,7 +15,7 @@ from surefoot.core.trees import PyTree
 from surefoot.robots.robot import VELOCIMETER
 
 RANGES = {
-    "friction": (0.5, 1.5),  # Factors.
+    "friction": (0.6, 1.8),  # Factors.
     "mass": (0.9, 1.1),
     "payload": (-0.1, 0.2),  # Of the trunk's mass.
     "kp": (0.85, 1.15),
