@@ -111,8 +111,11 @@ def opened(path):
     """A URDF gets what it got in training: a free base, and no mass but what it states."""
     path = Path(path)
     kind = path.suffix.lower().replace(".mjcf", ".xml")
-    alias = path.name + kind  # MuJoCo goes by the suffix.
-    spec = mujoco.MjSpec.from_file(str(path.with_name(alias)), {alias: path.read_bytes()})
+    if kind == path.suffix:
+        spec = mujoco.MjSpec.from_file(str(path))
+    else:  # MuJoCo goes by the suffix.
+        alias = path.name + kind
+        spec = mujoco.MjSpec.from_file(str(path.with_name(alias)), {alias: path.read_bytes()})
     if kind == ".urdf":
         compiler, base = spec.compiler, spec.worldbody.first_body()
         compiler.inertiafromgeom, compiler.fusestatic, compiler.balanceinertia = 0, False, True
@@ -127,9 +130,9 @@ def opened(path):
             if all(geom.meshname != mesh.name for geom in spec.geoms):
                 spec.delete(mesh)
             elif "://" in mesh.file:
-                within = mesh.file.partition("://")[2].partition("/")[2]
-                found = [x / within for x in path.absolute().parents if (x / within).is_file()]
-                mesh.file = str(found[0]) if found else mesh.file
+                package, _, within = mesh.file.partition("://")[2].partition("/")
+                places = [x / y / within for x in path.absolute().parents for y in (package, "")]
+                mesh.file = str(next((x for x in places if x.is_file()), mesh.file))
     return spec, spec.compile()
 
 
@@ -137,12 +140,12 @@ def add_floor_if_missing(spec, model):
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     collides[model.pair_geom1] = collides[model.pair_geom2] = True
     is_fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
-    if collides[is_fixed[model.geom_bodyid]].any():
-        return
     plane = mujoco.mjtGeom.mjGEOM_PLANE
+    if collides[is_fixed[model.geom_bodyid] | (model.geom_type == int(plane))].any():
+        return
     floor = spec.worldbody.add_geom(mujoco.MjSpec().default, type=plane, size=[0, 0, 1])
     floor.contype, floor.conaffinity, floor.friction = 2**31 - 1, 2**31 - 1, [0, 0, 0]
-    if (model.geom_condim[collides] > 1).any():  # The feet's friction holds.
+    if (model.geom_condim[collides] > 1).all():  # The feet's softness holds too.
         floor.priority = model.geom_priority.min() - 1
 
 
@@ -225,6 +228,11 @@ class Simulation:
             for name, qpos in motors.get("passive_joints", {}).items():
                 if mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_JOINT, name) >= 0:
                     data.joint(name).qpos = qpos
+            for _ in range(100):  # Up and out of this file's ground, which may be higher.
+                mujoco.mj_forward(model, data)
+                roots = model.body_rootid[model.geom_bodyid[data.contact.geom]]
+                is_on_ground = (roots == self.base).sum(axis=1) == 1
+                data.qpos[first + 2] -= data.contact.dist[is_on_ground].min(initial=0)
         mujoco.mj_forward(model, data)
 
     def readings(self):
@@ -286,6 +294,8 @@ def main():
     options = parser.parse_args()
     if not 0 < options.seconds < np.inf:
         parser.error("--seconds must be above 0")
+    if not Path(options.policy).is_file():
+        parser.error(f"There is no file {options.policy}. `surefoot export RUN` writes one.")
 
     controller = Controller(options.policy)
     robot = Simulation(options.robot, meta := controller.meta)

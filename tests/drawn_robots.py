@@ -149,7 +149,7 @@ class DrawnRobot:
           <actuator>{"".join(actuators)}</actuator>
           <sensor><jointactuatorfrc name="effort" joint="fl_knee"/>
             <actuatorfrc name="rotor_force" actuator="fr_hip"/>
-            <actuatorpos name="rotor_angle" actuator="hl_knee"/>
+            <actuatorpos name="rotor_angle" actuator="hl_knee" cutoff="5"/>
             <gyro name="local_linvel" site="imu"/></sensor>
           <keyframe><key name="home" qpos="{text(qpos)}"/></keyframe></mujoco>""".replace(
             "<freejoint/>", '<freejoint/><site name="imu"/>'

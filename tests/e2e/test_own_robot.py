@@ -113,14 +113,14 @@ def test_the_controller_has_the_envs_observations_and_torques_from_the_metadata_
         np.testing.assert_allclose(robot.data.qpos, state.data.qpos, atol=0.04)
     assert np.abs(controller.action).max() > 0.05
 
-    data, far = mujoco.MjData(env.mj_model), np.linspace(-1, 1, 11)
-    data.qpos[:], data.qvel[robot.qvel], data.ctrl[:0:-1] = (
+    data, far = mujoco.MjData(env.mj_model), np.linspace(-1, 1, 12)
+    data.qpos[:], data.qvel[robot.qvel], data.ctrl[::-1] = (
         env.robot.qpos,
         24 * far,
         3 * far[::-1] ** 2,
     )
     mujoco.mj_forward(env.mj_model, data)
-    torques = robot.torque(data.ctrl[:0:-1], data.qpos[robot.qpos], data.qvel[robot.qvel])
+    torques = robot.torque(data.ctrl[::-1], data.qpos[robot.qpos], data.qvel[robot.qvel])
     np.testing.assert_allclose(torques, data.qfrc_actuator[robot.qvel], atol=1e-4)
 
 
@@ -139,6 +139,8 @@ def test_deploy_reports_standing_and_falling_and_refuses_another_robot(handed_on
     stood = report(*handed_on.glob("robot-*.mjz"))
     assert not stood["fell"] and max(abs(stood[x]) for x in ("vx", "vy", "yaw_rate")) < 0.2
     assert report(edited(handed_on, 'mass="4"', 'mass="80"'))["fell"]
+    floor = '<worldbody><geom type="plane" size="0 0 1" pos="0 0 .5"/>'
+    assert report(edited(handed_on, "<worldbody>", floor)) == pytest.approx(stood, abs=0.01)
     assert "no joint 'rear_right_knee'" in report(edited(handed_on, "rear_right_knee", "other"))
     assert "robot-*.mjz can take the place" in report(with_mesh(handed_on, exists=False))
 

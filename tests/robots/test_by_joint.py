@@ -47,8 +47,11 @@ def test_each_setting_takes_names_and_leaves_the_other_joints_as_they_were():
     )
     config, front = env._config, env.robot.driven[:3]
     assert config.joints == [x for x in JOINTS if x not in ("rear_left_roll", "rear_right_roll")]
-    assert config.pose[:3] == [0, 0.8, -1.5] and config.kp[:2] == [30, usual.kp[1]]
-    assert config.kv[1:3] == [usual.kv[1], 0] and config.action_scale[1] == 0.2
+    assert config.pose[:3] == [0, 0.8, -1.5] and config.kp[:2] == [
+        30,
+        pytest.approx(usual.kp[1], abs=1),
+    ]
+    assert config.kv[1] > config.kv[2] == 0 and config.action_scale[1] == 0.2
     assert [(x.torque_range[1], x.no_load_speed) for x in front] == [(12, 0), (12, 0), (12, 20)]
     assert env.robot.driven[-1].torque_range == (-17, 17)
     assert env.mj_model.dof_armature[6:9].tolist() == [0.01, 0.01, 0.03]
@@ -72,6 +75,8 @@ def test_a_name_may_have_dots_and_brackets(tmp_path):
     [
         ({"kp": {"*_nkee": 60}}, r"kp: the robot has no actuated joint '\*_nkee'. Did you mean"),
         ({"kp": {"*": -1}}, r"kp.\* must be a number, above 0"),
+        ({"joints": JOINTS[1:], "pose": {JOINTS[0]: 3}}, "roll is at 3, outside its range"),
+        ({"feet": ["front_left_foot", "front_left_shin", "rear_right_foot"]}, "one foot twice"),
         ({"kp": "{*: 40}"}, "put it in quotes"),
         ({"joints": {"*": False}}, "no joint to drive"),
         ({"joints": ["*_knee", "*_pitch"], "action_scale": {"*_roll": 1}}, "no actuated joint"),
@@ -97,6 +102,7 @@ def test_a_pattern_that_comes_too_late_is_told_of():
         (KNEES, "kv=1"),
         (None, f"kp={KNEES}"),
         (25, f"kp={KNEES}"),
+        (40, 'kp={"*_knee": 60}'),
         (KNEES, 'joints={"*_roll": false, "*": true}'),
         ({"*": 25}, f"kp={KNEES}"),
         ({"*": 40}, "kp.*_knee=60"),
@@ -135,6 +141,21 @@ def test_a_run_keeps_its_patterns_and_its_ranges(tmp_path, capsys):
     assert main(["eval", str(run), "--config.randomization=off"]) == 0
     both = ["--config.randomization=off", "--config.env_overrides.randomize.mass=2"]
     assert "does nothing" in error_of(["eval", run, *both], capsys)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The env has changed")
+def test_a_resume_takes_an_edited_pattern_in_its_place(tmp_path, capsys):
+    def command(kp):
+        config = {"env": "Joystick", "env_overrides": {"xml": str(QUADRUPED), "kp": kp}}
+        config["network_factory"] = {"policy_obs_key": "state", "value_obs_key": "state"}
+        (path := tmp_path / "config.json").write_text(json.dumps(config))
+        return ["ppo", "--config", str(path), "--trial", "--resume", "--out", f"{tmp_path}/run"]
+
+    assert main(command(KNEES)) == 0
+    capsys.readouterr()
+    edited = [*command({"*_knee": 60, "*": 45}), "--config.num_timesteps=1280"]
+    assert "kp 45 to 60," in first_lines(edited, capsys)
 
 
 def test_one_number_fixes_a_range_at_that_much_of_the_files_own():

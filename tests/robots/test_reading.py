@@ -1,5 +1,6 @@
 """Files and scenes that are easily read as another robot than they are."""
 
+import copy
 import json
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import mujoco
 import numpy as np
 import pytest
 from commands import ROOT
-from legged import JOINTS, LEGS, QUADRUPED, edited, episode, joystick, walker
+from legged import JOINTS, LEGS, QUADRUPED, edited, episode, joystick, walker, with_mesh
 from mujoco_playground._src.locomotion.g1 import g1_constants
 from mujoco_playground._src.locomotion.h1 import h1_constants
 from mujoco_playground._src.locomotion.t1 import t1_constants
@@ -34,6 +35,15 @@ def test_an_mjcf_loads_under_its_other_suffixes_with_its_includes(tmp_path, name
     shutil.copy(QUADRUPED, tmp_path / "robot.xml")
     (path := tmp_path / name).write_text('<mujoco><include file="robot.xml"/></mujoco>')
     assert joystick(path).action_size == 12
+
+
+def test_an_archive_loads_with_its_meshes_under_any_name(tmp_path):
+    (path := tmp_path / "mine.mjz").write_bytes(joystick(with_mesh(tmp_path)).archive.contents)
+    assert joystick(path).mj_model.nmesh == 1
+
+
+def test_an_env_can_be_copied():
+    assert copy.deepcopy(joystick()).robot.length == joystick().robot.length
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])
@@ -99,6 +109,7 @@ def test_wheels_are_refused_by_name_unless_they_are_left_out(tmp_path, actuator)
         (PLANE + '<geom type="box" size="1 1 .02" pos="0 0 .42"/>', 0),  # A table over it.
         (PLANE + '<geom type="box" size="1 1 .3" pos="0 0 .3"/>', 0.6),  # It is drawn inside this.
         ('<geom type="plane" size="0 0 1" pos="0 0 2"/>', 2),
+        (f'<body mocap="true" pos="0 0 -1">{PLANE}</body>', -1),
     ],
 )
 def test_it_starts_on_the_nearest_ground_that_has_room_for_it(tmp_path, geoms, ground):
@@ -132,12 +143,37 @@ def test_an_episode_is_cut_short_at_the_edge_of_the_ground(tmp_path, geom, place
     assert run().tolist() == [[1, 0], [1, 0]]
 
 
-def test_a_robot_that_is_frictionless_throughout_gets_the_floors_contacts(tmp_path):
-    env = joystick(edited(tmp_path, "<geom rgba", '<geom condim="1" friction=".7" rgba'))
+def test_feet_with_a_condim_of_1_get_the_floors_3(tmp_path):
+    env = joystick(
+        edited(
+            tmp_path,
+            "<geom rgba",
+            '<geom condim="1" friction=".7" rgba',
+            'mass="4"',
+            'mass="4" condim="3"',
+        )
+    )
     data = mujoco.MjData(env.mj_model)
     data.qpos[:] = env.robot.qpos - 0.001 * np.eye(19)[2]
     mujoco.mj_forward(env.mj_model, data)
     assert data.contact.dim.tolist() == [3] * 4 and data.contact.friction[0, 0] == 0.7
+
+
+def test_a_parallelogram_follows_a_stated_pose_without_folding(tmp_path):
+    changes = ['<key name="home"', "<!--", '-1.6"/>', "-->", "<actuator>", "<equality/><actuator>"]
+    for leg in LEGS:
+        rod = '<geom type="capsule" fromto="0 0 0 0 0 -.18" size=".004" mass=".02" contype="0" conaffinity="0"/>'  # noqa: E501
+        crank = f"""<body><joint name="{leg}_crank"/><geom size=".01" mass=".05" contype="0"
+          conaffinity="0"/><body name="{leg}_rod" pos="-.04 0 .04"><joint/>{rod}</body></body>"""
+        loop = f'<connect body1="{leg}_rod" body2="{leg}_shin" anchor="0 0 -.18"/>'
+        changes += [f'<body name="{leg}_shin"', f'{crank}<body name="{leg}_shin"']
+        changes += [f'<motor joint="{leg}_knee"', f'<motor joint="{leg}_crank"']
+        changes += ["<equality/>", f"<equality>{loop}</equality><equality/>"]
+    env = joystick(edited(tmp_path, *changes), "c", pose={"*pitch": 0.8, "*crank": -1.6})
+    knee, crank = (env.mj_model.joint(f"rear_left_{x}").qposadr[0] for x in ("knee", "crank"))
+    starts = jax.vmap(env.start_pose)(keys(50))
+    assert env.robot.qpos[knee] == pytest.approx(-1.6, abs=1e-3) and starts[:, crank].std() > 0.03
+    np.testing.assert_allclose(starts[:, knee], starts[:, crank], atol=1e-3)
 
 
 def test_a_delay_lasts_as_long_at_a_shorter_timestep(tmp_path):

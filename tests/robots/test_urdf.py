@@ -99,7 +99,13 @@ def test_with_no_pose_that_stands_it_asks_for_one_by_name(tmp_path):
         )
         for x in ("floating", "fixed")
     ]
-    + [('ixx="0.002"', 'ixx="0.009"'), ('<robot name="r">', '<robot name="r"><gazebo/>')],
+    + [
+        ('ixx="0.002"', 'ixx="0.009"'),
+        ('<robot name="r">', '<robot name="r" xmlns="a"><gazebo><sensor:camera/></gazebo>'),
+    ]
+    + [("<?xml", "\n<!-- ---- legs ---- --><?xml"), ("</robot>", "</robot>\0")]
+    + [('type="fixed"><parent link="root"', 'type="floating"><parent link="root"')]
+    + [('<link name="root">', '<link name="root">' + shape("visual", '<sphere radius="0"/>'))],
 )
 def test_other_ways_of_writing_it_give_the_same_robot(tmp_path, changes):
     env = loaded(urdf(tmp_path, *changes))
@@ -119,6 +125,11 @@ def test_limits_that_were_never_filled_in_are_no_limits(tmp_path):
         urdf(tmp_path, 'effort="12" velocity="30"', zeros, 'effort="18" velocity="20"', zeros)
     )
     assert env.action_size == 8 and "none (set torque_limit)" in env.summary["motors"]
+
+
+def test_a_placeholder_for_a_limit_gives_no_absurd_armature(tmp_path):
+    env = loaded(urdf(tmp_path, 'effort="12" velocity="30"', 'effort="1000" velocity="10"'))
+    assert env.mj_model.dof_armature[6] == pytest.approx(0.003 * MASS)
 
 
 def test_a_joint_that_mimics_another_follows_it_and_has_no_motor(tmp_path):
@@ -162,7 +173,7 @@ def test_what_it_cannot_do_without_is_refused(tmp_path):
         loaded(urdf(tmp_path, foot=mesh("collision", "gone.stl")))
     with pytest.raises(SurefootError, match="has an <inertial>"):
         loaded(urdf(tmp_path, "inertial>", "gazebo>"))
-    with pytest.raises(SurefootError, match="cannot read"):
+    with pytest.raises(SurefootError, match="not valid XML"):
         loaded(urdf(tmp_path, "</robot>", ""))
     with pytest.raises(SurefootError, match="Run xacro"):
         loaded(urdf(tmp_path, name="robot.urdf.xacro"))

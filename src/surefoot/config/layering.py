@@ -11,6 +11,7 @@ from surefoot.core.nested import Settings
 from surefoot.envs import building, objects
 from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.faults.env_spec import loaded_spec
+from surefoot.robots import robot
 from surefoot.upstream import envs
 
 _BUILT_IN_TO_AN_ENV = ("env", "impl", "placeholder_meshes", "assets", "env_overrides")
@@ -97,7 +98,7 @@ def layered(stored: Settings, given: Settings, own: Objects = NO_OBJECTS) -> Set
 def overlaid(under: Settings, over: Settings) -> Settings:
     """As `under | over`, for an env's setting that is one value or a dict of globs.
 
-    The one kind replaces the other, and new globs come before the old, so that they match first.
+    New globs come before the old, so that they match first. An old number stays for the rest.
     """
     require_small(over)
     ours, theirs = (_of_env(x) for x in (over, under))
@@ -108,6 +109,9 @@ def overlaid(under: Settings, over: Settings) -> Settings:
         for key, x in theirs.items()
         if key not in ours and key not in sections and key.rpartition(".")[0] not in ours
     }
+    for key in sections & {f"env_overrides.{name}" for name in robot.KEYS}:
+        if isinstance(theirs.get(key), int | float) and f"{key}.*" not in ours:
+            kept[f"{key}.*"] = theirs[key]
     return rest | ours | kept
 
 

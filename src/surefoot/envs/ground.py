@@ -92,8 +92,9 @@ class Ground:
 
 
 def _is_ground(model: mujoco.MjModel) -> np.ndarray:
+    is_plane = model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)  # Also on a mocap body.
     is_fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
-    return colliding(model) & is_fixed[model.geom_bodyid]
+    return colliding(model) & (is_fixed[model.geom_bodyid] | is_plane)
 
 
 def _add_floor(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
@@ -102,8 +103,8 @@ def _add_floor(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:
     floor = spec.worldbody.add_geom(mujoco.MjSpec().default, type=plane, size=[0, 0, 0.05])
     floor.contype = floor.conaffinity = _EVERY_KIND
     floor.friction, floor.rgba = [0, 0, 0], [0.8, 0.8, 0.8, 1]
-    # A model with condim="1" throughout counts on the floor's 3, and so on an equal priority.
-    if (model.geom_condim[colliding(model)] > 1).any():
+    # A geom with condim="1" counts on the floor's 3, and so on an equal priority.
+    if (model.geom_condim[colliding(model)] > 1).all():
         floor.priority = model.geom_priority.min() - 1
     if not spec.lights:
         spec.worldbody.add_light(pos=[0, 0, 3], type=mujoco.mjtLightType.mjLIGHT_DIRECTIONAL)

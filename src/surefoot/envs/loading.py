@@ -129,7 +129,9 @@ def sources_of(env: Env, *others: object) -> dict[str, str]:
     """Digests of the user's files that define an env, its wrappers and `others`, and its model."""
     classes = (cls for layer in envs.layers(env) for cls in type(layer).__mro__)
     files = python_files.files_of([*classes, *others])
-    with contextlib.suppress(AttributeError, NotImplementedError, TypeError, OSError, SyntaxError):
+    with contextlib.suppress(
+        AttributeError, NotImplementedError, TypeError, OSError, SurefootError
+    ):
         xml = Path(envs.innermost(env).xml_path).resolve()  # type: ignore[attr-defined]
         files |= archives.files_of(xml) if python_files.is_the_users(xml) else set()
     return python_files.digests(filter(python_files.is_the_users, files))

@@ -130,5 +130,7 @@ def _quickest_constraint(model: mujoco.MjModel) -> float:
     """The shortest time constant. A negative `solref` is a stiffness, which no timestep changes."""
     solrefs = [model.geom_solref[colliding(model)], model.pair_solref, model.eq_solref]
     solrefs += [model.jnt_solref[model.jnt_limited], model.tendon_solref_lim[model.tendon_limited]]
+    if model.opt.enableflags & int(mujoco.mjtEnableBit.mjENBL_OVERRIDE):
+        solrefs.append(model.opt.o_solref[None])
     times = np.concatenate(solrefs)[:, 0]
     return float(times[times > 0].min(initial=np.inf))

@@ -22,13 +22,14 @@ RANGES = {
     "kv": (0.7, 1.3),
     "centre": (-0.15, 0.15),  # Of the trunk's radius of gyration, along each axis.
 }
-_ABOVE = {"friction": 0, "mass": 0, "payload": -1, "kp": 0, "kv": 0, "centre": -np.inf}
+_ABOVE = {"payload": -1, "centre": -np.inf}  # The factors are above 0.
 _NUMERIC = "surefoot_ranges"
 
 
 def add_ranges(spec: mujoco.MjSpec, stated: ConfigDict) -> None:
     ends = []
-    for name, least in _ABOVE.items():
+    for name in RANGES:
+        least = _ABOVE.get(name, 0)
         low, high = numbers_in(f"randomize.{name}", stated[name], 2, "finite")
         if not least < low <= high:
             raise SurefootError(

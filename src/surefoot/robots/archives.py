@@ -110,7 +110,7 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
             spec = urdf.read(path) if kind == ".urdf" else _read(path, kind)
     except SurefootError:
         raise
-    except (ValueError, ElementTree.ParseError, zipfile.BadZipFile) as error:
+    except (ValueError, zipfile.BadZipFile) as error:
         hint = _SAVE_AS_UTF_8 if isinstance(error, UnicodeError) or "parse" in str(error) else ""
         raise SurefootError(f"MuJoCo cannot read {path} ({one_line(error)}). {hint}") from error
     try:
@@ -123,8 +123,9 @@ def _opened(path: Path) -> tuple[mujoco.MjSpec, mujoco.MjModel]:
 
 
 def _read(path: Path, kind: str) -> mujoco.MjSpec:
-    """MuJoCo goes by the suffix, so it gets the contents under a name that it knows."""
-    alias = path.name + kind
+    if kind == path.suffix:
+        return mujoco.MjSpec.from_file(str(path))
+    alias = path.name + kind  # MuJoCo goes by the suffix.
     return mujoco.MjSpec.from_file(str(path.with_name(alias)), include={alias: path.read_bytes()})
 
 

@@ -23,10 +23,11 @@ def standing(
     feet = None if config.feet is None else by_joint.names_in("feet", config.feet)
     actuated = [model.joint(name).id for name in (*driven, *held)]
     linkages, flaws = Linkages(model, base, actuated), []
-    for name, drawn in _candidates(model, driven, held, config):
-        qpos, gap = linkages.closed(drawn, keep_actuated=True)
+    for name, drawn, angles in _candidates(model, driven, held, config):
+        qpos, gap = linkages.reached(drawn, angles)
         stance = Stance(model, base, actuated[: len(driven)], qpos, feet)
-        flaw = "a linkage cannot close" if gap > _WIDEST_GAP else stance.flaw()
+        moved = np.flatnonzero((qpos != drawn)[model.jnt_qposadr]).tolist()
+        flaw = "a linkage cannot close" if gap > _WIDEST_GAP else stance.flaw(moved)
         if flaw is None:
             if not archives.PACKED.search(config.xml):  # A stored run opens, whatever it trained.
                 _refuse_wheels([model.joint(joint).name for joint in stance.wheels()])
@@ -49,37 +50,35 @@ def advice(stance: Stance, config: ConfigDict) -> str:
 
 def _candidates(
     model: mujoco.MjModel, driven: list[str], held: list[str], config: ConfigDict
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Best first."""
+) -> Iterator[tuple[str, np.ndarray, dict[int, float]]]:
+    """Best first: its name, a `qpos` of the file's, and the angles to set in that by address."""
     keys = {name_of(model, "key", i): model.key_qpos[i] for i in range(model.nkey)}
     usual = [key for name in _USUAL_NAMES for key in keys if key.lower() == name][:1]
     if isinstance(config.pose, str):
         if config.pose not in keys:
             hint = suggest(config.pose, keys) if keys else f"Give angles, as in {_BY_NAME}."
             raise SurefootError(f"The model has no keyframe {config.pose!r}. {hint}")
-        yield f"the keyframe {config.pose}", keys[config.pose]
+        yield f"the keyframe {config.pose}", keys[config.pose], {}
     elif config.pose is not None:
         angles = by_joint.numbers("pose", config.pose, driven, held, "finite")
         at, values = [model.joint(name).qposadr[0] for name in angles], list(angles.values())
         # The base and the other joints come from the keyframe that has these angles, if one has.
         others = [keys[name] for name in usual] or [model.qpos0]
         alike = [qpos for qpos in (*others, *keys.values()) if np.allclose(qpos[at], values)]
-        qpos = np.array((alike or others)[0])
-        qpos[at] = values
-        yield "the stated pose", qpos
+        yield "the stated pose", (alike or others)[0], dict(zip(at, values, strict=True))
     elif usual:
-        yield f"the keyframe {usual[0]}", keys[usual[0]]
+        yield f"the keyframe {usual[0]}", keys[usual[0]], {}
     else:
         likely = [key for key in keys if any(name in key.lower() for name in _USUAL_NAMES)]
         for key in dict.fromkeys([*likely, *keys]):
-            yield f"the keyframe {key}", keys[key]
-        yield "the pose that it is drawn in", model.qpos0
+            yield f"the keyframe {key}", keys[key], {}
+        yield "the pose that it is drawn in", model.qpos0, {}
 
 
 def _refuse_wheels(wheels: list[str]) -> None:
     if wheels:
         raise SurefootError(
             f"The robot stands on wheels, which a position servo cannot drive: {', '.join(wheels)}."
-            """ To lock them, leave them out of joints, as in '{"*wheel*": False, "*": True}'."""
+            """ To hold them, leave them out of joints, as in '{"*wheel*": False, "*": True}'."""
             ' To roll, write a small env, as under "A robot without legs" in the tutorial.'
         )

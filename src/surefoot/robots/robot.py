@@ -151,7 +151,7 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     soles = _add_touch_sensors(spec, bodies, stance)
     sensing = archives.compiled(spec)
     base_qpos = model.jnt_qposadr[model.body_jntadr[base]] + np.arange(7)
-    switched_off = sorted(set(range(model.nu)) - set(servos.enabled(model)))
+    idle = sorted(set(range(model.nu)) - {servo.actuator for servo in tuned})
     return Robot(
         spec=spec,
         base=base,
@@ -190,7 +190,7 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
             "feet": ", ".join(stance.names()),
             "joints": ", ".join(names),
             "held still": ", ".join(others),
-            "switched off": ", ".join(name_of(model, "actuator", x) for x in switched_off),
+            "not driven": ", ".join(name_of(model, "actuator", x) for x in idle),
             "motors": _of_motors(own[: len(names)], driven, armature),
             "assumed": "" if assumed is None else assumed.data,
         },
@@ -244,8 +244,8 @@ def _actuators(model: mujoco.MjModel, base: int, *, is_choosing: bool) -> dict[s
         joint = servos.joint_of(model, actuator)
         if joint is None and not is_choosing:
             raise SurefootError(
-                f"The actuator {name_of(model, 'actuator', actuator)} drives no hinge or slide. "
-                "Take it out, or set joints to those that the policy is to drive."
+                f"The actuator {model.actuator(actuator).name or actuator} drives no hinge or "
+                "slide. Take it out, or set joints to those that the policy drives."
             )
         if joint is not None and model.body_rootid[model.jnt_bodyid[joint]] == base:
             name = model.joint(joint).name
@@ -269,7 +269,7 @@ def _tuned(
     given = {key: values[servo.name] for key, values in stated.items() if servo.name in values}
     limit = given.get("torque_limit")
     torque_range = servo.torque_range if limit is None else (-limit, limit)
-    kp = given.get("kp", servo.kp or two_digits(min(stiffness, 2 * torque_range[1])))
+    kp = given.get("kp", servo.kp or two_digits(min(stiffness, 2 * max(np.abs(torque_range)))))
     top_speed = spec.numeric(urdf.NO_LOAD_SPEED + servo.name)
     return dataclasses.replace(
         servo,

@@ -7,7 +7,6 @@ import mujoco
 import numpy as np
 
 from surefoot.core.errors import SurefootError
-from surefoot.robots.stance import name_of
 
 Range = tuple[float, float]
 _UNLIMITED = (-math.inf, math.inf)
@@ -74,13 +73,13 @@ def is_supported(model: mujoco.MjModel, actuator: int) -> bool:
 
 
 def read(model: mujoco.MjModel, actuator: int) -> Servo:
-    if not is_supported(model, actuator):
-        raise SurefootError(
-            f"The actuator {name_of(model, 'actuator', actuator)} is neither a torque motor nor a "
-            "position servo. Make it a <motor> or a <position>, or leave it out of joints."
-        )
     own, bias = model.actuator(actuator), _bias(model, actuator)
     joint, gear, gain = int(own.trnid[0]), float(own.gear[0]), float(own.gainprm[0])
+    if not is_supported(model, actuator):
+        raise SurefootError(
+            f"The actuator of {model.joint(joint).name} is neither a torque motor nor a position "
+            "servo. Make it a <motor> or a <position>, or leave it out of joints."
+        )
     is_motor, is_filtered = not bias.any(), own.dyntype[0] in _FILTERS
 
     controls = []
@@ -114,6 +113,10 @@ def write(spec: mujoco.MjSpec, servo: Servo) -> None:
     joint.armature += own.armature * own.gear[0] ** 2
     joint.damping += own.damping * own.gear[0] ** 2
     own.armature, own.damping[:] = 0, 0
+    for sensor in [
+        x for x in spec.sensors if x.objname == own.name and int(x.type) in _GEARED_SENSORS
+    ]:
+        sensor.cutoff /= abs(own.gear[0]) ** _GEARED_SENSORS[int(sensor.type)]
     own.gear[0], own.gainprm[:], own.biasprm[:] = 1, 0, 0
     if servo.no_load_speed or servo.torque_time_constant:
         _make_dc_motor(own, servo)

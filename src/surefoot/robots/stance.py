@@ -79,18 +79,24 @@ class Stance:
         belly = min((x[2] for geom, x in self._bottoms.items() if of_base[geom]), default=np.inf)
         self.clearance = belly - self.soles[:, 2].min()
 
-    def flaw(self) -> str | None:
-        """Why it cannot stand like this."""
+    def flaw(self, moved: list[int]) -> str | None:
+        """Why it cannot stand like this. Joints that were `moved` are held to their ranges too."""
         model, data = self._model, self._data
-        for joint in (model.joint(x) for x in self._joints):
+        for joint in (model.joint(x) for x in (*self._joints, *moved)):
             angle, (low, high) = data.qpos[joint.qposadr[0]], joint.range
-            if joint.limited[0] and not low - 0.01 <= angle <= high + 0.01:
+            if (
+                joint.limited[0]
+                and len(joint.qpos0) == 1
+                and not low - 0.01 <= angle <= high + 0.01
+            ):
                 return f"{joint.name} is at {angle:g}, outside its range of {low:g} to {high:g}"
         for body, corners in zip(self.bodies, self._corners, strict=True):
             if not self._leg(body) or not (self._are_stated or self._is_a_tip(body, corners)):
                 return f"it rests on {name_of(model, 'body', body)}, which is no foot"
         if self.clearance < _TOUCHING * self.height:
             return f"it rests on {name_of(model, 'body', self._base)}, which is no foot"
+        if len(set(self.bodies)) < len(self.bodies):
+            return "feet names one foot twice"
         if len(self.bodies) < 2:
             return f"it has only {self.names()[0]} to stand on"
         offsets = (np.concatenate(self._corners) - data.subtree_com[self._base])[:, :2]
@@ -124,7 +130,7 @@ class Stance:
         model, found = self._model, []
         for body, geoms in zip(self.bodies, self._groups, strict=True):
             joint = model.joint(self._leg(body)[-1])
-            has_stops = joint.limited[0] and np.ptp(joint.range) < 2 * np.pi
+            has_stops = joint.limited[0] and np.ptp(joint.range) < 6.2  # Less than a turn.
             if has_stops or abs(self._data.xaxis[joint.id, 2]) > 0.7:
                 continue
             heights = [self._height_when_turned(geoms, joint.id, x) for x in (0, 1, 2, 4)]

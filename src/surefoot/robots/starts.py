@@ -20,6 +20,14 @@ class Linkages:
         self._data = mujoco.MjData(self._model)
         self._base, self._actuated = model.dof_bodyid == base, model.jnt_dofadr[actuated]
 
+    def reached(self, qpos: np.ndarray, angles: dict[int, float]) -> tuple[np.ndarray, float]:
+        """Moves joints to these angles by degrees, so that no linkage folds the other way."""
+        qpos, at, gap = qpos.copy(), list(angles), 0.0
+        for between in np.linspace(qpos[at], list(angles.values()), 20):
+            qpos[at] = between
+            qpos, gap = self.closed(qpos, keep_actuated=True)
+        return qpos, gap
+
     def closed(self, qpos: np.ndarray, *, keep_actuated: bool) -> tuple[np.ndarray, float]:
         """The nearest pose with them closed, by Gauss-Newton, and the widest gap that is left."""
         model, data, gap = self._model, self._data, 0.0

@@ -1,7 +1,9 @@
 """Reads a URDF as its maker ships it, and adds what a simulation needs and a URDF cannot say."""
 
+import re
 from pathlib import Path
 from xml.etree import ElementTree
+from xml.parsers import expat
 
 import mujoco
 import numpy as np
@@ -12,6 +14,7 @@ from surefoot.core.errors import SurefootError
 ASSUMED, NO_LOAD_SPEED = "surefoot_assumed", "surefoot_no_load_speed/"
 _SPIN_UP = 0.01  # The seconds in which a rotor gets to its top speed. Published ones take 4 to 30.
 _ARMATURE = 0.01  # Where the motor's limits are not known.
+_MOST_ARMATURE = 0.003  # For each kg of robot. A placeholder such as effort=1000 would give more.
 _COMPILER = {
     "fusestatic": "false",  # Or the root link would become part of the world, and lose its mass.
     "discardvisual": "false",
@@ -26,14 +29,16 @@ _COLLISION_GROUP = 3
 
 
 def read(path: Path) -> mujoco.MjSpec:
-    root = ElementTree.parse(path).getroot()
+    root = _parsed(path)
     if root.find("link/inertial/mass") is None:
         raise SurefootError(f"No link of {path} has an <inertial>. Give each one's mass there.")
     left_out = _resolve_meshes(root, path.parent)
     _compiler(root).attrib |= _COMPILER
+    for floating in root.findall("joint[@type='floating']"):  # The root becomes the free body.
+        floating.set("type", "fixed")
     spec = mujoco.MjSpec.from_string(ElementTree.tostring(root, encoding="unicode"))
 
-    assumed = ["a URDF has no armature, so 0.01 s x effort / velocity"]
+    assumed = ["an armature for each motor, unless that is stated"]
     base = spec.worldbody.first_body()
     if base is not None and not base.joints:
         base.add_freejoint()
@@ -41,6 +46,8 @@ def read(path: Path) -> mujoco.MjSpec:
     for geom in spec.geoms:
         if geom.contype and geom.parent.name != "world":
             geom.conaffinity, geom.group = 0, _COLLISION_GROUP
+        elif not geom.contype:  # MuJoCo refuses a size of 0, which hides a visual elsewhere.
+            geom.size = np.maximum(geom.size, 1e-6)
     for mesh in spec.meshes:  # The default refuses one that has no volume.
         mesh.inertia = mujoco.mjtMeshInertia.mjMESH_INERTIA_SHELL
     assumed.append("a friction of 1, and no collisions between its own links")
@@ -55,9 +62,23 @@ def read(path: Path) -> mujoco.MjSpec:
 
 
 def meshes_of(path: Path) -> list[Path]:
-    root = ElementTree.parse(path).getroot()
+    root = _parsed(path)
     files = [_file_of(mesh, root, path.parent) for mesh in root.iter("mesh")]
     return [file for file in files if file]
+
+
+def _parsed(path: Path) -> ElementTree.Element:
+    """Robotics tools forgive bad comments, text around the XML and undeclared prefixes."""
+    contents = re.sub(rb"(?s)<!--.*?-->|(?<=</robot>).*", b"", path.read_bytes()).lstrip()
+    parser, builder = expat.ParserCreate(), ElementTree.TreeBuilder()
+    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    try:
+        parser.Parse(contents, True)
+    except (expat.ExpatError, LookupError, ValueError) as error:
+        raise SurefootError(
+            f"{path} is not valid XML ({error}). Correct that, or save it again as UTF-8."
+        ) from error
+    return builder.close()
 
 
 def _compiler(root: ElementTree.Element) -> ElementTree.Element:
@@ -121,18 +142,18 @@ def _add_motors(spec: mujoco.MjSpec, root: ElementTree.Element) -> list[str]:
     ]
     limits = [_child(joint, "limit") for joint in joints]
     # Exporters write zeros throughout, where nothing was filled in.
-    has_efforts = any(float(limit.get("effort", 0)) for limit in limits)
-    passive = []
+    has_efforts = any(float(limit.get("effort", 0)) > 0 for limit in limits)
+    passive, heaviest = [], _MOST_ARMATURE * sum(body.mass for body in spec.bodies)
     for joint, limit in zip(joints, limits, strict=True):
         name = joint.attrib["name"]
-        effort, speed = (abs(float(limit.get(key, 0))) for key in ("effort", "velocity"))
+        effort, speed = (max(float(limit.get(key, 0)), 0) for key in ("effort", "velocity"))
         is_known = effort > 0 and speed > 0
-        if joint.find("mimic") is not None or (
-            has_efforts and "effort" in limit.attrib and not effort
-        ):
+        has_no_motor = has_efforts and float(limit.get("effort", 1)) == 0
+        if has_no_motor or joint.find("mimic") is not None:
             passive.append(name)
             continue
-        spec.joint(name).armature = _SPIN_UP * effort / speed if is_known else _ARMATURE
+        armature = _SPIN_UP * effort / speed if is_known else _ARMATURE
+        spec.joint(name).armature = min(armature, heaviest)
         spec.add_actuator(
             name=name, target=name, trntype=mujoco.mjtTrn.mjTRN_JOINT, ctrlrange=[-effort, effort]
         )

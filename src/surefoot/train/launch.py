@@ -235,6 +235,10 @@ def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Set
         return key in stored_code.CODE_KEYS and own == now != []
 
     same = [key for key, x in plain(source).items() if key in earlier and earlier[key] == x]
+    for section in {key.rpartition(".")[0] for key in source if re.search(r"[*?]", key)}:
+        globs = [key for key in source if key.rpartition(".")[0] == section]
+        if globs != [key for key in earlier if key in globs and key in same]:
+            same = [key for key in same if key not in globs]  # Their order matters, so all are new.
     return without(source, [key for key in same if not names_it_again(key)])
 
 
