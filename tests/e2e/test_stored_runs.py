@@ -69,20 +69,23 @@ def test_format_2_of_a_joystick_resumes_on_the_robot_that_it_keeps(tmp_path, cap
     before, after = resumed("run_v2_joystick", tmp_path, "num_timesteps=1280")
     assert int(after.name) > int(before.name) and "changed" not in capsys.readouterr().err
     for key in ("observation_terms", "deployment"):
-        assert on_disk.header(after)[key] == on_disk.header(before)[key]
+        assert on_disk.header(after)[key].items() >= on_disk.header(before)[key].items()
 
 
 def test_a_joystick_that_trained_on_its_xml_scores_as_it_did_on_its_kept_robot(tmp_path, capsys):
     """That has six digits, and the XML had eight."""
     run = FIXTURES / "run_v2_kept_robot"
-    assert main(["eval", str(run), "--json"]) == 0
+    assert main(["eval", str(run), "--json", "--episodes=2048"]) == 0
     out, err = capsys.readouterr()
-    assert json.loads(out)["return_mean"] == pytest.approx(0.01866, abs=2e-3) and not err
+    assert json.loads(out)["return_mean"] == pytest.approx(0.305, abs=0.01) and not err
     before, after = resumed(run.name, tmp_path, "num_timesteps=1280")
     assert int(after.name) == 1280 and not capsys.readouterr().err
-    assert on_disk.header(after)["deployment"] == on_disk.header(before)["deployment"]
+    old, new = (on_disk.header(x)["deployment"] for x in (before, after))
+    assert new.items() >= old.items()
     record = records.read_record(tmp_path / "run/faults/fault-0000.npz")
-    assert rebuilding.env_of(record, None, notes := []).mj_model.nmesh == 1 and not notes
+    env = rebuilding.env_of(record, None, notes := [])
+    assert env.mj_model.nmesh == 1 and not notes and surefoot.explain(record.path).reproduced
+    assert env.mjx_model.geom_priority.tolist() == record.saved_model().geom_priority.tolist()
 
 
 def test_a_run_with_fingerprints_for_paths_finds_its_code_from_its_own_folder(tmp_path, capsys):

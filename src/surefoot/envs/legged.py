@@ -79,11 +79,12 @@ class Legged(playground.MjxEnv):
         _require_valid(config)
         self._path = Path(config.xml).expanduser().absolute()
         self.archive = archives.archived(self._path)
-        robot = read_robot(archives.spec_of(self.archive), config)
-        variation.add_ranges(robot.spec, config.randomize)
-        self.ground = Ground(robot.spec)
+        spec = archives.spec_of(self.archive)
+        robot = read_robot(spec, config)
+        variation.add_ranges(spec, config.randomize)
+        self.ground = Ground(spec)
         self.robot = robot = dataclasses.replace(robot, qpos=self.ground.placed(robot))
-        self._mj_model, changes = scene.compiled(robot, config.ctrl_dt, config.sim_dt)
+        self._mj_model, changes = scene.compiled(spec, robot, config.ctrl_dt, config.sim_dt)
         model = self._mj_model
         try:
             self._mjx_model = mjx.put_model(model, impl=config.impl)

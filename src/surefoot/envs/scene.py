@@ -19,11 +19,11 @@ _NO_SENSORS = int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
 
 
 def compiled(
-    robot: Robot, ctrl_dt: float, sim_dt: float | None
+    spec: mujoco.MjSpec, robot: Robot, ctrl_dt: float, sim_dt: float | None
 ) -> tuple[mujoco.MjModel, dict[str, str]]:
     """The model, at the longest timestep at which the legs do not chatter, and its summary."""
-    own = archives.compiled(robot.spec)  # Still with the file's options.
-    option = robot.spec.option
+    own = archives.compiled(spec)  # Still with the file's options.
+    option = spec.option
     # Models for MJX often cut these to what just holds at their own timestep.
     option.iterations = max(option.iterations, 10)
     option.ls_iterations = max(option.ls_iterations, 20)
@@ -34,10 +34,10 @@ def compiled(
     longest = ctrl_dt / math.ceil(ctrl_dt / _TIMESTEP - 1e-9)
     for timestep in [sim_dt] if sim_dt else [longest / 2**i for i in range(_HALVINGS + 1)]:
         option.timestep = timestep
-        for delayed in (*robot.spec.actuators, *robot.spec.sensors):
+        for delayed in (*spec.actuators, *spec.sensors):
             if delayed.delay:  # Its buffer holds a sample for each step.
                 delayed.nsample = max(delayed.nsample, math.ceil(delayed.delay / timestep) + 1)
-        model = archives.compiled(robot.spec)
+        model = archives.compiled(spec)
         if _is_smooth(robot, model):
             _require_holding(robot, model)
             return model, _changes(own, model, is_halved=timestep < longest and not sim_dt)

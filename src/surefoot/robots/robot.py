@@ -37,10 +37,9 @@ _SITE = mujoco.mjtObj.mjOBJ_SITE
 
 @dataclasses.dataclass(frozen=True)
 class Robot:
-    """What was found in a model. Its ids hold in whatever `spec` is compiled into.
+    """What was found in a model. Its ids still hold once a ground is added.
 
     Attributes:
-        spec: the file's, with a servo on each actuated joint, and sensors on the base and the feet.
         base: the free body.
         base_qpos: the addresses of its position and quaternion.
         qpos: the standing pose.
@@ -66,7 +65,6 @@ class Robot:
         report: says all that in words.
     """
 
-    spec: mujoco.MjSpec
     base: int
     base_qpos: np.ndarray
     qpos: np.ndarray
@@ -97,7 +95,7 @@ class Robot:
 
 
 def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
-    """`config` has the `KEYS`. The spec becomes the robot's own, and is changed."""
+    """`config` has the `KEYS`. The spec gets its servos, and sensors on the base and the feet."""
     model = archives.compiled(spec)
     spec.compiler.fusestatic = spec.compiler.discardvisual = False  # Compiling it has done those.
     bodies = {body.id: body for body in spec.bodies}
@@ -107,9 +105,7 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     base = _base(model, config.base)
     _refuse_ties_to_the_world(model, base)
     actuators = _actuators(model, base, is_choosing=config.joints is not None)
-    names = (
-        list(actuators) if config.joints is None else by_joint.chosen(config.joints, [*actuators])
-    )
+    names = by_joint.chosen("*" if config.joints is None else config.joints, list(actuators))
     # Any other actuator stays as it is, with a control of 0.
     others = [k for k, x in actuators.items() if k not in names and servos.is_supported(model, x)]
 
@@ -153,7 +149,6 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     base_qpos = model.jnt_qposadr[model.body_jntadr[base]] + np.arange(7)
     idle = sorted(set(range(model.nu)) - {servo.actuator for servo in tuned})
     return Robot(
-        spec=spec,
         base=base,
         base_qpos=base_qpos,
         qpos=stance.qpos,
