@@ -99,10 +99,8 @@ def with_held_joints(meta):
     held, joined = meta.get("held_joints", {}), {}
     for key in PER_MOTOR:
         own = meta.get(key, [None] * meta["action_size"])
-        joined[key] = [
-            *own,
-            *(x.get("target" if key == "default_pose" else key) for x in held.values()),
-        ]
+        joined[key] = own + [joint.get(key) for joint in held.values()]
+    joined["default_pose"][meta["action_size"] :] = [joint["target"] for joint in held.values()]
     names = [*meta["joint_names"], *held]
     return meta | joined | {"joint_names": names, "action_size": len(names)}
 
@@ -239,16 +237,13 @@ class Simulation:
         """By the names of observation terms. Any sensor of the model is one too."""
         model, data, gravity = self.model, self.data, self.model.opt.gravity
         own = {model.sensor(i).name: data.sensor(i).data for i in range(model.nsensor)}
-        return (
-            {"joint_torque": self.output[: self.driven]}
-            | own
-            | {
-                "gyro": self.velocity()[:3],
-                "gravity": self.in_base(gravity / np.linalg.norm(gravity)),
-                "joint_position": data.qpos[self.qpos[: self.driven]],
-                "joint_velocity": data.qvel[self.qvel[: self.driven]],
-            }
-        )
+        own.setdefault("joint_torque", self.output[: self.driven])
+        return own | {
+            "gyro": self.velocity()[:3],
+            "gravity": self.in_base(gravity / np.linalg.norm(gravity)),
+            "joint_position": data.qpos[self.qpos[: self.driven]],
+            "joint_velocity": data.qvel[self.qvel[: self.driven]],
+        }
 
     def step(self, ctrl):
         data, each = self.data, np.arange(len(self.qpos))

@@ -12,7 +12,7 @@ from surefoot.core.errors import SurefootError
 
 # What MJCF has no attribute for goes into the model's <custom> section, under these names.
 ASSUMED, NO_LOAD_SPEED = "surefoot_assumed", "surefoot_no_load_speed/"
-_SPIN_UP = 0.01  # The seconds in which a rotor gets to its top speed. Published ones take 4 to 30.
+_SPIN_UP = 0.01  # A guess at the seconds in which a bare rotor gets to its top speed.
 _ARMATURE = 0.01  # Where the motor's limits are not known.
 _MOST_ARMATURE = 0.003  # For each kg of robot. A placeholder such as effort=1000 would give more.
 _COMPILER = {
