@@ -251,6 +251,7 @@ def test_a_friction_that_is_never_the_larger_one_is_refused():
         return surefoot.Batch(Dropping(), setting(geom_friction=draws))
 
     assert batch((0.4, 1), (1.2, 1)).is_randomized and batch((0.4, 0.4), (0.6, 0.6)).is_randomized
+    assert batch((0.4, 0.4), (0.4, 0.4)).is_randomized
     with pytest.raises(SurefootError, match=r"geom_friction, .* larger friction"):
         batch((0.4, 1), (1.0, 1))
 

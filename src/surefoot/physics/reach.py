@@ -139,7 +139,9 @@ def _may_touch(m: mujoco.MjModel, geom: int) -> np.ndarray:
 def _sets_friction(m: mujoco.MjModel, geom: int, draws: np.ndarray) -> bool:
     partners, own = _partners(m, geom), draws[:, geom, None]
     is_varied = (own != m.geom_friction[geom].astype(own.dtype)).any(axis=0)
-    prevails = ((own >= draws[:, partners].min(axis=0)) & is_varied).any()
+    others = draws[:, partners]
+    vary_alike = (own == others) & (others != m.geom_friction[partners].astype(own.dtype))
+    prevails = (((own > others.min(axis=0)) | vary_alike) & is_varied).any()
     return bool(prevails or (m.geom_priority[partners] < m.geom_priority[geom]).any() or m.nflex)
 
 
