@@ -100,7 +100,11 @@ def test_wheels_are_refused_by_name_unless_they_are_left_out(tmp_path, actuator)
         SurefootError, match=r"wheels.*front_left_wheel, front_right_wheel.*tutorial"
     ):
         joystick(path, "c")
-    assert joystick(path, "c", joints={"*_wheel": False, "*": True})._config.joints == JOINTS
+    env = joystick(path, "c", joints={"*_wheel": False, "*": True})
+    assert env._config.joints == JOINTS
+    if actuator == "motor":  # A stored run that drove them still opens.
+        (kept := tmp_path / env.archive.name).write_bytes(env.archive.contents)
+        assert joystick(kept, "c").action_size == 16
 
 
 @pytest.mark.parametrize(

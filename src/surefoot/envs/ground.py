@@ -8,9 +8,9 @@ import mujoco
 import numpy as np
 
 from surefoot.core.errors import SurefootError
+from surefoot.physics.reach import colliding
 from surefoot.robots import archives
 from surefoot.robots.robot import Robot
-from surefoot.robots.stance import colliding
 
 _EVERY_KIND = 2**31 - 1  # Of `contype`.
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from surefoot.core.errors import SurefootError
 from surefoot.physics.c_models import without_warnings
+from surefoot.physics.reach import colliding
 from surefoot.robots import archives
 from surefoot.robots.robot import Robot
-from surefoot.robots.stance import colliding
 
 _TIMESTEP, _HALVINGS = 0.005, 3
 _HOLD = 2.0  # In the leg's time scale. A collapse is quicker, and a biped takes longer to tip.

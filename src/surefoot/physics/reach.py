@@ -27,6 +27,13 @@ _RANGE_SWITCHES = {
 }
 
 
+def colliding(model: mujoco.MjModel) -> np.ndarray:
+    """Marks the geoms that can touch another."""
+    collides = (model.geom_contype | model.geom_conaffinity) != 0
+    collides[model.pair_geom1] = collides[model.pair_geom2] = True
+    return collides
+
+
 def refusal(field: str, reason: str) -> SurefootError:
     return SurefootError(
         f"randomization_fn varies {field}, which cannot reach the physics: {reason}"
@@ -84,8 +91,7 @@ def _obstacles(
 def _obstacles_of_geoms(
     m: mujoco.MjModel, varying: Varying, on_warp: bool
 ) -> Iterator[tuple[str, str]]:
-    collides = (m.geom_contype | m.geom_conaffinity) != 0
-    collides[m.pair_geom1] = collides[m.pair_geom2] = True
+    collides = colliding(m)
     for field in _MIXED_BY_PRIORITY:
         if field not in varying or field.replace("geom", "pair") in varying:
             continue

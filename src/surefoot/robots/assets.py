@@ -20,6 +20,7 @@ from PIL import Image
 from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, SurefootWarning, one_line
 from surefoot.faults.env_spec import loaded_spec
+from surefoot.physics.reach import colliding
 from surefoot.upstream import envs, playground
 from surefoot.upstream.patching import assigned
 
@@ -247,10 +248,8 @@ def _matters(model: mujoco.MjModel) -> np.ndarray:
     """For each geom, whether it collides, guides a tendon, meets a fluid or is sensed."""
     kinds, geom = mujoco.mjtWrap, int(mujoco.mjtObj.mjOBJ_GEOM)
     is_wrapped = np.isin(model.wrap_type, [int(kinds.mjWRAP_SPHERE), int(kinds.mjWRAP_CYLINDER)])
-    matters = ((model.geom_contype | model.geom_conaffinity) != 0) | (model.geom_fluid[:, 0] != 0)
+    matters = colliding(model) | (model.geom_fluid[:, 0] != 0)
     for used in (
-        model.pair_geom1,
-        model.pair_geom2,
         model.wrap_objid[is_wrapped],
         model.sensor_objid[model.sensor_objtype == geom],
         model.sensor_refid[model.sensor_reftype == geom],

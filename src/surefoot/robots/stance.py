@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from surefoot.core.errors import SurefootError, require_choice, suggest
+from surefoot.physics.reach import colliding
 
 AXES = {"x": (1, 0, 0), "y": (0, 1, 0), "z": (0, 0, 1)}
 AXES |= {f"-{name}": (-x, -y, -z) for name, (x, y, z) in AXES.items()}
@@ -25,13 +26,6 @@ def with_probe(spec: mujoco.MjSpec) -> mujoco.MjSpec:
 
 def name_of(model: mujoco.MjModel, kind: str, index: int) -> str:
     return getattr(model, kind)(int(index)).name or f"{kind} {index}"
-
-
-def colliding(model: mujoco.MjModel) -> np.ndarray:
-    """Marks the geoms that can touch another."""
-    collides = (model.geom_contype | model.geom_conaffinity) != 0
-    collides[model.pair_geom1] = collides[model.pair_geom2] = True
-    return collides
 
 
 class Stance:
