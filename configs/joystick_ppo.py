@@ -1,4 +1,4 @@
-"""PPO on any legged robot, sized for a laptop. Name its MJCF or URDF as env_overrides.xml."""
+"""PPO on any legged robot. Name its MJCF or URDF as env_overrides.xml."""
 
 from ml_collections import ConfigDict
 
@@ -8,13 +8,15 @@ def get_config() -> ConfigDict:
         {
             "env": "Joystick",
             # What hardware adds: up to 20 ms from the policy to the motors, and a shove in m/s.
-            "wrappers": {"action_delay": (0, 1), "push_strength": (0.1, 0.5)},
-            "num_timesteps": 6_144_000,
-            "num_evals": 9,
+            "wrappers": {"action_delay": (0, 1), "push_strength": "auto"},
+            "cheap_physics": True,
+            # These follow the robot and the device. A run's config.json has the numbers.
+            "num_timesteps": "auto",
+            "num_evals": "auto",
             "num_eval_envs": 64,
             "train_episode_length": 500,
-            "num_envs": 256,
-            "batch_size": 64,
+            "num_envs": "auto",
+            "batch_size": "auto",
             "num_minibatches": 4,
             "unroll_length": 24,
             "num_updates_per_batch": 4,
@@ -24,8 +26,9 @@ def get_config() -> ConfigDict:
             "desired_kl": 0.06,
             "clipping_epsilon": 0.3,
             "discounting": 0.98,
+            "gae_lambda": 0.85,
             "entropy_cost": 0.002,
-            "reward_scaling": 3.0,
+            "reward_scaling": 1.5,
             "max_grad_norm": 1.0,
             "network_factory": {
                 "policy_hidden_layer_sizes": (128, 128, 128),
@@ -41,5 +44,6 @@ def get_config() -> ConfigDict:
                 "mean_kernel_init_fn": "orthogonal",
                 "mean_kernel_init_kwargs": {"scale": 0.01},
             },
-        }
+        },
+        type_safe=False,  # So that a config built on this one may put numbers for "auto".
     )

@@ -117,7 +117,7 @@ class APG(HorizonAlgorithm):
             learner, envs, metrics, next_keys = run(state.learner, state.envs, state.keys)
             return TrainState(learner, envs, next_keys), metrics
 
-        return Trainer(TrainState(*initial), epoch, lambda state: run.lower(*state[:3]))
+        return Trainer(TrainState(*initial), epoch)
 
     def params(self, learner: PyTree) -> Params:
         return {"normalizer": learner.normalizer_params, "policy": learner.policy_params}

@@ -60,12 +60,10 @@ class Trainer(NamedTuple):
     """An initial state, and the function that trains one epoch from a state and its step count.
 
     The result must not depend on where the epochs divide the updates. It may donate the state.
-    With `lower`, which traces the epoch's program, that compiles during the first evaluation.
     """
 
     state: TrainState
     epoch: Callable[[TrainState, int], tuple[TrainState, Metrics]]
-    lower: Callable[[TrainState], jax.stages.Lowered] | None = None
 
 
 class Algorithm(abc.ABC):
@@ -97,7 +95,8 @@ class Algorithm(abc.ABC):
     def is_short(self, given: Settings) -> bool:
         """Whether these settings make a run that gains more from compiling soon than it loses."""
         key, tuned = self.budget_key, playground.tuned(self.name, str(given.get("env")))
-        return self.keys[key].checked(key, (self.defaults | tuned | given)[key]) <= self.short_run
+        budget = self.keys[key].checked(key, (self.defaults | tuned | given)[key])
+        return budget == schema.AUTO or budget <= self.short_run
 
     def resolve(
         self,

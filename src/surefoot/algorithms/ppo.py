@@ -20,6 +20,8 @@ from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, T
 from surefoot.algorithms.networks import UNSQUASHED, Params
 from surefoot.config import keys, resolution
 from surefoot.config.schema import (
+    AUTO,
+    OR_AUTO,
     SHAPES_POLICY,
     Count,
     Finite,
@@ -47,9 +49,9 @@ _RESET_STREAM = 0x2E5E7A11  # Far from the small numbers that `jax.random.split`
 class _Arguments:
     """These go to Brax as they are."""
 
-    num_envs: keys.NumEnvs = 256
+    num_envs: Annotated[keys.NumEnvs, OR_AUTO] = 256
     """Training envs, over all devices."""
-    batch_size: Size = 32
+    batch_size: Annotated[Size, OR_AUTO] = 32
     """Unrolls in each minibatch."""
     num_minibatches: Size = 8
     """Minibatches in each batch."""
@@ -141,6 +143,9 @@ class _MLPs(networks.StochasticNetworkConfig):
     """The hidden layers of the critic."""
     value_obs_key: str = "state"
     """The entry that the critic reads."""
+    symmetric: Annotated[bool, OR_AUTO] = AUTO  # type: ignore[assignment]
+    """Average the policy and the critic with their mirror images. Auto does so for a legged robot
+    whose left and right are alike."""
     num_quantiles: Annotated[Size, OnlyWith("use_distributional_critic", True)] = 32
     """Of the critic."""
     value_network_kernel_init_fn: networks.Initializer = "lecun_uniform"
@@ -162,7 +167,7 @@ class _Networks(_Convolutions, _MLPs):
 
 @dataclass(frozen=True)
 class PPOConfig(_Arguments, keys.Unrolling, keys.Config):
-    num_timesteps: Count = 2_000_000
+    num_timesteps: Annotated[Count, OR_AUTO] = 2_000_000
     """Env steps to train for."""
     num_resets_per_eval: Natural = 0
     """Start all envs anew this often between evaluations. Kept state goes on."""
@@ -278,7 +283,7 @@ class PPO(Algorithm):
             learner, envs, metrics = run(state.learner, envs, state.keys)
             return TrainState(learner, envs, advance(state.keys)), metrics
 
-        return Trainer(TrainState(*taken.arguments), epoch, lambda state: run.lower(*state[:3]))
+        return Trainer(TrainState(*taken.arguments), epoch)
 
     def params(self, learner: PyTree) -> Params:
         nets = learner.params
@@ -368,11 +373,12 @@ def _check_vision_env(config: ConfigDict, env: Env) -> None:
 def _mlp_networks(config: ConfigDict, obs_shapes: Shapes, action_size: int) -> PPONetworks:
     for key in ("policy_obs_key", "value_obs_key"):
         networks.shape_of(obs_shapes, config.network_factory[key], key)
+    unused = ["symmetric", *(x.name for x in fields(_Convolutions))]
     return make_ppo_networks(
         obs_shapes,
         action_size,
         use_distributional_critic=config.use_distributional_critic,
-        **without(networks.factory_arguments(config), [x.name for x in fields(_Convolutions)]),
+        **without(networks.factory_arguments(config), unused),
     )
 
 
@@ -382,7 +388,7 @@ def _vision_networks(config: ConfigDict, obs_shapes: Shapes, action_size: int) -
     for key in ("policy_obs_key", "value_obs_key"):
         if config.network_factory[key]:
             networks.shape_of(obs_shapes, config.network_factory[key], key)
-    arguments = without(networks.factory_arguments(config), {"num_quantiles"})
+    arguments = without(networks.factory_arguments(config), {"num_quantiles", "symmetric"})
     shapes = {key: tuple(shape) for key, shape in obs_shapes.items()}
     made = make_ppo_networks_vision(shapes, action_size, **arguments)
     try:

@@ -159,10 +159,7 @@ class SAC(Algorithm):
             )
             return TrainState(learner, envs, advance(state.keys), replay), metrics
 
-        def lower(state: TrainState) -> jax.stages.Lowered:
-            return run.lower(state.learner, state.envs, state.replay, state.keys)
-
-        return Trainer(TrainState(learner, envs, first_keys, replay), epoch, lower)
+        return Trainer(TrainState(learner, envs, first_keys, replay), epoch)
 
     def params(self, learner: PyTree) -> Params:
         return {

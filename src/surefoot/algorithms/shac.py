@@ -182,7 +182,7 @@ class SHAC(HorizonAlgorithm):
         own_keys = jax.random.split(jax.random.fold_in(key, jax.process_index()), devices)
         begin = job.programs.setdefault("initial", jax.pmap(initial, AXIS))
         state = TrainState(*begin(jnp.tile(shared_key, (devices, 1)), own_keys))
-        return Trainer(state, epoch, lambda state: run.lower(state, schedule(0)))
+        return Trainer(state, epoch)
 
     def params(self, learner: Learner) -> Params:
         return learner.params

@@ -175,7 +175,7 @@ def _read(source: str, overrides: Settings) -> Settings:
 def _compile_sooner() -> None:
     from surefoot.upstream import xla
 
-    xla.prefer_older_cpu_emitters()
+    xla.prefer_quick_cpu_compiler()
 
 
 def _given(flags: Settings) -> Settings:

@@ -7,6 +7,7 @@ from surefoot.config.schema import (
     FITS_FLOAT32,
     FITS_INT32,
     LIMIT,
+    OR_AUTO,
     RESTARTS_ENVS,
     SHAPES_POLICY,
     Count,
@@ -138,6 +139,8 @@ class Config:
     """A clone of MuJoCo Menagerie. Without it, one is downloaded."""
     precision: Annotated[PrecisionPolicy, RESTARTS_ENVS] = "float32"
     """Of the physics."""
+    cheap_physics: Annotated[bool, RESTARTS_ENVS] = False
+    """Train a legged robot on cheaper solver settings. Evaluations keep the env's own."""
 
     randomization: Annotated[Literal["auto", "off", "once", "episode"], RESTARTS_ENVS] = "auto"
     """When each env draws a model. For every episode, where the env has a randomizer."""
@@ -159,8 +162,8 @@ class Config:
 
     seed: Annotated[Natural, RESTARTS_ENVS] = 0
     """Of all random numbers. Several, as in 0,1,2, train one run each, in RUN/seed0 and so on."""
-    num_evals: Count = 10
-    """Evenly spaced. With more than one, the first is before training."""
+    num_evals: Annotated[Count, OR_AUTO] = 10
+    """Evenly spaced. With more than one, the first is of the policy before training."""
     num_eval_envs: Size = 128
     """Episodes in each evaluation."""
     deterministic_eval: bool = True

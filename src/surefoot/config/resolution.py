@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from surefoot.config import schema, wrappers
+from surefoot.config import schema, sizing, wrappers
 from surefoot.config.schema import MAX_COUNT, Keys
 from surefoot.core import nested, python_files
 from surefoot.core.env import Env, RandomizationFn, without
@@ -65,6 +65,7 @@ def resolve(
     values = {name: key.default for name, key in keys.items()}
     values |= {name: checked(keys, name, x, name not in unbounded) for name, x in given.items()}
     _check_env_overrides(values["env_overrides"])
+    values = sizing.sized(values, own.env)
 
     config = nested.as_config(nested.unflatten(values) | {"algorithm": algorithm})
     _settle_backend(config, needs_gradients)
@@ -216,7 +217,7 @@ def _storable(name: str, entries: Settings) -> Settings:
 
 def _check_env_overrides(overrides: Settings) -> None:
     """The rest of their keys are checked when the env is loaded."""
-    for key in ("impl", "placeholder_meshes", "assets", "num_envs", "name"):
+    for key in ("impl", "placeholder_meshes", "assets", "num_envs", "name", "cheap_physics"):
         if key in overrides:
             top_level = "env" if key == "name" else key
             raise SurefootError(f"Set {top_level} at the top of the config, not in env_overrides.")

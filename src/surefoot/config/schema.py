@@ -56,6 +56,8 @@ class BareValue(NamedTuple):
     entry: str
 
 
+AUTO = "auto"
+OR_AUTO = "It may also be auto."
 SHAPES_POLICY = "Saved parameters only work with the value that they were trained with."
 RESTARTS_ENVS = "Saved envs would hide a new value, so a resumed run starts its envs afresh."
 
@@ -101,7 +103,8 @@ class Key:
 
     @property
     def type_name(self) -> str:
-        return "list of " * self.is_list + self.kind.__name__ + " or None" * self.is_optional
+        name = "list of " * self.is_list + self.kind.__name__ + " or None" * self.is_optional
+        return f"{name} or {AUTO}" if OR_AUTO in self.notes else name
 
     @property
     def help(self) -> str:
@@ -117,6 +120,8 @@ class Key:
         """Returns the value in the key's own type, or refuses it. Ranges hold if `bounded`."""
         if self.is_optional and parsed(value) is None:
             return None
+        if OR_AUTO in self.notes and isinstance(value, str) and value.strip() == AUTO:
+            return AUTO
         if not self.is_list:
             return self._item(name, parsed(value, self.kind()), bounded)
         listed = parsed(Text(value), ()) if isinstance(value, str) else value  # Also in a file.

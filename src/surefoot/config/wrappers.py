@@ -7,6 +7,7 @@ from typing import Annotated, Literal, get_args
 from ml_collections import ConfigDict
 
 from surefoot.config.schema import (
+    OR_AUTO,
     SHAPES_POLICY,
     BareValue,
     Count,
@@ -50,7 +51,7 @@ class Wrappers:
     """The entries to stack, in place of the policy's."""
     observation_order: tuple[_Kind, ...] = _ORDER
     """Of those three, innermost first."""
-    push_strength: tuple[NonNegative, ...] = (0.0,)
+    push_strength: Annotated[tuple[NonNegative, ...], OR_AUTO] = (0.0,)
     """In m/s. Two numbers, as in 0,3, are the least and the most, drawn for each push."""
     push_interval: Annotated[tuple[Count, ...], _PUSHED] = sim_to_real.INTERVAL
     """The env steps between pushes."""

@@ -1,11 +1,12 @@
 """What an env tells the rest of Surefoot about itself."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.typing import ArrayLike
 
+from surefoot.core.mirror import CheckedMirror
 from surefoot.core.nested import Settings
 from surefoot.core.terms import ObservationTerm
 
@@ -34,6 +35,8 @@ class Description:
         contacts_per_env: its share of Warp's contact buffer.
         archive: its model's files, which a run keeps and hands back as `xml`.
         summary: rows for a run's first lines, by their titles.
+        find_mirror: gives its left-right mirror, or raises `NoMirror`.
+        suited: what a config's "auto" stands for: `num_timesteps` and `wrappers.push_strength`.
     """
 
     observation_terms: Mapping[str, Sequence[ObservationTerm]]
@@ -47,3 +50,5 @@ class Description:
     contacts_per_env: int
     archive: Archive | None
     summary: Mapping[str, str]
+    find_mirror: Callable[[], CheckedMirror] | None
+    suited: Settings

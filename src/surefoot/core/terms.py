@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from surefoot.core.errors import SurefootError, suggest
+from surefoot.core.mirror import Reflection
 
 POLICY_KEY = "state"  # Brax's default. A flat observation goes by this name too.
 _OF_THE_CONTROLLER = ("last_action", "command", "clock")
@@ -33,6 +34,9 @@ class ObservationTerm:
         is_sensor: False for what a controller knows by itself, which `ObservationDelay` and
             `ObservationNoise` then leave alone. By default, that is a term named "last_action",
             "command" or "clock".
+        mirror: what it becomes when left and right are swapped. That is a sign for each value, a
+            pair of lists `(order, signs)` for `values[order] * signs`, or a name that a `Legged`
+            env knows, such as "joints". Without one, the networks are not mirrored.
     """
 
     name: str
@@ -44,6 +48,7 @@ class ObservationTerm:
     offset: float | Sequence[float] = 0.0
     meaning: str = ""
     is_sensor: bool | None = None
+    mirror: str | Sequence[float] | Reflection | None = None
 
 
 def terms_by_key(stated: object) -> dict[str, Sequence[ObservationTerm]]:

@@ -41,3 +41,9 @@ def alternating(footprint: np.ndarray) -> list[float]:
     ahead, is_left = footprint[:, 0], footprint[:, 1] > footprint[:, 1].mean()
     rank = ((ahead > ahead[:, None]) & (is_left == is_left[:, None])).sum(axis=1)
     return ((is_left + rank) % 2 / 2).tolist()
+
+
+def lag(footprint: np.ndarray, offsets: list[float]) -> float:
+    """Half a cycle if the first foot and the one across from it take turns, and otherwise 0."""
+    across = np.linalg.norm(footprint - footprint[0] * [1, -1, 1], axis=1).argmin()
+    return round(2 * (offsets[across] - offsets[0])) % 2 / 2

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from mujoco import mjx
 
 from surefoot.core.env import Info
-from surefoot.core.nested import Settings, numbers_in
+from surefoot.core.nested import Bound, Settings, numbers_in
 from surefoot.core.terms import ObservationTerm
 from surefoot.envs import gait
 from surefoot.envs.legged import Legged, Values
@@ -27,14 +27,14 @@ class Joystick(Legged):
 
     policy_depends_on = (*Legged.policy_depends_on, "gait.frequency")
     reward_weights: ClassVar[dict[str, float]] = {
-        "alive": 5.0,
-        "speed": 2.5,
-        "speed_error": -5.0,
+        "alive": 15.0,
+        "speed": 4.0,
+        "speed_error": -8.0,
         "turn": 1.0,
         "turn_error": -1.0,
-        "lift": -5.0,
-        "tuck": -2.0,
-        "unload": -5.0,
+        "lift": -12.0,
+        "tuck": -4.0,
+        "unload": -10.0,
         "stride": -12.0,
         "tilt": -15.0,
         "height": -10.0,
@@ -49,7 +49,7 @@ class Joystick(Legged):
     def default_config(cls) -> ConfigDict:
         config = super().default_config()
         config.command = {"limits": None, "seconds": 6.0}
-        config.gait = dict.fromkeys(("frequency", "step_height", "offsets"))
+        config.gait = dict.fromkeys(("frequency", "step_height", "offsets", "inward"))
         return config
 
     def __init__(
@@ -58,28 +58,37 @@ class Joystick(Legged):
         super().__init__(config, config_overrides)
         config, robot = self._config, self.robot
         numbers_in("command.seconds", config.command.seconds, 1)
-        # A biped has its balance to keep.
-        self._speed = speed = robot.speed * (1.0 if len(robot.feet) > 2 else 0.6)
+        # A biped has its balance to keep, and sways less on quick steps that are close together.
+        is_biped = len(robot.feet) == 2
+        self._speed = speed = robot.speed * (0.6 if is_biped else 1.0)
+        inward = min(0.35 * np.ptp(robot.footprint[:, 1]), robot.gap - 0.08 * robot.length) / 2
         defaults = {
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
-            "gait.frequency": [0.48 / robot.time],
+            "gait.frequency": [(0.6 if is_biped else 0.48) / robot.time],
             "gait.step_height": [0.17 * robot.length],
+            "gait.inward": [max(inward, 0) if is_biped else 0],
             "gait.offsets": gait.alternating(robot.footprint),
         }
         for key, default in defaults.items():
             given = [two_digits(x) for x in default] if config[key] is None else config[key]
             if len(default) == 1:
-                self.settle({key: numbers_in(key, given, 1)[0]})
+                bound: Bound = "0 or more" if key == "gait.inward" else "above 0"
+                self.settle({key: numbers_in(key, given, 1, bound)[0]})
             else:
                 self.settle({key: numbers_in(key, given, len(default), "0 or more")})
         self.command_limits = np.array(config.command.limits)
 
+        units, meaning = "m/s, m/s, rad/s", "vx, vy, yaw rate"
         command = ObservationTerm(
-            "command", 3, "m/s, m/s, rad/s", "command_axes", meaning="vx, vy, yaw rate"
+            "command", 3, units, "command_axes", meaning=meaning, mirror=(1, -1, -1)
         )
+        # In a walk or a trot, left and right are half a cycle apart. In a bound they are together.
+        lag = gait.lag(robot.footprint, config.gait.offsets)
+        self.mirror_delay = lag / config.gait.frequency
+        clock = ObservationTerm("clock", 2, meaning=_CLOCK, mirror=(-1, -1) if lag else (1, 1))
         after_sensed = len(self.observation_terms["state"])
         for terms in self.observation_terms.values():
-            terms[after_sensed:after_sensed] = command, ObservationTerm("clock", 2, meaning=_CLOCK)
+            terms[after_sensed:after_sensed] = command, clock
 
         steps, limits = config.gait, config.command.limits
         self.summary |= {
@@ -112,6 +121,7 @@ class Joystick(Legged):
         is_moving = command.any()
         aim = is_moving * gait.within_reach(command[:2], velocity[:2], 0.25 * robot.speed)
         strides = gait.strides(cycles, config.frequency, robot.footprint[:, :2], aim, command[2])
+        strides -= is_moving * (np.sign(robot.footprint[:, :2]) * [0, config.inward])
         lifts, rise = is_moving * gait.lifts(cycles), feet[:, 2] - robot.footprint[:, 2]
         return {
             "alive": jnp.ones(()),

@@ -1,6 +1,7 @@
 """The base of any task for a legged robot: its physics, its starts and its senses."""
 
 import dataclasses
+import functools
 import math
 from pathlib import Path
 from typing import ClassVar
@@ -17,17 +18,32 @@ from mujoco_playground import State
 
 from surefoot.core.env import Info
 from surefoot.core.errors import SurefootError
+from surefoot.core.mirror import Array, CheckedMirror, Reflection
 from surefoot.core.nested import Settings, numbers_in
 from surefoot.core.terms import ObservationTerm, observe
-from surefoot.envs import scene, variation
+from surefoot.envs import scene, symmetry, variation
 from surefoot.envs.ground import Ground
 from surefoot.physics.buffers import DEFAULT_BATCH
-from surefoot.robots import archives, metadata
-from surefoot.robots.robot import KEYS, VELOCIMETER, read_robot
+from surefoot.robots import archives, metadata, mirror
+from surefoot.robots.robot import KEYS, VELOCIMETER, Robot, read_robot
 from surefoot.robots.starts import Linkages, valid_starts
 
 Values = dict[str, jax.Array]
 _FALLEN_TILT = math.radians(60)
+_MIRRORS: dict[str, str | tuple[int, ...]] = {
+    "gyro": "base_rotation",
+    "gravity": "base_vector",
+    "joint_position": "joints",
+    "joint_velocity": "joints",
+    "last_action": "joints",
+    "velocity": (1, -1, 1),
+    "height": (1,),
+    "feet": "foot_vectors",
+    "clearance": "feet",
+    "load": "feet",
+}
+_TIME_OF_A_DOG = 0.175  # `Robot.time` for legs of 0.3 m.
+_STEPS, _STEPS_OF_A_BIPED = 1_843_200, 9_216_000
 
 
 class Legged(playground.MjxEnv):
@@ -40,9 +56,12 @@ class Legged(playground.MjxEnv):
         robot: what was read from the model.
         observation_terms: of "state", which a robot can sense, and of the critic's
             "privileged_state". To add one, append it and give it a value in `readings`.
+        mirror_delay: the seconds after which the task is its own mirror image, as a trot is after
+            half a cycle.
     """
 
     reward_weights: ClassVar[dict[str, float]] = {}
+    mirror_delay = 0.0
     domain_randomize = staticmethod(variation.domain_randomize)
     # These, and several attributes below, are its `Description`.
     contacts_per_env = 48
@@ -61,8 +80,9 @@ class Legged(playground.MjxEnv):
                 "noise_level": 1.0,
                 "randomize": variation.RANGES,
                 "reward_weights": {name: float(x) for name, x in cls.reward_weights.items()},
-                "ctrl_dt": 0.02,
+                "ctrl_dt": None,
                 "sim_dt": None,
+                "cheap_physics": False,
                 "episode_length": 1000,
                 "action_repeat": 1,
                 "impl": "jax",
@@ -84,15 +104,20 @@ class Legged(playground.MjxEnv):
         variation.add_ranges(spec, config.randomize)
         self.ground = Ground(spec)
         self.robot = robot = dataclasses.replace(robot, qpos=self.ground.placed(robot))
-        self._mj_model, changes = scene.compiled(spec, robot, config.ctrl_dt, config.sim_dt)
-        model = self._mj_model
+        self._ctrl_dt = _control_period(robot, config)
+        model, changes = scene.compiled(spec, robot, self._ctrl_dt, config.sim_dt)
+        periods = {"ctrl_dt": self._ctrl_dt, "sim_dt": model.opt.timestep}
+        if config.cheap_physics:
+            substeps = 1 if config.sim_dt else round(self._ctrl_dt / model.opt.timestep)
+            model, changes["cheap physics"] = scene.cheaper(robot, model, substeps)
+        self._mj_model = model
         try:
             self._mjx_model = mjx.put_model(model, impl=config.impl)
         except NotImplementedError as error:
             message = f'impl="{config.impl}" lacks a part of this model: {error}. Use impl="c".'
             raise SurefootError(message) from error
         self._sim_dt = model.opt.timestep
-        self.settle(robot.choices | {"sim_dt": self._sim_dt})
+        self.settle(robot.choices | periods)
 
         joints = [servo.joint for servo in robot.driven]
         self._actuators = np.array([servo.actuator for servo in robot.driven])
@@ -108,6 +133,11 @@ class Legged(playground.MjxEnv):
         self.observation_terms = self._terms()
         self.summary = robot.report | changes
         self.summary["robot"] += f", on {self.ground.name}"
+        size = min(robot.time / _TIME_OF_A_DOG, 1)
+        self.suited = {
+            "num_timesteps": _STEPS if len(robot.feet) > 2 else _STEPS_OF_A_BIPED,
+            "wrappers.push_strength": (round(0.1 * size, 2), round(0.5 * size, 2)),
+        }
 
     def settle(self, values: Settings) -> None:
         """Writes what follows from the model into the config, where a run records it."""
@@ -178,8 +208,7 @@ class Legged(playground.MjxEnv):
         return State(data, obs, jnp.zeros(()), jnp.zeros(()), metrics, info)
 
     def step(self, state: State, action: jax.Array) -> State:
-        targets = self.default_pose + np.array(self._config.action_scale) * action
-        ctrl = jnp.array(self.robot.ctrl).at[self._actuators].set(targets)
+        ctrl = jnp.array(self.robot.ctrl).at[self._actuators].set(self.targets(action))
         data = playground.step(self.mjx_model, state.data, ctrl, self.n_substeps)
         data = self._as_in_the_file(data)
 
@@ -190,6 +219,10 @@ class Legged(playground.MjxEnv):
                 f"{unmatched[0]!r} must be in both reward_weights and reward_terms."
             )
         rewards = {f"reward/{name}": weights[name] * term for name, term in terms.items()}
+        total = plain_sum = sum(rewards.values(), jnp.zeros(()))
+        if weights.get("alive", 0) > 0:  # Then ending the episode must never be a gain.
+            total = _above_zero(plain_sum, weights["alive"] / 5)
+            rewards["reward/alive"] += total - plain_sum
         done = jnp.asarray(self.has_failed(data, readings), bool)
 
         rng, for_task, for_noise = jax.random.split(state.info["rng"], 3)
@@ -201,11 +234,25 @@ class Legged(playground.MjxEnv):
         return state.replace(
             data=data,
             obs=self._observe(data, info, for_noise),
-            reward=self.dt * sum(rewards.values(), jnp.zeros(())),
+            reward=self.dt * total,
             done=done.astype(state.done.dtype),
             metrics=state.metrics | rewards,
             info=info,
         )
+
+    def targets(self, action: Array) -> Array:
+        return action * np.array(self._config.action_scale) + self.default_pose
+
+    @functools.cached_property
+    def reflections(self) -> dict[str, Reflection]:
+        """By the names that a term's `mirror` may give. It raises `NoMirror` if there are none."""
+        return mirror.reflections(self.robot, self._mj_model)
+
+    def find_mirror(self) -> CheckedMirror:
+        found = symmetry.checked_mirror(self, self._config.reward_weights)
+        if type(self).step is not Legged.step:
+            return found._replace(holds=False, finding="the env's own `step` cannot be checked")
+        return found
 
     def _as_in_the_file(self, data: mjx.Data) -> mjx.Data:
         return data.replace(sensordata=data.sensordata * self.robot.sensor_scales)
@@ -229,7 +276,8 @@ class Legged(playground.MjxEnv):
             term("clearance", feet, "m", meaning="of each foot, above the lowest"),
             term("load", feet, meaning="on each foot, over its share of the weight"),
         ]
-        return {"state": sensed, "privileged_state": sensed + unsensed}
+        every = [dataclasses.replace(x, mirror=_MIRRORS[x.name]) for x in sensed + unsensed]
+        return {"state": every[: len(sensed)], "privileged_state": every}
 
     def _observe(self, data: mjx.Data, info: Info, key: jax.Array) -> Values:
         readings = self.readings(data, info)
@@ -259,15 +307,30 @@ class Legged(playground.MjxEnv):
         return self._mjx_model
 
 
+def _above_zero(x: jax.Array, knee: float) -> jax.Array:
+    """`x` itself above the knee. Unlike a clip, it still tells a bad step from a worse one."""
+    return jnp.where(x > knee, x, knee**2 / (2 * knee - jnp.minimum(x, knee)))
+
+
 def _require_valid(config: ConfigDict) -> None:
     if not config.xml:
         raise SurefootError("The env needs a robot: --config.env_overrides.xml=my_robot.xml")
-    numbers_in("ctrl_dt", config.ctrl_dt, 1)
     numbers_in("noise_level", config.noise_level, 1, "0 or more")
-    if config.sim_dt is None:
-        return
-    substeps = config.ctrl_dt / numbers_in("sim_dt", config.sim_dt, 1)[0]
-    if not math.isclose(substeps, round(substeps)):
-        raise SurefootError(
-            f"ctrl_dt={config.ctrl_dt} must be a multiple of sim_dt={config.sim_dt}."
-        )
+    for key in ("ctrl_dt", "sim_dt"):
+        if config[key] is not None:
+            numbers_in(key, config[key], 1)
+
+
+def _control_period(robot: Robot, config: ConfigDict) -> float:
+    """20 ms, or less for short legs, so that a stride has 15 actions or more."""
+
+    def fits(period: float) -> bool:
+        substeps = period / (config.sim_dt or period)
+        return math.isclose(substeps, round(substeps))
+
+    period = config.ctrl_dt or 0.02
+    if not fits(period):
+        raise SurefootError(f"ctrl_dt={period} must be a multiple of sim_dt={config.sim_dt}.")
+    while config.ctrl_dt is None and period > robot.time / 7 and fits(period / 2):
+        period /= 2
+    return period

@@ -1,4 +1,4 @@
-"""Compiles a robot on its ground for training, and says how that differs from its file."""
+"""Compiles a robot on its ground, tries it in C MuJoCo, and says how it differs from its file."""
 
 import copy
 import math
@@ -14,6 +14,8 @@ from surefoot.robots.robot import Robot
 
 _TIMESTEP, _HALVINGS = 0.005, 3
 _HOLD = 2.0  # In the leg's time scale. A collapse is quicker, and a biped takes longer to tip.
+_TRIALS = 32
+_ALIKE = 0.15  # A gap in any joint. Eight public robots have 0.02 to 0.12 at twice the timestep.
 _NO_SOFTENING = int(mujoco.mjtDisableBit.mjDSBL_REFSAFE)
 _NO_SENSORS = int(mujoco.mjtDisableBit.mjDSBL_SENSOR)
 
@@ -58,6 +60,53 @@ def standing_data(robot: Robot, model: mujoco.MjModel) -> mujoco.MjData:
         if samples := model.actuator_history[i, 0]:
             mujoco.mj_initCtrlHistory(model, data, i, None, np.full(samples, robot.ctrl[i]))
     return data
+
+
+def cheaper(robot: Robot, model: mujoco.MjModel, substeps: int) -> tuple[mujoco.MjModel, str]:
+    """A model to train on, and how it differs. It keeps its timestep unless `substeps` is even."""
+    cheap, changes = copy.copy(model), []
+    if model.opt.cone == mujoco.mjtCone.mjCONE_ELLIPTIC:
+        cheap.opt.cone, cheap.opt.impratio = mujoco.mjtCone.mjCONE_PYRAMIDAL, 1
+        changes.append("a pyramidal cone with an impratio of 1")
+    coarse = copy.copy(cheap)
+    coarse.opt.timestep *= 2
+    if substeps % 2 == 0 and _responds_alike(robot, cheap, coarse):
+        cheap = coarse
+        changes.append(f"a timestep of {cheap.opt.timestep:g} s")
+    return cheap, " and ".join(changes)
+
+
+def random_actions(robot: Robot) -> np.ndarray:
+    return np.random.default_rng(0).uniform(-0.5, 0.5, (_TRIALS, len(robot.driven)))
+
+
+def response(robot: Robot, model: mujoco.MjModel, targets: np.ndarray) -> mujoco.MjData:
+    """The standing robot, a moment after its driven joints were given these targets."""
+    data = standing_data(robot, model)
+    data.ctrl[[servo.actuator for servo in robot.driven]] = targets
+    seconds = round(0.7 * robot.time / 0.02) * 0.02 or 0.02  # Whole steps of any usual size.
+    with without_warnings():
+        mujoco.mj_step(model, data, round(seconds / model.opt.timestep))
+        mujoco.mj_forward(model, data)
+    return data
+
+
+def relative_gaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Between two sets of trials, for each value, over its std or else that of a typical value."""
+    stds = np.concatenate([first, second]).std(axis=0)
+    return np.abs(first - second).mean(axis=0) / (np.maximum(stds, stds.mean()) + 1e-6)
+
+
+def _responds_alike(robot: Robot, fine: mujoco.MjModel, coarse: mujoco.MjModel) -> bool:
+    softens = _quickest_constraint(coarse) < 2 * coarse.opt.timestep
+    delays = np.concatenate([coarse.actuator_delay, coarse.sensor_delay])
+    if softens or delays.any() or not _is_smooth(robot, coarse):
+        return False
+    actuators = [servo.actuator for servo in robot.driven]
+    trials = robot.ctrl[actuators] + 0.5 * random_actions(robot) * robot.units
+    at = fine.jnt_qposadr[[servo.joint for servo in robot.driven]]
+    ends = [np.array([response(robot, m, x).qpos[at] for x in trials]) for m in (fine, coarse)]
+    return bool(relative_gaps(*ends).max() < _ALIKE)
 
 
 def _is_smooth(robot: Robot, model: mujoco.MjModel) -> bool:

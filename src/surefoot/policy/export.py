@@ -14,7 +14,9 @@ from numpy.typing import ArrayLike
 from surefoot.algorithms import networks
 from surefoot.core import storage
 from surefoot.core.errors import SurefootError, SurefootWarning, optional
+from surefoot.core.mirror import Reflection
 from surefoot.core.nested import Settings
+from surefoot.core.terms import POLICY_KEY
 from surefoot.envs import catalogue
 from surefoot.policy import evaluation
 from surefoot.policy.loading import Policy, load_policy
@@ -178,7 +180,7 @@ class _Graph:
     def __init__(self) -> None:
         self.onnx = optional("onnx", "export")
         self.nodes: list[NodeProto] = []
-        self.constants: list[TensorProto] = []
+        self.constants: dict[object, TensorProto] = {}
 
     def add(
         self, kind: str, *inputs: str | ArrayLike, output: str | None = None, **attributes: object
@@ -194,22 +196,32 @@ class _Graph:
         as_float = self.add("Cast", inside, to=self.onnx.TensorProto.FLOAT)
         return self.add("Greater", self.add("ReduceMin", as_float, axes=[-1]), 0.0)
 
+    def reflected(self, x: str, reflection: Reflection) -> str:
+        swapped = self.add("Gather", x, reflection.order, axis=-1)
+        return self.add("Mul", swapped, np.array(reflection.signs, float))
+
     def _constant(self, value: ArrayLike) -> str:
         array = np.asarray(value)
         array = array.astype(np.int64 if array.dtype.kind == "i" else np.float32)
-        name = f"constant_{len(self.constants)}"
-        self.constants.append(self.onnx.numpy_helper.from_array(array, name))
-        return name
+        key = (array.dtype, array.shape, array.tobytes())  # A mirrored policy has each twice.
+        if key not in self.constants:
+            name = f"constant_{len(self.constants)}"
+            self.constants[key] = self.onnx.numpy_helper.from_array(array, name)
+        return self.constants[key].name
 
 
 def _model(policy: Policy, properties: dict[str, str]) -> "ModelProto":
     graph = _Graph()
     healthy = graph.is_within("obs", policy.obs_bound)
     x = graph.add("Where", healthy, "obs", 0.0)
-    if policy.config.normalize_observations:
-        normalizer = policy.params["normalizer"]
-        x = graph.add("Div", graph.add("Sub", x, normalizer.mean), normalizer.std)
     action = _network(graph, policy, x)
+    if mirror := policy.mirror:
+        terms = policy.checkpoint.header.observation_terms[policy.obs_key or POLICY_KEY]
+        image = graph.reflected(x, mirror.of_observation(terms, policy.obs_size))
+        other = graph.reflected(_network(graph, policy, image), mirror.action)
+        action = graph.add("Mul", graph.add("Add", action, other), 0.5)
+    if _squashes(policy):
+        action = graph.add("Tanh", action)
     healthy = graph.add("And", healthy, graph.is_within(action, float(np.finfo(np.float32).max)))
     graph.add("Where", healthy, action, 0.0, output="action")
     graph.add("Squeeze", graph.add("Not", healthy), [-1], output="fault")
@@ -221,7 +233,7 @@ def _model(policy: Policy, properties: dict[str, str]) -> "ModelProto":
         helper.make_tensor_value_info("fault", kinds.BOOL, ["batch"]),
     ]
     model = helper.make_model(
-        helper.make_graph(graph.nodes, "policy", inputs, outputs, graph.constants),
+        helper.make_graph(graph.nodes, "policy", inputs, outputs, [*graph.constants.values()]),
         opset_imports=[helper.make_opsetid("", _OPSET)],
         ir_version=_IR_VERSION,
         producer_name="surefoot",
@@ -232,9 +244,12 @@ def _model(policy: Policy, properties: dict[str, str]) -> "ModelProto":
 
 
 def _network(graph: _Graph, policy: Policy, x: str) -> str:
-    """Brax's MLP, followed by the mode of its action distribution."""
+    """The normalizer and Brax's MLP, up to the mean of its action distribution."""
+    if policy.config.normalize_observations:
+        normalizer = policy.params["normalizer"]
+        x = graph.add("Div", graph.add("Sub", x, normalizer.mean), normalizer.std)
     settings, params = policy.config.network_factory, policy.params["policy"]["params"]
-    squashes = "Dense_0" not in params  # An unsquashed policy has a head of its own.
+    squashes = _squashes(policy)
     mlp = params if squashes else params.get("MLP_0", {})
     layers = [mlp[f"hidden_{i}"] for i in range(sum(key.startswith("hidden_") for key in mlp))]
     *hidden, last = layers if squashes else [*layers, params["Dense_0"]]
@@ -246,11 +261,15 @@ def _network(graph: _Graph, policy: Policy, x: str) -> str:
     means = slice(policy.action_size)  # The remaining outputs are the noise scales.
     x = graph.add("Gemm", x, last["kernel"][:, means], last["bias"][means])
     if squashes:
-        return graph.add("Tanh", x)
+        return x
     if bound := policy.config.get("clip_actions"):
         return graph.add("Clip", x, -bound, bound)
     scale = settings.get("mean_clip_scale")
     return graph.add("Mul", graph.add("Softsign", x), scale) if scale else x
+
+
+def _squashes(policy: Policy) -> bool:
+    return "Dense_0" not in policy.params["policy"]["params"]  # Any other has a head of its own.
 
 
 def _gelus_gate(graph: _Graph, x: str) -> str:

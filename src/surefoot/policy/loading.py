@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 
 from surefoot import algorithms
-from surefoot.algorithms import networks
+from surefoot.algorithms import networks, symmetric
 from surefoot.config import stored_code
 from surefoot.config.resolution import settle_from_env
 from surefoot.core import nested
 from surefoot.core.env import Env, Observation
 from surefoot.core.errors import SurefootError
+from surefoot.core.mirror import Mirror
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree, is_float
 from surefoot.envs import building, objects
@@ -42,6 +43,7 @@ class Policy:
             A policy with vision also reads every entry named `pixels/*`.
         obs_size: the number of values that it reads.
         action_size: the length of an action.
+        mirror: with whose image the network is averaged, or None.
         params: the `normalizer` of that observation, and the `policy` network's parameters.
     """
 
@@ -59,6 +61,10 @@ class Policy:
         self.obs_shapes = networks.policy_shapes(self.config, shapes)
         self.obs_size = networks.size_of(self.obs_shapes)
         self.networks = algorithm.make_networks(self.config, shapes, self.action_size)
+        self.mirror = Mirror.from_json(header.mirror) if header.mirror else None
+        self.networks = symmetric.averaged(
+            self.networks, self.config, self.mirror, header.observation_terms
+        )
         template = algorithm.abstract_params(self.config, self.networks, shapes)
         stored = checkpoint.fill({part: template[part] for part in ("normalizer", "policy")})
         self.params = networks.policy_params(self.config, stored)

@@ -54,6 +54,7 @@ class Robot:
         touch: for each foot, the addresses of the sensors that add up to its load.
         sensor_scales: by which `sensordata` is as in the file, where a sensor has a gear.
         footprint: where each foot stands, from the centre along the axes.
+        gap: between the inner edges of the left and the right feet.
         underside: the lowest points of the feet, from the base's origin, in the world's axes.
         height: of the centre of mass, above the soles.
         length: of a leg in that pose, from hip to sole.
@@ -79,6 +80,7 @@ class Robot:
     touch: list[np.ndarray]
     sensor_scales: np.ndarray
     footprint: np.ndarray
+    gap: float
     underside: np.ndarray
     height: float
     length: float
@@ -142,6 +144,9 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
             )
 
     units = units[[servo.joint for servo in driven]]
+    # Arms that flail only disturb a learner. In a linkage, any joint may move a foot.
+    is_of_a_leg = np.isin([servo.joint for servo in driven], stance.leg_joints()) | (model.neq > 0)
+    reach = units * np.where(is_of_a_leg, 1, 0.25)
     softness = bearing / max([servo.kp for servo in driven] * units**2)
     _add_velocimeter(spec, bodies[base], stance.centre(), axes)
     soles = _add_touch_sensors(spec, bodies, stance)
@@ -163,6 +168,7 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
         touch=[np.concatenate([sensing.sensor(x).adr for x in parts]) for parts in soles],
         sensor_scales=servos.sensor_scales(sensing, model.actuator_gear[:, 0]),
         footprint=stance.footprint(axes),
+        gap=stance.gap(axes),
         underside=stance.underside() - stance.qpos[base_qpos[:3]],
         height=stance.height,
         length=length,
@@ -176,7 +182,7 @@ def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
             "forward": forward,
             "kp": [servo.kp for servo in driven],
             "kv": [servo.kv for servo in driven],
-            "action_scale": _action_scale(config.action_scale, names, softness, units),
+            "action_scale": _action_scale(config.action_scale, names, softness, reach),
         },
         report={
             "robot": f"{model.body_subtreemass[base]:.3g} kg, facing along {forward} of "
@@ -276,10 +282,10 @@ def _tuned(
 
 
 def _action_scale(
-    stated: Settings | float | None, names: list[str], softness: float, units: np.ndarray
+    stated: Settings | float | None, names: list[str], softness: float, reach: np.ndarray
 ) -> float | list[float]:
     """Softer servos must aim further. It is one number where that will do."""
-    usual = np.clip(0.5 * softness ** (1 / 3), 0.4, 1) * units
+    usual = np.clip(0.5 * softness ** (1 / 3), 0.4, 1) * reach
     given = by_joint.numbers("action_scale", stated, names, bound="0 or more")
     scales = [given.get(name, two_digits(x)) for name, x in zip(names, usual, strict=True)]
     if not any(scales):

@@ -160,6 +160,17 @@ class Stance:
         rotation = self._data.xmat[self._base].reshape(3, 3)
         return (self.soles - self._hips().mean(axis=0)) @ rotation @ axes
 
+    def gap(self, axes: np.ndarray) -> float:
+        left = self._data.xmat[self._base].reshape(3, 3) @ axes[:, 1]
+        sideways = (np.concatenate(self._corners) - self.soles.mean(axis=0)) @ left
+        return 2 * float(np.abs(sideways).min())
+
+    def leg_joints(self) -> list[int]:
+        """The driven joints above a foot, or in one."""
+        model = self._model
+        own = [x for x in self._joints if set(self.bodies) & {*self._lineage(model.jnt_bodyid[x])}]
+        return [*own, *(joint for body in self.bodies for joint in self._leg(body))]
+
     def parts_of_feet(self) -> list[dict[int, np.ndarray]]:
         """For each foot, the bodies that can bear its load, and the sole in each one's frame."""
         model, data, feet = self._model, self._data, []

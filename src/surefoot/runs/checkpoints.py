@@ -57,6 +57,7 @@ class Header:
     snapshots: dict[str, EnvSpec] = dataclasses.field(default_factory=dict)  # "env", "eval_env".
     deployment: Settings | None = None  # What an exported policy says of its env.
     observation_terms: dict[str, list[Settings]] = dataclasses.field(default_factory=dict)
+    mirror: Settings | None = None  # A `Mirror`, if the networks are averaged with their image.
     xla_threads: int | None = None  # Of a run in C MuJoCo whose learner is on a CPU.
     folder: str | None = None  # Of the run, as it was being trained.
     from_source: Settings | None = None  # What `--config` said, by dotted key.

@@ -1,5 +1,6 @@
 """Everything that a run writes as it goes: checkpoints, logs, curves, TensorBoard and W&B."""
 
+import collections
 import contextlib
 import time
 import uuid
@@ -35,14 +36,14 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         self._resumed, self._files = resumed, files
         self._own: list[Checkpoint] = []
         self._drawn_at, self._has_news = time.monotonic(), False
-        self._unsent: Line = {}
+        self._unsent: dict[float, Line] = collections.defaultdict(dict)  # By step.
         if resumed is None:  # A resumed run keeps its old config until the new one has worked.
             run_folder.write_config(folder, config.to_dict(), env_config)
         self._evaluations = self._cut_logs(resumed.step if resumed else -1)
         # The checkpoint is written first and carries its log line, in case of a kill in between.
         logged = self._evaluations[-1]["step"] if self._evaluations else -1
         if resumed and resumed.header.metrics and resumed.step > logged:
-            self._log_evaluation(resumed.header.metrics)
+            self.log_evaluation(resumed.header.metrics)
         self._sinks: list[_TensorBoard | _WeightsAndBiases] = []
         if config.log.tensorboard:
             self._sinks.append(_TensorBoard(folder))
@@ -60,13 +61,18 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
 
     def log_episodes(self, line: Line) -> None:
         self._append(run_folder.EPISODES, line)
-        self._unsent |= line
+        self._unsent[line["step"]] |= line
 
     def send(self) -> None:
         """Gives the sinks all of one step together: Weights & Biases takes each step only once."""
-        line, self._unsent = self._unsent, {}
-        for sink in self._sinks if line else ():
-            sink.write(line)
+        for step in sorted(self._unsent):
+            line = self._unsent.pop(step)
+            for sink in self._sinks:
+                sink.write(line)
+
+    @property
+    def has_evaluations(self) -> bool:
+        return bool(self._evaluations)
 
     def save(
         self,
@@ -83,7 +89,7 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
         if len(self._own) == 1:
             run_folder.write_config(self._folder, self._config.to_dict(), self._env_config)
         if header.metrics:
-            self._log_evaluation(header.metrics)
+            self.log_evaluation(header.metrics)
         self._prune()
 
     def _prune(self) -> None:
@@ -114,11 +120,12 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             logs.cut(path, step)
         return kept[metrics]
 
-    def _log_evaluation(self, line: Line) -> None:
+    def log_evaluation(self, line: Line) -> None:
         self._append(run_folder.METRICS, line)
         self._evaluations.append(line)
         # The sinks get the training episodes from their own log, in finer steps.
-        self._unsent |= {k: v for k, v in line.items() if not k.startswith("episode/")}
+        scores = {k: v for k, v in line.items() if not k.startswith("episode/")}
+        self._unsent[line["step"]] |= scores
         self._has_news = len(self._evaluations) > 1  # One point is no curve.
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
             self._draw()

@@ -31,6 +31,7 @@ from surefoot.wrappers import (
 from surefoot.wrappers.in_c import InC
 
 LACKING = "lacking"  # The key of a text that says why there can be no export.
+_NOT_STORED = ("is_sensor", "mirror")  # Of a term. A controller needs neither.
 _STEPS = 32  # Long enough for an action to pass through any latency of the env's own.
 _JOINTS = [int(mujoco.mjtTrn.mjTRN_JOINT), int(mujoco.mjtTrn.mjTRN_JOINTINPARENT)]
 _FILTERS = [int(mujoco.mjtDyn.mjDYN_FILTER), int(mujoco.mjtDyn.mjDYN_FILTEREXACT)]
@@ -111,7 +112,7 @@ def terms_of(env: Env, obs_shapes: Shapes) -> dict[str, list[Settings]]:
             )
         if len({term.name for term in terms}) < len(terms):
             raise SurefootError(f"Two observation terms of {key!r} have one name. Rename one.")
-        found[key] = [plain(without(dataclasses.asdict(term), ["is_sensor"])) for term in terms]
+        found[key] = [plain(without(dataclasses.asdict(x), _NOT_STORED)) for x in terms]
     return found
 
 

@@ -51,6 +51,19 @@ def build(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env,
     return built[0], built[-1], why_not_c
 
 
+def cheaper(config: ConfigDict, own: Objects, env: Env, before: Recorded) -> Env:
+    """The single `env` as it is trained on."""
+    if not config.cheap_physics:
+        return env
+    if own.env is not None or "cheap_physics" not in envs.config_of(env):
+        raise SurefootError("cheap_physics is for a `Legged` env that is given by name. Remove it.")
+    wanted = spec(config, envs_per_device(config))
+    wanted["overrides"] |= {"cheap_physics": True}
+    with warnings.catch_warnings():  # Building `env` has given them.
+        warnings.simplefilter("ignore", SurefootWarning)
+        return single(wanted, None, before)
+
+
 def spec(config: ConfigDict, num_envs: int) -> EnvSpec:
     """For `num_envs` envs on one device."""
     if config.faults.inject.growth and not config.faults.inject.rate:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -53,12 +54,22 @@ class Evaluator:
         self._evaluate = evaluate
         self._steps = actions * action_repeat * num_envs
         self.walltime = 0.0
+        self._compiling: Future[object] | None = None
+
+    def compile_ahead(self, params: PyTree) -> None:
+        """While training goes on. A failure shows again at the first evaluation."""
+        # A GPU times kernels as it compiles, so it must be idle, and hosts compile in step.
+        if not self._compiling and jax.default_backend() == "cpu" and jax.process_count() == 1:
+            lowered = self._evaluate.lower(params, jax.random.PRNGKey(0))
+            self._compiling = ThreadPoolExecutor(1).submit(lowered.compile)
 
     def episodes(self, params: PyTree, key: jax.Array) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Returns each episode's totals by metric, "reward" among them, and its length.
 
         As in Brax, a metric named `*per_step` is divided by that length.
         """
+        if self._compiling:
+            self._compiling.exception()  # Waits, or it would compile twice.
         results = jax.device_get(self._evaluate(params, key))
         lengths, totals = results.episode_steps, {}
         for name, value in results.episode_metrics.items():

@@ -99,7 +99,7 @@ def launch(
         missing = f"{out} holds no run to resume. " if resume else ""
         raise SurefootError(f"{missing}Give --config a config file or an env's name.")
     if chosen.is_short(runs[0].settings):  # Not in `fit`, whose caller compiles other programs.
-        xla.prefer_older_cpu_emitters()
+        xla.prefer_quick_cpu_compiler()
     return _train(chosen, runs, out, resume, NO_OBJECTS, cluster or runtime.Cluster())[0]
 
 

@@ -8,7 +8,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import FrameType
 from typing import Self
@@ -61,8 +60,9 @@ def train(
         compiling.enter_context(runtime.ticking("compiling"))
         last = checkpoints.latest(folder) if resume else None
         before = environments.for_resuming(last, config, asked) if last else {}
-        setup = earlier and earlier.moved_to(config, folder, before)
-        setup = setup or Setup(algorithm, config, own, folder, before)
+        source = last or (checkpoints.to_start_from(config.init_from) if config.init_from else None)
+        setup = earlier and earlier.moved_to(config, folder, before, source)
+        setup = setup or Setup(algorithm, config, own, folder, before, source)
 
         if is_writer:
             stack.enter_context(run_folder.writing(folder, resume))
@@ -88,7 +88,9 @@ def train(
             reporter = Reporter(algorithm, config, *headers, setup.evaluator, writer, progress)
         loop = Loop(schedule, setup.counter, stop, reporter, on_compiled=compiling.close)
         conclusion, stopped_by = loop.run(
-            setup.start(config, schedule.updates_per_epoch, last, params), is_new=not last
+            setup.start(config, schedule.updates_per_epoch, last, params),
+            is_new=not last,
+            is_trained=config.init_from is not None,
         )
     if is_writer:
         print(f"{conclusion} The run is in {folder}", flush=True)
@@ -105,20 +107,17 @@ class Loop:
     reporter: Reporter | None  # Only process 0 has one.
     on_compiled: Callable[[], None]
 
-    def run(self, trainer: Trainer, is_new: bool) -> tuple[str, int]:
+    def run(self, trainer: Trainer, is_new: bool, is_trained: bool) -> tuple[str, int]:
         """Trains until the budget is spent or something stops it. Returns why, and any signal."""
         schedule = self.schedule
-        step, (state, epoch, lower) = schedule.first_step, trainer
+        step, (state, epoch) = schedule.first_step, trainer
         del trainer  # APG does not donate its first state, which would stay in memory.
         status, reached = self._exchange(0, {}), False
         if is_new:
-            evaluate = schedule.evaluates_first and not status.signal
-            # A GPU times kernels as it compiles, so it must be idle, and hosts compile in step.
-            can_overlap = jax.default_backend() == "cpu" and jax.process_count() == 1
-            with ThreadPoolExecutor(1) as compiler:  # A failure shows again at the first epoch.
-                if evaluate and lower and can_overlap:
-                    compiler.submit(lower(state).compile)
-                reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
+            evaluate = schedule.evaluates_first and is_trained and not status.signal
+            reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
+        if self.reporter and step == 0 and schedule.evaluates_first:
+            self.reporter.score_later(state.learner)
 
         while step < schedule.last_step and not (reached or status.signal):
             began = time.perf_counter()

@@ -69,9 +69,7 @@ class Progress:
     def show(self, line: Line) -> None:
         now, step = time.monotonic(), int(line["step"])
         if is_evaluation := logs.RETURN in line:
-            self._scores = [f"return {line[logs.RETURN]:.1f}"]
-            if logs.TRACKING_ERROR in line:
-                self._scores.append(f"tracking error {line[logs.TRACKING_ERROR]:.2f}")
+            self._scores = _scores_in(line)
         parts = [*self._times(now, step), *self._scores]  # A narrow terminal cuts the end off.
         if logs.TRAINING_RETURN in line and not is_evaluation:
             parts.append(f"training return {line[logs.TRAINING_RETURN]:.1f}")
@@ -86,6 +84,9 @@ class Progress:
         elif is_evaluation or now - self._printed > 60:
             self._printed = now
             print(f"step {step:,}/{self._total:,}: {', '.join(parts)}", flush=True)
+
+    def show_untrained(self, line: Line) -> None:
+        self._bar.write(f"step 0/{self._total:,}: {', '.join(_scores_in(line))}", sys.stdout)
 
     def close(self) -> None:
         self._bar.close()
@@ -128,6 +129,12 @@ class Reporter:
         self._began, self._compile_time, self._walltime = time.monotonic(), 0.0, 0.0
         self._first_speed: Line = {}
         self._has_warned = False
+        self._untrained: networks.Params | None = None
+
+    def score_later(self, learner: PyTree) -> None:
+        """Puts off the line of step 0 until the first evaluation, unless the log has it."""
+        if not self._writer.has_evaluations:
+            self._untrained = self._algorithm.params(devices.first_replica(learner))
 
     def note_epoch(self, metrics: Mapping[str, float], steps: int, seconds: float) -> None:
         _add(self._since_evaluation, {f"training/{k}": v for k, v in metrics.items()}, weight=1)
@@ -137,6 +144,8 @@ class Reporter:
         else:  # The first epoch compiles, so its speed serves only until there is another.
             self._compile_time = time.monotonic() - self._began
             self._first_speed = {logs.SPEED: steps / seconds}
+            if self._untrained:
+                self._evaluator.compile_ahead(networks.policy_params(self._config, self._untrained))
         if metrics.get("grad_norm") == 0 and not self._has_warned:
             self._has_warned = True
             warnings.warn(
@@ -164,6 +173,12 @@ class Reporter:
     ) -> bool:
         """Saves if it is given a rollout state. Returns whether the target return was reached."""
         scores: Line = {}
+        if evaluate and self._untrained:
+            first = {"step": 0, logs.FAULTS: 0, logs.WALLTIME: 0.0}
+            first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained, 0)
+            self._writer.log_evaluation(first)
+            self._progress.show_untrained(first)
+            self._untrained = None
         if rollout_state:
             learner = devices.first_replica(learner)
             params = self._algorithm.params(learner)
@@ -190,7 +205,8 @@ class Reporter:
             arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
             own_files = self._algorithm.own_files(self._config, header.obs_shapes, learner, step)
             self._writer.save(header, arrays, rollout_state, own_files)
-        self._writer.send()
+        if not self._untrained:  # Weights & Biases takes steps only in their order.
+            self._writer.send()
         self._progress.show(line)
         return reaches_target(scores, self._header.config)
 
@@ -265,6 +281,13 @@ class FaultCounter:
         fraction = self._faults / max(self._episodes, self._window)
         if fraction > self.max_share:
             self.excess = max(self.excess, fraction)
+
+
+def _scores_in(line: Line) -> list[str]:
+    scores = [f"return {line[logs.RETURN]:.1f}"]
+    if logs.TRACKING_ERROR in line:
+        scores.append(f"tracking error {line[logs.TRACKING_ERROR]:.2f}")
+    return scores
 
 
 def _require_finite(params: networks.Params, step: int, config: ConfigDict) -> None:

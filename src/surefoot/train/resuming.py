@@ -106,6 +106,7 @@ def require_same_networks(
 ) -> None:
     # Another trainer's checkpoint tells only some keys. RSL-RL's noise may be replaced.
     told = set(nested.flatten(checkpoint.header.config))
+    but_for = [*but_for, "network_factory.symmetric"]  # `mirroring` compares what that came to.
     told -= {imported.INIT_NOISE} if checkpoint.saved_by == "rsl" else set()
     for name, (before, now) in without(changes(algorithm, config, checkpoint), but_for).items():
         is_known = checkpoint.saved_by == "surefoot" or name in told

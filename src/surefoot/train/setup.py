@@ -10,7 +10,7 @@ from typing import Self
 import jax
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import networks
+from surefoot.algorithms import networks, symmetric
 from surefoot.algorithms.base import Algorithm, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import Params
 from surefoot.config import resolution
@@ -27,6 +27,7 @@ from surefoot.train import (
     deployment,
     devices,
     environments,
+    mirroring,
     resuming,
     runtime,
     transfer,
@@ -44,18 +45,26 @@ class Setup:
     """All of a run that does not depend on its seed. Making one settles the env's config keys."""
 
     def __init__(
-        self, algorithm: Algorithm, config: ConfigDict, own: Objects, folder: Path, before: Recorded
+        self,
+        algorithm: Algorithm,
+        config: ConfigDict,
+        own: Objects,
+        folder: Path,
+        before: Recorded,
+        source: Checkpoint | None,
     ) -> None:
         self._algorithm, self._config, self._own = algorithm, config, own
+        self._has_source = source is not None
         self._programs: dict[int, Programs] = {}  # Both by the updates in an epoch.
         self._epochs: dict[int, Callable[[TrainState, int], tuple[TrainState, Metrics]]] = {}
         env, eval_env, self._why_not_c = environments.build(config, own, before)
         settle_from_env(config, env)
 
         self._single_env = env
+        self._trained_on = environments.cheaper(config, own, env, before)
         self.counter = FaultCounter(config.num_envs // jax.process_count(), config.faults.max_share)
         self._recorder = _recorder(config, folder)
-        self.env, self._eval_env = self._wrapped(env, eval_env)
+        self.env, self._eval_env = self._wrapped(self._trained_on, eval_env)
         obs = environments.observation_types(env, config.precision)
         self.obs_shapes = environments.shapes_of(obs)
         self._has_integer_obs = environments.is_integer(obs, config)
@@ -67,16 +76,22 @@ class Setup:
         is_object = own.env is not None
         self.interface = Interface(env, config, layout, lambda: self.deployment, is_object)
 
-        self.networks = algorithm.make_networks(config, self.obs_shapes, env.action_size)
+        self._mirror, self._of_mirror = mirroring.chosen(config, env, layout.terms, source)
+        nets = algorithm.make_networks(config, self.obs_shapes, env.action_size)
+        self.networks = symmetric.averaged(nets, config, self._mirror, layout.terms)
         self.abstract_params = algorithm.abstract_params(config, self.networks, self.obs_shapes)
         self._require_room_for_learning()
 
-    def moved_to(self, config: ConfigDict, folder: Path, before: Recorded) -> Self | None:
+    def moved_to(
+        self, config: ConfigDict, folder: Path, before: Recorded, source: Checkpoint | None
+    ) -> Self | None:
         """Itself, ready for another run, or None if that differs in more than its seed."""
         settled = copy.deepcopy(config)
         settle_from_env(settled, self._single_env)
         ours, theirs = (without(x.to_dict(), ["seed"]) for x in (self._config, settled))
         is_alike = _same(ours, theirs) and _same(self.recorded, before or self.recorded)
+        mirror = self._mirror and self._mirror._asdict()
+        is_alike &= _same(mirror, source.header.mirror) if source else not self._has_source
         if not is_alike or config.impl not in ("auto", settled.impl):
             return None
         settle_from_env(config, self._single_env)
@@ -99,7 +114,7 @@ class Setup:
         programs = self._programs.setdefault(updates_per_epoch, {})
         built = (self.env, config, self.networks, self.obs_shapes)
         job = Job(*built, seed, updates_per_epoch, params, programs)
-        state, epoch, lower = self._algorithm.start(job)
+        state, epoch = self._algorithm.start(job)
         if last and params:
             state = resuming.resumed(self._algorithm, job, state, last, params)
             self.counter.clear()  # Of the steps that Brax takes to start, which were replaced.
@@ -107,7 +122,7 @@ class Setup:
             state = resuming.with_params(self._algorithm, job, state, params)
         # An earlier seed's epoch has been compiled.
         shared = self._epochs.setdefault(updates_per_epoch, epoch)
-        return Trainer(devices.placed(state), shared, lower if shared is epoch else None)
+        return Trainer(devices.placed(state), shared)
 
     def header(
         self, config: ConfigDict, folder: Path, last: Checkpoint | None, from_source: Settings
@@ -126,6 +141,7 @@ class Setup:
             snapshots=self.recorded,
             deployment=self.deployment,
             observation_terms=self.interface.layout.terms,
+            mirror=self._mirror and self._mirror._asdict(),
             xla_threads=xla.cpu_threads(c_worlds.thread_count()) if keeps_threads else None,
             folder=str(folder.resolve()),
             from_source=from_source,
@@ -134,7 +150,7 @@ class Setup:
 
     def describe(self, folder: Path, first_step: int, changed: resuming.Changes) -> str:
         """The lines with which a run says what is in force."""
-        config, own, env = self._config, self._own, self._single_env
+        config, own, env = self._config, self._own, self._trained_on
         start = f", from step {first_step:,}" if first_step else ""
         hardware = f"{resolution.device_count(config)} x {jax.local_devices()[0].device_kind}"
         if config.impl == "c":
@@ -150,6 +166,7 @@ class Setup:
             "not in C": envs.mj_model_of(env) and self._why_not_c,
             **described,
             **dict(_describe_networks(config, self.obs_shapes)),
+            "mirror": self._of_mirror,
             "wrappers": wrappers,
             "kept state": ", ".join(dict.fromkeys([*config.keep, *envs.kept_by(env)])),
             "changed": "; ".join(f"{k} from {old} to {new}" for k, (old, new) in changed.items()),

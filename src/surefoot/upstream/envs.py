@@ -158,6 +158,8 @@ def description_of(env: Env) -> Description:
         contacts_per_env=stated("contacts_per_env", int) or 0,
         archive=stated("archive", Archive),
         summary=stated("summary", dict) or {},
+        find_mirror=getattr(base, "find_mirror", None),
+        suited=stated("suited", dict) or {},
     )
 
 

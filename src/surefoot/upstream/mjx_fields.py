@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import typing
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +64,17 @@ def initial_data(compiled: mujoco.MjModel, private_fields: Collection[str]) -> m
 
     impl = _impl({name: field(name) for name in private_fields})
     return mjx.Data(**{name: field(name) for name in PUBLIC_FIELDS}, _impl=impl)
+
+
+def stacked(worlds: Sequence[mujoco.MjData], batch: tuple[int, ...]) -> mjx.Data:
+    """The public fields of C's `Data`, with these leading axes."""
+
+    def field(name: str) -> np.ndarray:
+        values = np.array([getattr(x, name) for x in worlds])
+        shape = (values.shape[1], 3, 3) if name.endswith("mat") else values.shape[1:]
+        return values.reshape(*batch, *shape)
+
+    return mjx.Data(**{name: field(name) for name in PUBLIC_FIELDS}, _impl=_impl({}))
 
 
 def stripped(d: mjx.Data, private_fields: Collection[str]) -> mjx.Data:
