@@ -25,7 +25,7 @@ def get_config() -> ConfigDict:
             # Samples are few, so each update takes a longer step than is usual.
             "desired_kl": 0.06,
             "clipping_epsilon": 0.3,
-            "discounting": 0.98,
+            "discounting": 0.97,
             "gae_lambda": 0.85,
             "entropy_cost": 0.002,
             "reward_scaling": 1.5,
@@ -39,7 +39,7 @@ def get_config() -> ConfigDict:
                 "value_obs_key": "privileged_state",
                 "distribution_type": "normal",
                 "noise_std_type": "log",
-                "init_noise_std": 0.3,
+                "init_noise_std": 0.35,
                 # So that the first policy holds the standing pose.
                 "mean_kernel_init_fn": "orthogonal",
                 "mean_kernel_init_kwargs": {"scale": 0.01},

@@ -27,11 +27,11 @@ class Joystick(Legged):
 
     policy_depends_on = (*Legged.policy_depends_on, "gait.frequency")
     reward_weights: ClassVar[dict[str, float]] = {
-        "alive": 15.0,
-        "speed": 4.0,
-        "speed_error": -8.0,
-        "turn": 1.0,
-        "turn_error": -1.0,
+        "alive": 20.0,
+        "speed": 6.0,
+        "speed_error": -16.0,
+        "turn": 2.0,
+        "turn_error": -2.0,
         "lift": -12.0,
         "tuck": -4.0,
         "unload": -10.0,
@@ -58,13 +58,13 @@ class Joystick(Legged):
         super().__init__(config, config_overrides)
         config, robot = self._config, self.robot
         numbers_in("command.seconds", config.command.seconds, 1)
-        # A biped has its balance to keep, and sways less on quick steps that are close together.
+        # A biped has its balance to keep, and sways less with its feet close together.
         is_biped = len(robot.feet) == 2
         self._speed = speed = robot.speed * (0.6 if is_biped else 1.0)
         inward = min(0.35 * np.ptp(robot.footprint[:, 1]), robot.gap - 0.08 * robot.length) / 2
         defaults = {
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
-            "gait.frequency": [(0.6 if is_biped else 0.48) / robot.time],
+            "gait.frequency": [0.6 / robot.time],
             "gait.step_height": [0.17 * robot.length],
             "gait.inward": [max(inward, 0) if is_biped else 0],
             "gait.offsets": gait.alternating(robot.footprint),

@@ -42,8 +42,6 @@ _MIRRORS: dict[str, str | tuple[int, ...]] = {
     "clearance": "feet",
     "load": "feet",
 }
-_TIME_OF_A_DOG = 0.175  # `Robot.time` for legs of 0.3 m.
-_STEPS, _STEPS_OF_A_BIPED = 1_843_200, 9_216_000
 
 
 class Legged(playground.MjxEnv):
@@ -80,6 +78,7 @@ class Legged(playground.MjxEnv):
                 "noise_level": 1.0,
                 "randomize": variation.RANGES,
                 "reward_weights": {name: float(x) for name, x in cls.reward_weights.items()},
+                "positive_reward": True,
                 "ctrl_dt": None,
                 "sim_dt": None,
                 "cheap_physics": False,
@@ -133,11 +132,7 @@ class Legged(playground.MjxEnv):
         self.observation_terms = self._terms()
         self.summary = robot.report | changes
         self.summary["robot"] += f", on {self.ground.name}"
-        size = min(robot.time / _TIME_OF_A_DOG, 1)
-        self.suited = {
-            "num_timesteps": _STEPS if len(robot.feet) > 2 else _STEPS_OF_A_BIPED,
-            "wrappers.push_strength": (round(0.1 * size, 2), round(0.5 * size, 2)),
-        }
+        self.suited = _suited_to(robot)
 
     def settle(self, values: Settings) -> None:
         """Writes what follows from the model into the config, where a run records it."""
@@ -220,7 +215,7 @@ class Legged(playground.MjxEnv):
             )
         rewards = {f"reward/{name}": weights[name] * term for name, term in terms.items()}
         total = plain_sum = sum(rewards.values(), jnp.zeros(()))
-        if weights.get("alive", 0) > 0:  # Then ending the episode must never be a gain.
+        if self._config.positive_reward and weights.get("alive", 0) > 0:  # So a fall never pays.
             total = _above_zero(plain_sum, weights["alive"] / 5)
             rewards["reward/alive"] += total - plain_sum
         done = jnp.asarray(self.has_failed(data, readings), bool)
@@ -307,6 +302,14 @@ class Legged(playground.MjxEnv):
         return self._mjx_model
 
 
+def _suited_to(robot: Robot) -> Settings:
+    """Balance takes far longer to learn than a gait, and more joints take longer too."""
+    joints = len(robot.driven)
+    steps = 160_000 * max(joints, 12) if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints
+    push = min(0.3 * robot.speed, 0.5)  # Legs of 0.3 m or more get the strongest.
+    return {"num_timesteps": steps, "wrappers.push_strength": (round(push / 5, 2), round(push, 2))}
+
+
 def _above_zero(x: jax.Array, knee: float) -> jax.Array:
     """`x` itself above the knee. Unlike a clip, it still tells a bad step from a worse one."""
     return jnp.where(x > knee, x, knee**2 / (2 * knee - jnp.minimum(x, knee)))
@@ -322,7 +325,7 @@ def _require_valid(config: ConfigDict) -> None:
 
 
 def _control_period(robot: Robot, config: ConfigDict) -> float:
-    """20 ms, or less for short legs, so that a stride has 15 actions or more."""
+    """20 ms, or less for short legs, so that a stride has a dozen actions or more."""
 
     def fits(period: float) -> bool:
         substeps = period / (config.sim_dt or period)

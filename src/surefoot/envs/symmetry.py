@@ -54,19 +54,22 @@ def checked_mirror(env: "Legged", reward_weights: Mapping[str, float]) -> Checke
 
 
 def _declared(term: ObservationTerm, known: dict[str, Reflection]) -> Reflection:
-    subject, stated = f"The mirror of the observation term {term.name!r}", term.mirror or ()
+    subject, stated = f"The mirror of the observation term {term.name!r}", term.mirror
     if isinstance(stated, str):
         require_choice(subject, stated, known)
         stated = known[stated]
-    order, signs = stated if np.ndim(stated) == 2 else (range(len(stated)), stated)
-    reflection, probe = Reflection(*np.array([order, signs], int).tolist()), np.arange(term.size)
-    is_an_order = sorted(reflection.order) == probe.tolist()
-    if not is_an_order or (reflection.of(reflection.of(probe + 1)) != probe + 1).any():
-        raise SurefootError(
-            f"{subject} must fit its {term.size} values, and give them back when it is applied "
-            f"twice; got {term.mirror!r}."
-        )
-    return reflection
+    table = np.array(stated, object)  # Signs, or an order above them.
+    if table.shape == (term.size,):
+        table = np.stack([np.arange(term.size), table])
+    probe = np.arange(1, term.size + 1)
+    if table.shape == (2, term.size) and set(table[0]) == set(probe - 1):
+        reflection = Reflection([int(x) for x in table[0]], [float(x) for x in table[1]])
+        if (reflection.of(reflection.of(probe)) == probe).all():
+            return reflection
+    raise SurefootError(
+        f"{subject} must fit its {term.size} values, and give them back when it is applied twice; "
+        f"got {term.mirror!r}."
+    )
 
 
 def _unlike_servos(env: "Legged", joints: Reflection) -> Iterator[str]:

@@ -4,6 +4,7 @@ A randomizer is given nothing but the model, so the model carries the ranges.
 """
 
 import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 from ml_collections import ConfigDict
@@ -44,7 +45,6 @@ def domain_randomize(model: mjx.Model, rng: jax.Array) -> tuple[mjx.Model, PyTre
     """Draws friction, every body's mass, a payload, its centre of mass, and the gains."""
     first = model.numeric_adr[mjx.name2id(model, mujoco.mjtObj.mjOBJ_NUMERIC, _NUMERIC)]
     ends = model.numeric_data[first : first + 2 * len(RANGES)].reshape(-1, 2)
-    ranges = dict(zip(RANGES, ends.tolist(), strict=True))
     site = mjx.name2id(model, mujoco.mjtObj.mjOBJ_SITE, VELOCIMETER)
     trunk = ((model.body_weldid == model.site_bodyid[site]) * model.body_mass).argmax()
     radius = (model.body_inertia[trunk].sum() / 2 / model.body_mass[trunk]) ** 0.5
@@ -53,25 +53,26 @@ def domain_randomize(model: mjx.Model, rng: jax.Array) -> tuple[mjx.Model, PyTre
     dc, plain = np.flatnonzero(is_dc), np.flatnonzero(~is_dc)
 
     def draw(key: jax.Array) -> dict[str, jax.Array]:
-        keys = dict(zip(RANGES, jax.random.split(key, len(RANGES)), strict=True))
-
-        def uniform(name: str, *shape: int) -> jax.Array:
-            return jax.random.uniform(keys[name], shape, float, *ranges[name])
-
-        friction, kp, kv = uniform("friction"), uniform("kp", model.nu), uniform("kv", model.nu)
-        heavier = uniform("mass", model.nbody).at[trunk].mul(1 + uniform("payload"))
+        # One draw for all of them, since each call of the generator is slow to compile.
+        sizes = dict.fromkeys(RANGES, 1) | {"mass": model.nbody, "centre": 3}
+        sizes |= {"kp": model.nu, "kv": model.nu}
+        low, high = np.repeat(ends, list(sizes.values()), axis=0).T
+        values = jax.random.uniform(key, low.shape, float, low, high)
+        parts = jnp.split(values, np.cumsum(list(sizes.values()))[:-1])
+        (friction,), mass, (payload,), kp, kv, centre = parts
+        heavier = mass.at[trunk].mul(1 + payload)
         gains = model.actuator_gainprm.at[plain, 0].mul(kp[plain])
         drawn = {
             "geom_friction": model.geom_friction.at[:, 0].mul(friction),
             "pair_friction": model.pair_friction.at[:, :2].mul(friction),
             "body_mass": model.body_mass * heavier,
             "body_inertia": model.body_inertia * heavier[:, None],
-            "body_ipos": model.body_ipos.at[trunk].add(radius * uniform("centre", 3)),
+            "body_ipos": model.body_ipos.at[trunk].add(radius * centre),
             "actuator_gainprm": gains.at[dc, 4].mul(kp[dc]).at[dc, 6].mul(kv[dc]),
             "actuator_biasprm": model.actuator_biasprm.at[:, 1].mul(kp).at[:, 2].mul(kv),
         }
         return {name: values for name, values in drawn.items() if values.size}
 
-    drawn = jax.vmap(draw)(rng)
+    drawn = jax.jit(jax.vmap(draw))(rng)
     in_axes = jax.tree.map(lambda _: None, model).tree_replace(dict.fromkeys(drawn, 0))
     return model.tree_replace(drawn), in_axes

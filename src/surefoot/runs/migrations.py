@@ -30,6 +30,9 @@ def header(stored: Settings, folder: Path) -> Settings:
     facts = stored.get("deployment") or {}
     if "clock_frequency" in facts and "ctrl" not in facts:  # Of a `Joystick`, which declares one.
         stored = stored | {"deployment": {"lacking": "It has no rule for its controls."} | facts}
+    for spec in stored.get("snapshots", {}).values():
+        if "gait.frequency" in spec.get("settings", {}):  # What a `Joystick` was without these.
+            spec["settings"] = {"positive_reward": False, "gait.inward": 0.0} | spec["settings"]
     if "has_integer_obs" in stored:
         return stored
     # That shows only in the envs that the run has saved.
