@@ -44,8 +44,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "speed",
         "gpu",
-        "The step, the update and gradients on a GPU",
-        parts=some("cartpole", "go1", "update", "gradients"),
+        "joystick_ppo, the step, the update and gradients on a GPU",
+        parts=some("joystick", "cartpole", "go1", "update", "gradients"),
     )
     add("learning", "nans", "PPO with a NaN in 1%% of episodes", tasks=some("cartpole", "puck"))
     add(

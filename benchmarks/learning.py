@@ -308,7 +308,9 @@ def joystick(
             speeds = [report[name] for name in ("vx", "vy", "yaw_rate")]
             held.append("fell" if report["fell"] else f"{[*speeds, np.abs(speeds).max()][i]:.2f}")
         scores = (f"{found['eval/tracking_error']:.2f}", f"{found['length_mean']:.0f}")
-        return [robot.stem, run.name, f"{found['step']:,}", *scores, *held]
+        last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+        times = (last[x] for x in ("training/compile_time", "training/walltime", "eval/walltime"))
+        return [robot.stem, run.name, f"{found['step']:,}", listed(times, ".0f"), *scores, *held]
 
     rows = []
     for robot in robots:
@@ -316,7 +318,8 @@ def joystick(
         keys |= {"placeholder_meshes": True}  # Only for those that are missing.
         runs = _trained("ppo", "joystick_ppo", out / robot.stem, seeds, trial, **keys)
         rows += [row(robot, run) for run in runs]
-    header = ["Robot", "Run", "Steps", "Tracking error", "Length"]
+    header = ["Robot", "Run", "Steps", "Seconds to compile, train and evaluate"]
+    header += ["Tracking error", "Length"]
     header += ["0.5 m/s ahead", "0.3 m/s sideways", "0.7 rad/s", "Zero"]
     harness.print_table("On new starts, and then under deploy.py:", header, rows)
 

@@ -20,7 +20,7 @@ from mujoco_playground import wrapper as playground
 from mujoco_playground.config import locomotion_params
 
 import surefoot
-from benchmarks import harness, physics
+from benchmarks import harness, learning, physics
 
 
 class Case(NamedTuple):
@@ -285,12 +285,14 @@ def backends(envs: Sequence[str] = (*_BACKEND_ENVS, harness.GO1), trial: bool = 
 
 
 def gpu(
-    parts: Sequence[str] = ("cartpole", "go1", "update", "gradients"), trial: bool = False
+    parts: Sequence[str] = ("joystick", "cartpole", "go1", "update", "gradients"),
+    trial: bool = False,
 ) -> None:
     if not (trial or jax.default_backend() == "gpu"):
         raise SystemExit('JAX finds no GPU. Install ".[cuda]", or try it here with --trial.')
     common = {"variants": ("unroll", "scan", "records"), "rounds": 1 if trial else 9}
     jobs = {
+        "joystick": functools.partial(learning.joystick, seeds=[0]),
         "cartpole": functools.partial(step, ["cartpole"], "jax", **common),
         "go1": functools.partial(step, ["go1"], "warp", **common),
         "update": functools.partial(update, 9, go1=True),

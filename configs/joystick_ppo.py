@@ -7,10 +7,11 @@ def get_config() -> ConfigDict:
     return ConfigDict(
         {
             "env": "Joystick",
-            # What hardware adds: up to 20 ms from the policy to the motors, and a shove in m/s.
+            # What hardware adds: up to a step of latency, and shoves.
             "wrappers": {"action_delay": (0, 1), "push_strength": "auto"},
-            "cheap_physics": True,
-            # These follow the robot and the device. A run's config.json has the numbers.
+            # These follow the robot and the device. A run's config.json has what they came to.
+            "cheap_physics": "auto",
+            "frequent_commands": "auto",
             "num_timesteps": "auto",
             "num_evals": "auto",
             "num_eval_envs": 64,
@@ -24,6 +25,7 @@ def get_config() -> ConfigDict:
             "learning_rate_schedule": "ADAPTIVE_KL",
             # Samples are few, so each update takes a longer step than is usual.
             "desired_kl": 0.06,
+            "desired_kl_decay": 0.15,
             "clipping_epsilon": 0.3,
             "discounting": 0.97,
             "gae_lambda": 0.85,

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import mujoco
 import pytest
 from legged import QUADRUPED, edited, episode, joystick, walker
+from toys import physics_skipped
 
 from surefoot import SurefootError, algorithms
 from surefoot.config import sources
@@ -47,19 +48,22 @@ def test_a_small_robot_gets_gentler_pushes_and_a_quicker_controller(tmp_path):
     assert resolved(path, **{"wrappers.push_strength": 1}).wrappers.push_strength == (1,)
 
 
-def test_auto_and_cheap_physics_are_refused_for_another_env():
+def test_another_env_takes_the_config_too_but_has_no_cheap_physics():
     ppo = algorithms.named("ppo")
-    with pytest.raises(SurefootError, match="num_timesteps=auto is for a `Legged` env"):
-        ppo.resolve({"env": "BoxDrop", "num_timesteps": "auto"})
+    config = ppo.resolve(sources.read_source("joystick_ppo") | {"env": "BoxDrop"})
+    assert not config.cheap_physics and config.wrappers.push_strength == (0.1, 0.5)
+    assert resolved().cheap_physics and not resolved(**{"physics.substeps": 2}).cheap_physics
     config = ppo.resolve({"env": "BoxDrop", "cheap_physics": True})
-    with pytest.raises(SurefootError, match="cheap_physics is for a `Legged` env"):
-        environments.cheaper(config, NO_OBJECTS, environments.build(config, NO_OBJECTS, {})[0], {})
+    with pytest.raises(SurefootError, match="cheap_physics is for an env such as Joystick"):
+        environments.as_trained_on(
+            config, NO_OBJECTS, environments.build(config, NO_OBJECTS, {})[0], {}
+        )
 
 
 def test_only_training_has_the_cheaper_physics_and_its_steps_last_as_long(tmp_path):
     config = resolved(edited(tmp_path, *ELLIPTIC))
     env, for_evaluation, _ = environments.build(config, NO_OBJECTS, {})
-    cheap = environments.cheaper(config, NO_OBJECTS, env, {})
+    cheap = environments.as_trained_on(config, NO_OBJECTS, env, {})
     options = [x.mjx_model.opt for x in (for_evaluation, cheap)]
     assert [(x.cone, x.impratio) for x in options] == [
         (mujoco.mjtCone.mjCONE_ELLIPTIC, 100),
@@ -83,4 +87,18 @@ def test_only_training_has_the_cheaper_physics_and_its_steps_last_as_long(tmp_pa
 )
 def test_the_timestep_stays_where_a_longer_one_would_be_another_robot(tmp_path, changes, overrides):
     env = joystick(edited(tmp_path, *changes), "c", cheap_physics=True, **overrides)
-    assert env.sim_dt == 0.005 and not env.summary["cheap physics"]
+    assert env.sim_dt == env._config.sim_dt and not env.summary["cheap physics"]
+
+
+def test_training_has_more_commands_and_more_stops_than_an_evaluation():
+    config = resolved(**{"env_overrides.command.seconds": 0.6, "wrappers.action_delay": 0})
+    env = environments.build(config, NO_OBJECTS, {})[1]
+
+    def changes_and_stops(env):
+        with physics_skipped():
+            commands = episode(env, jnp.zeros((6000, 12)))[1].info["command"]
+        return (commands[1:] != commands[:-1]).any(axis=1).sum(), (~commands.any(axis=1)).mean()
+
+    changes, stops = changes_and_stops(env)
+    more = changes_and_stops(environments.as_trained_on(config, NO_OBJECTS, env, {}))
+    assert more[0] == pytest.approx(2.7 * changes, rel=0.2) and more[1] > 1.5 * stops > 0

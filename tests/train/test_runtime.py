@@ -18,6 +18,9 @@ from surefoot.train import environments
 from surefoot.upstream import stepping
 
 OLDER = "--xla_cpu_use_fusion_emitters=false"
+FEWER_PASSES = (
+    "--xla_backend_extra_options=xla_cpu_disable_loop_unrolling=1,xla_cpu_disable_slp_vectorizer=1"
+)
 OPEN_MPI_5 = {"OMPI_COMM_WORLD_SIZE": 2, "OMPI_COMM_WORLD_RANK": 1, "OMPI_COMM_WORLD_LOCAL_RANK": 1}
 SLURM = {"SLURM_JOB_ID": 1, "SLURM_STEP_NODELIST": "localhost", "SLURM_PROCID": 1}
 SLURM |= {"SLURM_NTASKS": 2, "SLURM_STEP_NUM_TASKS": 2, "SLURM_LOCALID": 0}
@@ -144,13 +147,19 @@ def test_a_joined_process_does_not_swallow_sigterm(tmp_path):
 @pytest.mark.parametrize(
     ("command", "version", "own", "expected"),
     [
-        ("ppo --config cartpole_ppo", "0.10.2", "--a=1", f"--a=1 {OLDER}"),
-        ("ppo --config cartpole_ppo", "0.10.2", f"{OLDER[:-5]}true", f"{OLDER[:-5]}true"),
+        ("ppo --config cartpole_ppo", "0.10.2", "--a=1", f"--a=1 {OLDER} {FEWER_PASSES}"),
+        (
+            "ppo --config cartpole_ppo",
+            "0.10.2",
+            f"{OLDER[:-5]}true",
+            f"{OLDER[:-5]}true {FEWER_PASSES}",
+        ),
         ("ppo --config cartpole_ppo", "0.12.0", "", ""),
         ("ppo --config cartpole_ppo --config.num_timesteps=1e8", "0.10.2", "", ""),
         ("ppo --config CheetahRun", "0.10.2", "", ""),
-        ("sac --config CheetahRun --trial", "0.10.2", "", OLDER),
-        ("check BoxDrop", "0.10.2", "", OLDER),
+        ("sac --config CheetahRun --trial", "0.10.2", "", f"{OLDER} {FEWER_PASSES}"),
+        ("check BoxDrop", "0.10.2", "", f"{OLDER} {FEWER_PASSES}"),
+        ("ppo --config joystick_ppo", "0.10.2", "", f"{OLDER} {FEWER_PASSES}"),
     ],
 )
 def test_short_commands_take_the_older_emitters_where_they_exist_unless_told_otherwise(

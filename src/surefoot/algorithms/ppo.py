@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from brax.training.agents.ppo import train as ppo
@@ -18,8 +19,9 @@ from ml_collections import ConfigDict
 from surefoot.algorithms import brax_trainers, networks
 from surefoot.algorithms.base import Algorithm, Budget, Job, Metrics, Trainer, TrainState
 from surefoot.algorithms.networks import UNSQUASHED, Params
-from surefoot.config import keys, resolution
+from surefoot.config import keys, resolution, sizing
 from surefoot.config.schema import (
+    ABOVE_ZERO,
     AUTO,
     OR_AUTO,
     SHAPES_POLICY,
@@ -50,9 +52,9 @@ class _Arguments:
     """These go to Brax as they are."""
 
     num_envs: Annotated[keys.NumEnvs, OR_AUTO] = 256
-    """Training envs, over all devices."""
+    """Training envs, over all devices. Auto is 256 on a CPU and 1,024 on a GPU."""
     batch_size: Annotated[Size, OR_AUTO] = 32
-    """Unrolls in each minibatch."""
+    """Unrolls in each minibatch. Auto makes a batch of num_envs unrolls, or of 256 at least."""
     num_minibatches: Size = 8
     """Minibatches in each batch."""
     unroll_length: Size = 32
@@ -168,9 +170,11 @@ class _Networks(_Convolutions, _MLPs):
 @dataclass(frozen=True)
 class PPOConfig(_Arguments, keys.Unrolling, keys.Config):
     num_timesteps: Annotated[Count, OR_AUTO] = 2_000_000
-    """Env steps to train for."""
+    """Env steps to train for. Auto follows a legged robot's feet and joints."""
     num_resets_per_eval: Natural = 0
     """Start all envs anew this often between evaluations. Kept state goes on."""
+    desired_kl_decay: Annotated[Fraction, ABOVE_ZERO, _ADAPTIVE] = 1.0
+    """Over the last third of the run, desired_kl falls to this fraction of itself."""
     restore_value_fn: bool = True
     """With init_from, take the critic as well as the policy."""
     network_factory: Annotated[_Networks, SHAPES_POLICY] = field(default_factory=_Networks)
@@ -189,7 +193,7 @@ class PPO(Algorithm):
         "num_updates_per_batch": 1,
     }
     not_keys = brax_trainers.NOT_KEYS
-    short_run = 10_000_000  # Compiling sooner slows a small learner by a sixth.
+    short_run = sizing.MOST_STEPS  # Compiling sooner slows a small learner by a sixth.
 
     def settle(self, config: ConfigDict) -> None:
         if config.normalize_observations_mode == "auto":  # Brax freezes only an "ema".
@@ -280,7 +284,8 @@ class PPO(Algorithm):
         def epoch(state: TrainState, step: int) -> tuple[TrainState, Metrics]:
             is_due = step * resets // total > max(step - steps, 0) * resets // total
             envs = reset(state.envs, state.keys) if is_due else state.envs
-            learner, envs, metrics = run(state.learner, envs, state.keys)
+            with trainers.scaled_desired_kl(_kl_decay(job.config)):
+                learner, envs, metrics = run(state.learner, envs, state.keys)
             return TrainState(learner, envs, advance(state.keys)), metrics
 
         return Trainer(TrainState(*taken.arguments), epoch)
@@ -330,6 +335,14 @@ def _require_whole_batches(config: ConfigDict) -> None:
 def _divisors(number: int) -> set[int]:
     small = (n for n in range(1, math.isqrt(number) + 1) if number % n == 0)
     return {divisor for n in small for divisor in (n, number // n)}
+
+
+def _kl_decay(config: ConfigDict) -> optax.Schedule:
+    """Long steps learn quickly, and leave a policy that is off by one of them."""
+    per_step = config.batch_size * config.unroll_length * config.action_repeat
+    third = max(config.num_timesteps * config.num_updates_per_batch // per_step // 3, 1)
+    final = config.desired_kl_decay
+    return lambda count: final ** jnp.clip(count / float(third) - 2, 0, 1)
 
 
 def _resets(config: ConfigDict) -> int:

@@ -139,8 +139,12 @@ class Config:
     """A clone of MuJoCo Menagerie. Without it, one is downloaded."""
     precision: Annotated[PrecisionPolicy, RESTARTS_ENVS] = "float32"
     """Of the physics."""
-    cheap_physics: Annotated[bool, RESTARTS_ENVS] = False
-    """Train a legged robot on cheaper solver settings. Evaluations keep the env's own."""
+    cheap_physics: Annotated[bool, OR_AUTO, RESTARTS_ENVS] = False
+    """Train a legged robot on cheaper solver settings. Evaluations keep the env's own. Auto does so
+    where it can."""
+    frequent_commands: Annotated[bool, OR_AUTO] = False
+    """Train a Joystick on commands that change three times as often, and are more often zero.
+    Evaluations keep the env's own. Auto does so where it can."""
 
     randomization: Annotated[Literal["auto", "off", "once", "episode"], RESTARTS_ENVS] = "auto"
     """When each env draws a model. For every episode, where the env has a randomizer."""
@@ -163,7 +167,8 @@ class Config:
     seed: Annotated[Natural, RESTARTS_ENVS] = 0
     """Of all random numbers. Several, as in 0,1,2, train one run each, in RUN/seed0 and so on."""
     num_evals: Annotated[Count, OR_AUTO] = 10
-    """Evenly spaced. With more than one, the first is of the policy before training."""
+    """Evenly spaced. With more than one, the first is of the policy before training. Auto keeps
+    them to a small part of a PPO run."""
     num_eval_envs: Size = 128
     """Episodes in each evaluation."""
     deterministic_eval: bool = True
@@ -200,4 +205,6 @@ class Unrolling(Staggering):
     unless they are longer than an episode."""
 
 
+# Each turns on the env's key of that name, in the training envs alone.
+OF_TRAINING_ENVS = ("cheap_physics", "frequent_commands")
 SHARED = keys_of(Config)

@@ -11,6 +11,7 @@ import jax
 from ml_collections import ConfigDict
 
 from surefoot.config import schema, sizing, wrappers
+from surefoot.config.keys import OF_TRAINING_ENVS
 from surefoot.config.schema import MAX_COUNT, Keys
 from surefoot.core import nested, python_files
 from surefoot.core.env import Env, RandomizationFn, without
@@ -217,7 +218,7 @@ def _storable(name: str, entries: Settings) -> Settings:
 
 def _check_env_overrides(overrides: Settings) -> None:
     """The rest of their keys are checked when the env is loaded."""
-    for key in ("impl", "placeholder_meshes", "assets", "num_envs", "name", "cheap_physics"):
+    for key in ("impl", "placeholder_meshes", "assets", "num_envs", "name", *OF_TRAINING_ENVS):
         if key in overrides:
             top_level = "env" if key == "name" else key
             raise SurefootError(f"Set {top_level} at the top of the config, not in env_overrides.")

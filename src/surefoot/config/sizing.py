@@ -4,41 +4,65 @@ import jax
 
 from surefoot.config.schema import AUTO
 from surefoot.core.env import Env
-from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.envs import loading
+from surefoot.envs import Joystick, Legged, loading
+from surefoot.envs.catalogue import class_of
+from surefoot.robots.robot import Robot
 from surefoot.upstream import envs
 
-_OF_THE_ENV = ("num_timesteps", "wrappers.push_strength")
+MOST_STEPS = 14_700_000  # On a CPU.
 # A CPU gains nothing from more envs. A GPU runs three times as fast with its own number, and then
 # needs more samples.
 _ENVS_ON_A_CPU, _ENVS_ON_A_GPU, _MORE_SAMPLES = 256, 1024, 1.5
 _TRAINING_PER_EVALUATION, _MOST_EVALUATIONS = 3, 11
+_PUSH = "wrappers.push_strength"
 
 
 def sized(values: Settings, env: Env | None) -> Settings:
-    """The dotted `values`, with numbers for those. `env` is the user's own object, if any."""
-    values = dict(values)
+    """The dotted `values`, with none of those left. `env` is the user's own object, if any."""
+    values, is_on_a_cpu = dict(values), jax.default_backend() == "cpu"
     if values["num_envs"] == AUTO:
-        values["num_envs"] = _ENVS_ON_A_CPU if jax.default_backend() == "cpu" else _ENVS_ON_A_GPU
+        values["num_envs"] = _ENVS_ON_A_CPU if is_on_a_cpu else _ENVS_ON_A_GPU
     if values.get("batch_size") == AUTO:  # An unroll of each env.
         unrolls = max(values["num_envs"], _ENVS_ON_A_CPU)
         values["batch_size"] = max(unrolls // values["num_minibatches"], 1)
-    if left := [key for key in _OF_THE_ENV if values.get(key) == AUTO]:
-        suited = dict(envs.description_of(env or _built(values)).suited)
-        if not suited:
-            raise SurefootError(f"{left[0]}=auto is for a `Legged` env. Give it a number.")
-        if values["num_envs"] >= _ENVS_ON_A_GPU:
-            suited["num_timesteps"] = int(suited["num_timesteps"] * _MORE_SAMPLES)
-        values |= {key: suited[key] for key in left}
+    if values["cheap_physics"] == AUTO:
+        can_be = env is None and _is_a(Legged, values["env"])
+        values["cheap_physics"] = can_be and not values["physics.substeps"]
+    if values["frequent_commands"] == AUTO:
+        values["frequent_commands"] = env is None and _is_a(Joystick, values["env"])
+
+    robot = _robot(values, env) if AUTO in (values.get("num_timesteps"), values[_PUSH]) else None
+    if values[_PUSH] == AUTO:  # Legs of 0.3 m or more get the strongest.
+        strongest = min(0.3 * robot.speed, 0.5) if robot else 0.5
+        values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))
+    if values.get("num_timesteps") == AUTO:
+        values["num_timesteps"] = int(_steps(robot) * (1 if is_on_a_cpu else _MORE_SAMPLES))
     if values["num_evals"] == AUTO:
         # On a GPU, an evaluation takes as long as an episode of all the training envs.
-        steps = values["num_envs"] * (values["episode_length"] or 1000)
+        steps = max(values["num_envs"], _ENVS_ON_A_CPU) * (values["episode_length"] or 1000)
         intervals = values.get("num_timesteps", 0) // (_TRAINING_PER_EVALUATION * steps)
         values["num_evals"] = min(1 + max(intervals, 1), _MOST_EVALUATIONS)
     return values
 
 
-def _built(values: Settings) -> Env:
-    files = (values["placeholder_meshes"], values["assets"])
-    return loading.construct(values["env"], "c", *files, None, values["env_overrides"])
+def _steps(robot: Robot | None) -> int:
+    """Balance takes far longer to learn than a gait, and more joints take longer too."""
+    if robot is None:
+        return 6_000_000
+    joints = max(len(robot.driven), 12)
+    return min(
+        160_000 * joints if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints, MOST_STEPS
+    )
+
+
+def _is_a(cls: type, name: str) -> bool:
+    return cls in getattr(class_of(name), "__mro__", ())
+
+
+def _robot(values: Settings, env: Env | None) -> Robot | None:
+    if env is None and _is_a(Legged, values["env"]):
+        files = (values["placeholder_meshes"], values["assets"])
+        env = loading.construct(values["env"], "c", *files, None, values["env_overrides"])
+    base = None if env is None else envs.innermost(env)
+    return base.robot if isinstance(base, Legged) else None

@@ -52,7 +52,8 @@ class Wrappers:
     observation_order: tuple[_Kind, ...] = _ORDER
     """Of those three, innermost first."""
     push_strength: Annotated[tuple[NonNegative, ...], OR_AUTO] = (0.0,)
-    """In m/s. Two numbers, as in 0,3, are the least and the most, drawn for each push."""
+    """In m/s. Two numbers, as in 0,3, are the least and the most, drawn for each push. Auto is
+    0.1,0.5, or less for a legged robot with short legs."""
     push_interval: Annotated[tuple[Count, ...], _PUSHED] = sim_to_real.INTERVAL
     """The env steps between pushes."""
     push_body: Annotated[str | None, _PUSHED] = None

@@ -36,7 +36,6 @@ class Description:
         archive: its model's files, which a run keeps and hands back as `xml`.
         summary: rows for a run's first lines, by their titles.
         find_mirror: gives its left-right mirror, or raises `NoMirror`.
-        suited: what a config's "auto" stands for: `num_timesteps` and `wrappers.push_strength`.
     """
 
     observation_terms: Mapping[str, Sequence[ObservationTerm]]
@@ -51,4 +50,3 @@ class Description:
     archive: Archive | None
     summary: Mapping[str, str]
     find_mirror: Callable[[], CheckedMirror] | None
-    suited: Settings

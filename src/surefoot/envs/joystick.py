@@ -49,6 +49,7 @@ class Joystick(Legged):
     def default_config(cls) -> ConfigDict:
         config = super().default_config()
         config.command = {"limits": None, "seconds": 6.0}
+        config.frequent_commands = False
         config.gait = dict.fromkeys(("frequency", "step_height", "offsets", "inward"))
         return config
 
@@ -57,7 +58,10 @@ class Joystick(Legged):
     ) -> None:
         super().__init__(config, config_overrides)
         config, robot = self._config, self.robot
-        numbers_in("command.seconds", config.command.seconds, 1)
+        (self._seconds,) = numbers_in("command.seconds", config.command.seconds, 1)
+        self._all_zero = _ALL_ZERO
+        if config.frequent_commands:  # A biped falls as it stops, unless it has often done so.
+            self._seconds, self._all_zero = self._seconds / 3, 2.5 * _ALL_ZERO
         # A biped has its balance to keep, and sways less with its feet close together.
         is_biped = len(robot.feet) == 2
         self._speed = speed = robot.speed * (0.6 if is_biped else 1.0)
@@ -96,6 +100,8 @@ class Joystick(Legged):
             f"{', '.join(f'{x:g}' for x in steps.offsets)} of the cycle",
             "commands": "up to {:g} m/s ahead, {:g} m/s sideways and {:g} rad/s".format(*limits),
         }
+        if config.frequent_commands:
+            self.summary["commands"] += f". In training they last about {self._seconds:.2g} s"
 
     def first_info(self, rng: jax.Array) -> Info:
         return self._new_command(rng)
@@ -145,8 +151,8 @@ class Joystick(Legged):
 
     def _new_command(self, key: jax.Array) -> Values:
         draws = jax.random.uniform(key, (8,))
-        is_on = (draws[3:6] > _PART_ZERO) & (draws[6] > _ALL_ZERO)
-        steps = jnp.ceil((0.5 + draws[7]) * self._config.command.seconds / self.dt)
+        is_on = (draws[3:6] > _PART_ZERO) & (draws[6] > self._all_zero)
+        steps = jnp.ceil((0.5 + draws[7]) * self._seconds / self.dt)
         return {
             "command": is_on * (2 * draws[:3] - 1) * self.command_limits,
             "steps_until_next_cmd": steps.astype(jnp.int32),

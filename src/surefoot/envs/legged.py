@@ -132,7 +132,6 @@ class Legged(playground.MjxEnv):
         self.observation_terms = self._terms()
         self.summary = robot.report | changes
         self.summary["robot"] += f", on {self.ground.name}"
-        self.suited = _suited_to(robot)
 
     def settle(self, values: Settings) -> None:
         """Writes what follows from the model into the config, where a run records it."""
@@ -300,14 +299,6 @@ class Legged(playground.MjxEnv):
     @property
     def mjx_model(self) -> mjx.Model:
         return self._mjx_model
-
-
-def _suited_to(robot: Robot) -> Settings:
-    """Balance takes far longer to learn than a gait, and more joints take longer too."""
-    joints = len(robot.driven)
-    steps = 160_000 * max(joints, 12) if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints
-    push = min(0.3 * robot.speed, 0.5)  # Legs of 0.3 m or more get the strongest.
-    return {"num_timesteps": steps, "wrappers.push_strength": (round(push / 5, 2), round(push, 2))}
 
 
 def _above_zero(x: jax.Array, knee: float) -> jax.Array:

@@ -39,7 +39,7 @@ _MAX_SWEPT = 100
 # Of the keys that all algorithms share. Each algorithm's own are all of this kind.
 _ONLY_FOR_TRAINING = (
     *("starts", "train_episode_length", "num_evals", "target_return", "init_from"),
-    "cheap_physics",
+    *keys.OF_TRAINING_ENVS,
     *("keep_checkpoints", "faults.max_share", "faults.records", "faults.history"),
     *("log.tensorboard", "log.wandb_project"),
     *(name for name in keys.SHARED if name.startswith("shaping.")),

@@ -51,14 +51,17 @@ def build(config: ConfigDict, own: Objects, before: Recorded) -> tuple[Env, Env,
     return built[0], built[-1], why_not_c
 
 
-def cheaper(config: ConfigDict, own: Objects, env: Env, before: Recorded) -> Env:
-    """The single `env` as it is trained on."""
-    if not config.cheap_physics:
+def as_trained_on(config: ConfigDict, own: Objects, env: Env, before: Recorded) -> Env:
+    """The single `env`, with what only the training envs have."""
+    if not (switches := [key for key in keys.OF_TRAINING_ENVS if config[key]]):
         return env
-    if own.env is not None or "cheap_physics" not in envs.config_of(env):
-        raise SurefootError("cheap_physics is for a `Legged` env that is given by name. Remove it.")
+    for key in switches:
+        if own.env is not None or key not in envs.config_of(env):
+            raise SurefootError(
+                f"{key} is for an env such as Joystick, given by its name. Set it to false."
+            )
     wanted = spec(config, envs_per_device(config))
-    wanted["overrides"] |= {"cheap_physics": True}
+    wanted["overrides"] |= dict.fromkeys(switches, True)
     with warnings.catch_warnings():  # Building `env` has given them.
         warnings.simplefilter("ignore", SurefootWarning)
         return single(wanted, None, before)

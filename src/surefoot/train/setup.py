@@ -61,7 +61,7 @@ class Setup:
         settle_from_env(config, env)
 
         self._single_env = env
-        self._trained_on = environments.cheaper(config, own, env, before)
+        self._trained_on = environments.as_trained_on(config, own, env, before)
         self.counter = FaultCounter(config.num_envs // jax.process_count(), config.faults.max_share)
         self._recorder = _recorder(config, folder)
         self.env, self._eval_env = self._wrapped(self._trained_on, eval_env)

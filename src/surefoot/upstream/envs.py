@@ -159,7 +159,6 @@ def description_of(env: Env) -> Description:
         archive=stated("archive", Archive),
         summary=stated("summary", dict) or {},
         find_mirror=getattr(base, "find_mirror", None),
-        suited=stated("suited", dict) or {},
     )
 
 

@@ -49,6 +49,11 @@ PATCHES = (
         "that sizes a fault's penalty, and give the commands Brax's own epoch.",
     ),
     Patch(
+        "PPO's `adaptive_kl_learning_rate`",
+        "While the commands trace an epoch",
+        "It aims for a constant, and `desired_kl_decay` lowers that as a run ends.",
+    ),
+    Patch(
         "Brax's `train` functions, and `EvalWrapper.reset`",
         _PROCESS,
         "To refuse a `randomization_fn` that Brax would ignore, and to refuse evaluating staggered "

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+import optax
 
 from surefoot.core import storage
 from surefoot.core.env import Env, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
 from surefoot.upstream.envs import traits_of
-from surefoot.upstream.patching import assigned, hook_in_place
+from surefoot.upstream.patching import assigned, hook_in_place, replaced
 
 EpochFn = Callable[..., tuple[PyTree, ...]]
 Programs = dict[str, EpochFn]  # Jitted functions, by name.
@@ -177,6 +178,18 @@ def take_epoch(
         f"{train.__module__} of brax {storage.version_of('brax')} hands no training_epoch to "
         "jax.pmap. Install a version that Surefoot supports; `surefoot doctor` names them."
     )
+
+
+def scaled_desired_kl(factor: optax.Schedule) -> contextlib.AbstractContextManager[None]:
+    """In a block, PPO's `ADAPTIVE_KL` aims for `desired_kl` times this of the gradient steps."""
+    module = importlib.import_module("brax.training.agents.ppo.optimizer")
+    adapt = module.adaptive_kl_learning_rate
+
+    def scaled(state: PyTree, kl: jax.Array, desired_kl: float, **limits: float) -> PyTree:
+        (_, count), *_ = optax.tree_utils.tree_get_all_with_path(state, "count")
+        return adapt(state, kl, desired_kl * factor(count), **limits)
+
+    return replaced(module, "adaptive_kl_learning_rate", scaled)
 
 
 class _NoEvaluation:
