@@ -41,7 +41,7 @@ def get_config() -> ConfigDict:
                 "value_obs_key": "privileged_state",
                 "distribution_type": "normal",
                 "noise_std_type": "log",
-                "init_noise_std": 0.35,
+                "init_noise_std": 0.3,
                 # So that the first policy holds the standing pose.
                 "mean_kernel_init_fn": "orthogonal",
                 "mean_kernel_init_kwargs": {"scale": 0.01},

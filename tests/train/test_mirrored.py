@@ -104,6 +104,7 @@ ENVS = {
     "plain": lambda: joystick(impl="c"),
     "lopsided": lambda: joystick(impl="c", joints=JOINTS[1:]),
     "uneven": lambda: joystick(impl="c", kp={"rear_left_*": 40}),
+    "bound": lambda: joystick(impl="c", gait={"offsets": [0, 0, 0.5, 0.5]}),
     "undeclared": lambda: surefoot.envs.load(Undeclared, "c", xml=str(QUADRUPED)),
     "wrapped": lambda: Swapped(joystick(impl="c")),
     "cartpole": lambda: surefoot.envs.load("CartpoleBalance"),
@@ -127,7 +128,7 @@ def chosen(wanted, name, source=None):
         ("auto", "uneven", None, False, "none: rear_left_roll and rear_right_roll differ"),
         (True, "uneven", None, True, "as asked, although rear_left_roll"),
         ("auto", "plain", OLD, False, "none, as in the policy that it starts from"),
-        ("auto", "uneven", MIRRORED, True, "that of the policy that it starts from"),
+        ("auto", "plain", MIRRORED, True, "that of the policy that it starts from"),
     ],
 )
 def test_the_summary_says_what_became_of_the_mirror(wanted, name, source, is_mirrored, row):
@@ -142,12 +143,34 @@ def test_the_summary_says_what_became_of_the_mirror(wanted, name, source, is_mir
         (True, "lopsided", None, "has no counterpart"),
         (True, "undeclared", None, "joint_torque declares no mirror"),
         (True, "plain", OLD, "trained without a mirror"),
-        (False, "plain", MIRRORED, "trained with a mirror"),
     ],
 )
 def test_a_mirror_that_cannot_be_as_asked_is_refused(wanted, name, source, message):
     with pytest.raises(SurefootError, match=message):
         chosen(wanted, name, source)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "name", "message"),
+    [
+        ("auto", "uneven", "keeps its mirror, although rear_left_roll"),
+        ("auto", "bound", "although clock now has another"),
+        (False, "plain", "its policy acts otherwise"),
+    ],
+)
+def test_a_policys_mirror_that_no_longer_fits_is_told_of(wanted, name, message):
+    with pytest.warns(surefoot.SurefootWarning, match=message):
+        assert bool(chosen(wanted, name, MIRRORED)[0]) == bool(wanted)
+
+
+@pytest.mark.slow
+def test_an_earlier_releases_policy_goes_on_in_a_subclass_with_its_own_clock(tmp_path, capsys):
+    env = f"--config.env={__file__}:Undeclared"
+    command = ["ppo", "--config", f"{OLD}/config.json", f"--config.init_from={OLD}", env]
+    assert main([*command, "--out", str(tmp_path)]) == 0
+    assert "gait.frequency was 2.9" in capsys.readouterr().err
+    policy = surefoot.load_policy(tmp_path)
+    assert not policy.mirror and policy.checkpoint.header.deployment["clock_frequency"] == 2.9
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import jax
 
+from surefoot.config.keys import OF_TRAINING_ENVS
 from surefoot.config.schema import AUTO
 from surefoot.core.env import Env
 from surefoot.core.nested import Settings
@@ -16,6 +17,7 @@ MOST_STEPS = 14_700_000  # On a CPU.
 _ENVS_ON_A_CPU, _ENVS_ON_A_GPU, _MORE_SAMPLES = 256, 1024, 1.5
 _TRAINING_PER_EVALUATION, _MOST_EVALUATIONS = 3, 11
 _PUSH = "wrappers.push_strength"
+KEYS = ("num_envs", "batch_size", "num_timesteps", "num_evals", _PUSH, *OF_TRAINING_ENVS)
 
 
 def sized(values: Settings, env: Env | None) -> Settings:

@@ -8,6 +8,8 @@ from surefoot.core.nested import Settings
 from surefoot.faults.env_spec import EnvSpec
 from surefoot.robots import archives
 
+_DERIVED = ("ctrl_dt", "action_scale", "gait.frequency")
+
 
 def of_checkpoint(recorded: EnvSpec, run: Path, named_xml: object = None) -> EnvSpec:
     """With the robot's path for its name. If the user names the run's XML again, that is meant."""
@@ -31,10 +33,18 @@ def of_record(recorded: EnvSpec, run: Path) -> EnvSpec:
 
 
 def for_another_env(recorded: EnvSpec | None, spec: EnvSpec) -> EnvSpec | None:
-    """One with the run's `xml`, such as a subclass, gets its robot and no other setting."""
+    """One with the run's `xml`, such as a subclass, gets its robot and its policy's settings."""
     if not (recorded and "robot" in recorded and "xml" in spec["overrides"]):
         return None
-    return EnvSpec(env=spec["env"], overrides=recorded["overrides"], robot=recorded["robot"])
+    robot = EnvSpec(env=spec["env"], overrides=recorded["overrides"], robot=recorded["robot"])
+    return of_policy(recorded, spec) | robot
+
+
+def of_policy(recorded: EnvSpec, spec: EnvSpec) -> EnvSpec:
+    """Another env's, with just what the policy depends on and a release may derive otherwise."""
+    settings = recorded.get("settings", {}) if "robot" in recorded else {}
+    kept = {key: x for key, x in settings.items() if key in _DERIVED}
+    return EnvSpec(env=spec["env"], overrides=spec["overrides"], settings=kept)
 
 
 def only_one_in(run: Path) -> str | None:

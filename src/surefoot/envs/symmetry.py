@@ -33,7 +33,8 @@ def checked_mirror(env: "Legged", reward_weights: Mapping[str, float]) -> Checke
         return CheckedMirror(mirror, False, unlike)
     try:
         readings, rewards = _trials(env, mirror)
-    except (AttributeError, TypeError) as error:  # It reads what only its own backend fills.
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        # It may read what only its backend fills. A fault of its own shows again in training.
         return CheckedMirror(mirror, False, f"the env cannot be checked: {one_line(error)}")
 
     gaps = {}
@@ -96,6 +97,12 @@ def _trials(env: "Legged", mirror: Mirror) -> tuple[Pairs, Pairs]:
     data = mjx_fields.stacked(ends, actions.shape[:2])
     data = data.replace(time=np.stack([times, times + env.mirror_delay]))
 
+    def reflected(name: str, entry: jax.Array) -> jax.Array:
+        """An entry of `info` that is a term too, as a command is."""
+        if name not in mirror.terms or entry.size != len(times) * len(mirror.terms[name].order):
+            return entry
+        return mirror.terms[name].of(entry.reshape(len(times), -1)).reshape(entry.shape)
+
     def trial(data: mjx.Data, action: jax.Array, info: Info) -> PyTree:
         readings = env.readings(data, info | {"last_action": action / 2})
         return readings, env.reward_terms(data, readings, action)
@@ -103,7 +110,7 @@ def _trials(env: "Legged", mirror: Mirror) -> tuple[Pairs, Pairs]:
     @jax.jit
     def every_trial(data: mjx.Data, actions: jax.Array, keys: jax.Array) -> PyTree:
         info = jax.vmap(env.first_info)(keys) | {"rng": keys}
-        image = {k: mirror.terms[k].of(x) if k in mirror.terms else x for k, x in info.items()}
+        image = {name: reflected(name, x) for name, x in info.items()}
         infos = jax.tree.map(lambda *pair: jnp.stack(pair), info, image)
         return jax.vmap(jax.vmap(trial))(data, actions, infos)
 

@@ -176,6 +176,12 @@ def for_resuming(
     return recorded
 
 
+def for_starting_from(checkpoint: checkpoints.Checkpoint, config: ConfigDict) -> Recorded:
+    """Of `init_from`, whose env is new but for that."""
+    recorded = kept_robot.of_policy(checkpoint.header.snapshots.get("env", {}), spec(config, 1))
+    return {"env": recorded} if recorded["settings"] else {}
+
+
 def on_fastest(
     build: Callable[[], list[Env]], config: ConfigDict, own: Objects
 ) -> tuple[list[Env], str | None]:

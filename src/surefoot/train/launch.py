@@ -19,8 +19,9 @@ from ml_collections import ConfigDict
 
 from surefoot import algorithms
 from surefoot.algorithms.base import Algorithm
-from surefoot.config import keys, layering, sources, stored_code
+from surefoot.config import keys, layering, sizing, sources, stored_code
 from surefoot.config.resolution import settle_from_env
+from surefoot.config.schema import AUTO
 from surefoot.core import nested, storage
 from surefoot.core.env import Env, RandomizationFn, without
 from surefoot.core.errors import SurefootError, SurefootWarning
@@ -235,6 +236,7 @@ def _changed_since(earlier: Settings, source: Settings, stored: Settings) -> Set
         return key in stored_code.CODE_KEYS and own == now != []
 
     same = [key for key, x in plain(source).items() if key in earlier and earlier[key] == x]
+    same += [key for key in sizing.KEYS if source.get(key) == AUTO and key in stored]  # Settled.
     for section in {key.rpartition(".")[0] for key in source if re.search(r"[*?]", key)}:
         globs = [key for key in source if key.rpartition(".")[0] == section]
         if globs != [key for key in earlier if key in globs and key in same]:

@@ -1,11 +1,11 @@
 """Decides whether a run's networks respect its env's left-right mirror, and says why."""
 
-import contextlib
+import warnings
 
 from ml_collections import ConfigDict
 
-from surefoot.core.env import Env
-from surefoot.core.errors import SurefootError
+from surefoot.core.env import Env, without
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.core.mirror import CheckedMirror, Mirror, NoMirror
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.train.transfer import Terms
@@ -52,24 +52,40 @@ def _inherited(
     wanted: str | bool, env: Env, terms: Terms, source: Checkpoint
 ) -> tuple[Mirror | None, str]:
     """The same weights would act otherwise under another mirror, so only new terms may join."""
-    mirror = source.header.mirror and Mirror.from_json(source.header.mirror)
-    if wanted != "auto" and wanted != bool(mirror):
-        raise SurefootError(
-            f"{source.path} was trained {'with' if mirror else 'without'} a mirror, and its policy "
-            'only works the same way. Set network_factory.symmetric to "auto".'
-        )
-    if not mirror:
-        is_possible = wanted == "auto" and envs.description_of(env).find_mirror
+    if not source.header.mirror:
+        if wanted is True:
+            raise SurefootError(
+                f"{source.path} was trained without a mirror, and its policy only works the same "
+                'way. Set network_factory.symmetric to "auto".'
+            )
+        is_possible = wanted and envs.description_of(env).find_mirror
         return None, "none, as in the policy that it starts from" if is_possible else ""
+    if wanted is False:
+        _warn(f"{source.path} was trained with a mirror. Without it, its policy acts otherwise.")
+        return None, ""
+
+    mirror = Mirror.from_json(source.header.mirror)
+    try:
+        own, holds, finding = _found(env)
+    except NoMirror as reason:
+        own, holds, finding = mirror, False, str(reason)
     known = {x["name"] for listed in source.header.observation_terms.values() for x in listed}
-    if new := set(_lacking(mirror, terms)) - known:
-        with contextlib.suppress(NoMirror):
-            declared = _found(env).mirror.terms
-            mirror.terms.update({name: x for name, x in declared.items() if name in new})
+    mirror.terms.update(without(own.terms, known))
+    if changed := [name for name, x in mirror.terms.items() if own.terms.get(name, x) != x]:
+        holds, finding = False, f"{changed[0]} now has another"
+    if not holds and wanted == "auto":
+        _warn(
+            f"The policy in {source.path} keeps its mirror, although {finding}. If that holds "
+            "learning back, set network_factory.symmetric=false."
+        )
     row = "that of the policy that it starts from"
     if lacking := _lacking(mirror, terms):
         row += f". Its image leaves out {', '.join(lacking)}, for want of a mirror"
     return mirror, row
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SurefootWarning, stacklevel=1)
 
 
 def _lacking(mirror: Mirror, terms: Terms) -> list[str]:

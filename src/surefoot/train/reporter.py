@@ -205,7 +205,8 @@ class Reporter:
             arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
             own_files = self._algorithm.own_files(self._config, header.obs_shapes, learner, step)
             self._writer.save(header, arrays, rollout_state, own_files)
-        if not self._untrained:  # Weights & Biases takes steps only in their order.
+        # Weights & Biases takes steps only in their order.
+        if not (self._untrained and self._config.log.wandb_project):
             self._writer.send()
         self._progress.show(line)
         return reaches_target(scores, self._header.config)

@@ -57,6 +57,8 @@ class Setup:
         self._has_source = source is not None
         self._programs: dict[int, Programs] = {}  # Both by the updates in an epoch.
         self._epochs: dict[int, Callable[[TrainState, int], tuple[TrainState, Metrics]]] = {}
+        if source and not before:
+            before = environments.for_starting_from(source, config)
         env, eval_env, self._why_not_c = environments.build(config, own, before)
         settle_from_env(config, env)
 
