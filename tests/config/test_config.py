@@ -83,7 +83,11 @@ def test_every_env_and_every_shipped_config_resolves():
         assert resolved(name).env == name
     for path in (ROOT / "configs").glob("*.py"):
         algorithm = path.stem.rpartition("_")[2]
-        assert resolved(path, algorithm=algorithm) == resolved(path.stem, algorithm=algorithm)
+        robot = [f"--config.env_overrides.xml={ROOT}/examples/quadruped.xml"] * (
+            "joystick" in path.stem
+        )
+        by_path, by_name = (resolved(x, *robot, algorithm=algorithm) for x in (path, path.stem))
+        assert by_path == by_name
 
 
 def test_overrides_take_their_keys_types():

@@ -96,7 +96,7 @@ def test_training_has_more_commands_and_more_stops_than_an_evaluation():
 
     def changes_and_stops(env):
         with physics_skipped():
-            commands = episode(env, jnp.zeros((6000, 12)))[1].info["command"]
+            commands = np.array(episode(env, jnp.zeros((6000, 12)))[1].info["command"])
         return (commands[1:] != commands[:-1]).any(axis=1).sum(), (~commands.any(axis=1)).mean()
 
     changes, stops = changes_and_stops(env)

@@ -300,7 +300,7 @@ def test_a_subclass_adds_a_reward_term_and_must_weigh_it():
 
     def step(cls, **overrides):
         with physics_skipped():
-            env = surefoot.envs.load(cls, xml=str(QUADRUPED), **overrides)
+            env = surefoot.envs.load(cls, xml=str(QUADRUPED), positive_reward=False, **overrides)
             return episode(env, jnp.ones((1, 12)))[1]
 
     plain, lazy = step("Joystick"), step(Lazy, reward_weights={"effort": -2})

@@ -29,7 +29,7 @@ def test_a_run_logs_its_evaluations_and_its_training_episodes(tmp_path, capsys):
     assert (config["seed"], config["versions"]["jax"]) == (3, jax.__version__)
     out = capsys.readouterr().out
     assert len(re.findall(r"return \S+, faults 0, \S+ steps/s, compile \d+ s\n", out)) == 2
-    assert re.search(r"step 0/1,280: compiling, [\d:]+ so far, return", out)
+    assert re.search(r"step 0/1,280: return \S+\n", out)
     assert re.search(r"step 640/1,280: [\d:]+ so far, [\d:]+ left, return", out)
     assert "\r" not in out
 

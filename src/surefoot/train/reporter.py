@@ -173,7 +173,8 @@ class Reporter:
     ) -> bool:
         """Saves if it is given a rollout state. Returns whether the target return was reached."""
         scores: Line = {}
-        if evaluate and self._untrained:
+        # Weights & Biases takes steps only in their order, so its live curves would wait for this.
+        if self._untrained and (evaluate or (step and self._config.log.wandb_project)):
             first = {"step": 0, logs.FAULTS: 0, logs.WALLTIME: 0.0}
             first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained, 0)
             self._writer.log_evaluation(first)
@@ -205,9 +206,7 @@ class Reporter:
             arrays = {name: np.asarray(leaf) for name, leaf in leaves.items()}
             own_files = self._algorithm.own_files(self._config, header.obs_shapes, learner, step)
             self._writer.save(header, arrays, rollout_state, own_files)
-        # Weights & Biases takes steps only in their order.
-        if not (self._untrained and self._config.log.wandb_project):
-            self._writer.send()
+        self._writer.send()
         self._progress.show(line)
         return reaches_target(scores, self._header.config)
 
