@@ -4,6 +4,7 @@ from unittest import mock
 
 import jax.numpy as jnp
 import mujoco
+import numpy as np
 import pytest
 from legged import QUADRUPED, edited, episode, joystick, walker
 from toys import physics_skipped
