@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
             "batch_size": "auto",
             "num_minibatches": 4,
             "unroll_length": 24,
-            "num_updates_per_batch": 4,
+            "num_updates_per_batch": 6,
             "learning_rate": 1e-3,
             "learning_rate_schedule": "ADAPTIVE_KL",
             # Samples are few, so each update takes a longer step than is usual.

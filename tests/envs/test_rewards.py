@@ -83,6 +83,11 @@ def test_each_flaw_costs_what_its_term_says(env, first, term):
     assert Joystick.reward_weights[term] * (value - BEST[term]) < 0
 
 
+def test_a_step_costs_a_standing_robot_a_fifth_as_much(env, first):
+    stepping = ideal(env) | dict.fromkeys(("command", "velocity"), np.zeros(3))
+    assert terms_of(env, first, stepping)["lift"] == pytest.approx(2 / 4 / 5)
+
+
 def test_a_walking_bipeds_feet_belong_closer_together_and_a_standing_ones_do_not(tmp_path):
     env = joystick(walker(tmp_path, [(0, 0.1), (0, -0.1)]), "c")
     state = jax.jit(env.reset)(jax.random.PRNGKey(0))

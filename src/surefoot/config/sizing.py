@@ -54,7 +54,7 @@ def _steps(robot: Robot | None) -> int:
         return 6_000_000
     joints = max(len(robot.driven), 12)
     return min(
-        160_000 * joints if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints, MOST_STEPS
+        128_000 * joints if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints, MOST_STEPS
     )
 
 

@@ -129,17 +129,20 @@ class Joystick(Legged):
         strides = gait.strides(cycles, config.frequency, robot.footprint[:, :2], aim, command[2])
         strides -= is_moving * (np.sign(robot.footprint[:, :2]) * [0, config.inward])
         lifts, rise = is_moving * gait.lifts(cycles), feet[:, 2] - robot.footprint[:, 2]
-        return {
-            "alive": jnp.ones(()),
-            "speed": jnp.exp(-square(speed_error / 0.13).sum()),
-            "speed_error": gait.smooth_norm(speed_error, 0.02),
-            "turn": jnp.exp(-square(turn_error / 0.35)),
-            "turn_error": gait.smooth_norm(turn_error, 0.05),
+        gait_terms = {
             "lift": square(readings["clearance"] / config.step_height - lifts).clip(max=1).mean(),
             # The same in the base's frame, which pays a biped before it can shift its weight.
             "tuck": square((rise - rise.min()) / config.step_height - lifts).clip(max=1).mean(),
             "unload": (readings["load"].clip(max=2) * jnp.sqrt(lifts)).mean(),
             "stride": square((feet[:, :2] - strides) / robot.length).sum(axis=1).mean(),
+        }
+        strictness = jnp.where(is_moving, 1, 0.2)  # A robot that stands may step to catch itself.
+        return {name: strictness * x for name, x in gait_terms.items()} | {
+            "alive": jnp.ones(()),
+            "speed": jnp.exp(-square(speed_error / 0.13).sum()),
+            "speed_error": gait.smooth_norm(speed_error, 0.02),
+            "turn": jnp.exp(-square(turn_error / 0.35)),
+            "turn_error": gait.smooth_norm(turn_error, 0.05),
             "tilt": square(down[:2]).sum(),
             "height": square(readings["height"] / robot.length),
             "bounce": square(velocity[2] / robot.speed),
