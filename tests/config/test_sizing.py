@@ -29,6 +29,7 @@ def test_a_gpu_gets_more_envs_and_a_biped_more_steps(tmp_path):
     biped = resolved(walker(tmp_path, [(0, 0.1), (0, -0.1)]))
     assert (cpu.num_envs, cpu.batch_size, gpu.num_envs, gpu.batch_size) == (256, 64, 1024, 256)
     assert cpu.num_timesteps < gpu.num_timesteps < biped.num_timesteps <= 10_000_000
+    assert biped.frequent_commands and not cpu.frequent_commands
     assert resolved(num_envs=4096).batch_size == 1024 and resolved(num_envs=64).batch_size == 64
 
 
@@ -92,7 +93,8 @@ def test_the_timestep_stays_where_a_longer_one_would_be_another_robot(tmp_path, 
 
 
 def test_training_has_more_commands_and_more_stops_than_an_evaluation():
-    config = resolved(**{"env_overrides.command.seconds": 0.6, "wrappers.action_delay": 0})
+    keys = {"env_overrides.command.seconds": 0.6, "wrappers.action_delay": 0}
+    config = resolved(frequent_commands=True, **keys)
     env = environments.build(config, NO_OBJECTS, {})[1]
 
     def changes_and_stops(env):

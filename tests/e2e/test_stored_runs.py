@@ -29,6 +29,10 @@ def resumed(name, tmp_path, *flags):
     return before, on_disk.folders(run)[-1]
 
 
+def tells_only_of_new_defaults(err):
+    return all("Using the recorded values" in line for line in err.splitlines())
+
+
 @physics_skipped()
 def test_format_1_resumes_from_its_networks_and_its_fault_is_explained(tmp_path, capsys):
     flags = ["num_timesteps=1507329", "num_eval_envs=4", "learning_rate=1e-9"]
@@ -67,7 +71,9 @@ def test_format_2_resumes_with_its_optimizer_and_its_curriculum(tmp_path, capsys
 
 def test_format_2_of_a_joystick_resumes_on_the_robot_that_it_keeps(tmp_path, capsys):
     before, after = resumed("run_v2_joystick", tmp_path, "num_timesteps=1280")
-    assert int(after.name) > int(before.name) and "changed" not in capsys.readouterr().err
+    assert int(after.name) > int(before.name) and tells_only_of_new_defaults(
+        capsys.readouterr().err
+    )
     for key in ("observation_terms", "deployment"):
         assert on_disk.header(after)[key].items() >= on_disk.header(before)[key].items()
 
@@ -77,9 +83,12 @@ def test_a_joystick_that_trained_on_its_xml_scores_as_it_did_on_its_kept_robot(t
     run = FIXTURES / "run_v2_kept_robot"
     assert main(["eval", str(run), "--json", "--episodes=2048"]) == 0
     out, err = capsys.readouterr()
-    assert json.loads(out)["return_mean"] == pytest.approx(0.305, abs=0.01) and not err
+    assert json.loads(out)["return_mean"] == pytest.approx(0.305, abs=0.01)
+    assert tells_only_of_new_defaults(err)
     before, after = resumed(run.name, tmp_path, "num_timesteps=1280")
-    assert int(after.name) == 1280 and not capsys.readouterr().err
+    assert int(after.name) == 1280 and tells_only_of_new_defaults(capsys.readouterr().err)
+    kept = json.loads((tmp_path / "run/env_config.json").read_text())
+    assert kept["reward_weights"]["alive"] == 5 and not kept["positive_reward"]
     old, new = (on_disk.header(x)["deployment"] for x in (before, after))
     assert new.items() >= old.items()
     record = records.read_record(tmp_path / "run/faults/fault-0000.npz")

@@ -144,7 +144,7 @@ class Config:
     where it can."""
     frequent_commands: Annotated[bool, OR_AUTO] = False
     """Train a Joystick on commands that change three times as often, and are more often zero.
-    Evaluations keep the env's own. Auto does so where it can."""
+    Evaluations keep the env's own. Auto does so for a biped."""
 
     randomization: Annotated[Literal["auto", "off", "once", "episode"], RESTARTS_ENVS] = "auto"
     """When each env draws a model. For every episode, where the env has a randomizer."""

@@ -31,10 +31,12 @@ def sized(values: Settings, env: Env | None) -> Settings:
     if values["cheap_physics"] == AUTO:
         can_be = env is None and _is_a(Legged, values["env"])
         values["cheap_physics"] = can_be and not values["physics.substeps"]
-    if values["frequent_commands"] == AUTO:
-        values["frequent_commands"] = env is None and _is_a(Joystick, values["env"])
 
-    robot = _robot(values, env) if AUTO in (values.get("num_timesteps"), values[_PUSH]) else None
+    of_the_robot = (values.get(key) for key in ("num_timesteps", _PUSH, "frequent_commands"))
+    robot = _robot(values, env) if AUTO in of_the_robot else None
+    if values["frequent_commands"] == AUTO:  # They teach a quadruped only to overshoot.
+        can_be = env is None and _is_a(Joystick, values["env"])
+        values["frequent_commands"] = can_be and robot is not None and len(robot.feet) == 2
     if values[_PUSH] == AUTO:  # Legs of 0.3 m or more get the strongest.
         strongest = min(0.3 * robot.speed, 0.5) if robot else 0.5
         values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))
@@ -54,7 +56,7 @@ def _steps(robot: Robot | None) -> int:
         return 6_000_000
     joints = max(len(robot.driven), 12)
     return min(
-        128_000 * joints if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints, MOST_STEPS
+        144_000 * joints if len(robot.feet) > 2 else 6_000_000 + 300_000 * joints, MOST_STEPS
     )
 
 

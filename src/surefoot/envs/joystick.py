@@ -51,6 +51,7 @@ class Joystick(Legged):
         config.command = {"limits": None, "seconds": 6.0}
         config.frequent_commands = False
         config.gait = dict.fromkeys(("frequency", "step_height", "offsets", "inward"))
+        config.gait.standing_weight = 0.2  # So that a robot that stands may step to catch itself.
         return config
 
     def __init__(
@@ -59,6 +60,7 @@ class Joystick(Legged):
         super().__init__(config, config_overrides)
         config, robot = self._config, self.robot
         (self._seconds,) = numbers_in("command.seconds", config.command.seconds, 1)
+        numbers_in("gait.standing_weight", config.gait.standing_weight, 1, "0 or more")
         self._all_zero = _ALL_ZERO
         if config.frequent_commands:  # A biped falls as it stops, unless it has often done so.
             self._seconds, self._all_zero = self._seconds / 3, 2.5 * _ALL_ZERO
@@ -136,8 +138,8 @@ class Joystick(Legged):
             "unload": (readings["load"].clip(max=2) * jnp.sqrt(lifts)).mean(),
             "stride": square((feet[:, :2] - strides) / robot.length).sum(axis=1).mean(),
         }
-        strictness = jnp.where(is_moving, 1, 0.2)  # A robot that stands may step to catch itself.
-        return {name: strictness * x for name, x in gait_terms.items()} | {
+        weight = jnp.where(is_moving, 1, config.standing_weight)
+        return {name: weight * x for name, x in gait_terms.items()} | {
             "alive": jnp.ones(()),
             "speed": jnp.exp(-square(speed_error / 0.13).sum()),
             "speed_error": gait.smooth_norm(speed_error, 0.02),

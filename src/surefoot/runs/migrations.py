@@ -32,7 +32,8 @@ def header(stored: Settings, folder: Path) -> Settings:
         stored = stored | {"deployment": {"lacking": "It has no rule for its controls."} | facts}
     for spec in stored.get("snapshots", {}).values():
         if "gait.frequency" in spec.get("settings", {}):  # What a `Joystick` was without these.
-            spec["settings"] = {"positive_reward": False, "gait.inward": 0.0} | spec["settings"]
+            before = {"positive_reward": False, "gait.inward": 0.0, "gait.standing_weight": 1.0}
+            spec["settings"] = before | spec["settings"]
     if "has_integer_obs" in stored:
         return stored
     # That shows only in the envs that the run has saved.

@@ -70,9 +70,10 @@ class RunWriter(contextlib.AbstractContextManager["RunWriter"]):
             for sink in self._sinks:
                 sink.write(line)
 
-    @property
-    def has_evaluations(self) -> bool:
-        return bool(self._evaluations)
+    def unscored_start(self) -> Checkpoint | None:
+        """The checkpoint of step 0, while the log is empty."""
+        first = checkpoints.folders_in(self._folder)[0]
+        return None if self._evaluations or int(first.name) else checkpoints.read(first)
 
     def save(
         self,

@@ -63,6 +63,10 @@ class Evaluator:
             lowered = self._evaluate.lower(params, jax.random.PRNGKey(0))
             self._compiling = ThreadPoolExecutor(1).submit(lowered.compile)
 
+    @property
+    def is_compiling(self) -> bool:
+        return self._compiling is not None and not self._compiling.done()
+
     def episodes(self, params: PyTree, key: jax.Array) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """Returns each episode's totals by metric, "reward" among them, and its length.
 

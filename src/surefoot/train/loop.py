@@ -116,7 +116,7 @@ class Loop:
         if is_new:
             evaluate = schedule.evaluates_first and is_trained and not status.signal
             reached = self._report(state, step, status, evaluate=evaluate, save=True, log=False)
-        if self.reporter and step == 0 and schedule.evaluates_first:
+        if self.reporter and schedule.evaluates_first:
             self.reporter.score_later(state.learner)
 
         while step < schedule.last_step and not (reached or status.signal):

@@ -132,9 +132,9 @@ class Reporter:
         self._untrained: networks.Params | None = None
 
     def score_later(self, learner: PyTree) -> None:
-        """Puts off the line of step 0 until the first evaluation, unless the log has it."""
-        if not self._writer.has_evaluations:
-            self._untrained = self._algorithm.params(devices.first_replica(learner))
+        """Puts off the line of step 0 until training is under way, also in a resumed run."""
+        if first := self._writer.unscored_start():
+            self._untrained = first.fill(self._algorithm.params(devices.first_replica(learner)))
 
     def note_epoch(self, metrics: Mapping[str, float], steps: int, seconds: float) -> None:
         _add(self._since_evaluation, {f"training/{k}": v for k, v in metrics.items()}, weight=1)
@@ -174,7 +174,8 @@ class Reporter:
         """Saves if it is given a rollout state. Returns whether the target return was reached."""
         scores: Line = {}
         # Weights & Biases takes steps only in their order, so its live curves would wait for this.
-        if self._untrained and (evaluate or (step and self._config.log.wandb_project)):
+        is_ready = not self._evaluator.is_compiling or self._config.log.wandb_project
+        if self._untrained and (evaluate or (is_ready and not rollout_state)):
             first = {"step": 0, logs.FAULTS: 0, logs.WALLTIME: 0.0}
             first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained, 0)
             self._writer.log_evaluation(first)

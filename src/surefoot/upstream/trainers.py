@@ -11,11 +11,10 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax
 import numpy as np
-import optax
 
 from surefoot.core import storage
 from surefoot.core.env import Env, State
@@ -23,6 +22,9 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
 from surefoot.upstream.envs import traits_of
 from surefoot.upstream.patching import assigned, hook_in_place, replaced
+
+if TYPE_CHECKING:
+    import optax
 
 EpochFn = Callable[..., tuple[PyTree, ...]]
 Programs = dict[str, EpochFn]  # Jitted functions, by name.
@@ -180,8 +182,10 @@ def take_epoch(
     )
 
 
-def scaled_desired_kl(factor: optax.Schedule) -> contextlib.AbstractContextManager[None]:
+def scaled_desired_kl(factor: "optax.Schedule") -> contextlib.AbstractContextManager[None]:
     """In a block, PPO's `ADAPTIVE_KL` aims for `desired_kl` times this of the gradient steps."""
+    import optax  # Importing it changes JAX, which importing `wrap` must not.
+
     module = importlib.import_module("brax.training.agents.ppo.optimizer")
     adapt = module.adaptive_kl_learning_rate
 
