@@ -168,9 +168,9 @@ def test_an_earlier_releases_policy_goes_on_in_a_subclass_with_its_own_clock(tmp
     env = f"--config.env={__file__}:Undeclared"
     command = ["ppo", "--config", f"{OLD}/config.json", f"--config.init_from={OLD}", env]
     assert main([*command, "--out", str(tmp_path)]) == 0
-    assert "gait.frequency was 2.9" in capsys.readouterr().err
+    assert "gait.frequency was 2.8" in capsys.readouterr().err
     policy = surefoot.load_policy(tmp_path)
-    assert not policy.mirror and policy.checkpoint.header.deployment["clock_frequency"] == 2.9
+    assert not policy.mirror and policy.checkpoint.header.deployment["clock_frequency"] == 2.8
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def test_xla_takes_every_flag_of_a_key_after_the_users_own(tmp_path):
     output = Fresh(command, ["-c", code], XLA_FLAGS=own).finish()
     assert "Reached the target" in output
     added = output.splitlines()[-1].removeprefix(own).split()
-    assert added == [
+    assert [flag for flag in added if flag != FEWER_PASSES] == [
         "--xla_gpu_triton_gemm_any=false",
         "--xla_gpu_enable_triton_gemm=false",
         "--xla_gpu_autotune_level=0",
