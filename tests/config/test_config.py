@@ -83,9 +83,8 @@ def test_every_env_and_every_shipped_config_resolves():
         assert resolved(name).env == name
     for path in (ROOT / "configs").glob("*.py"):
         algorithm = path.stem.rpartition("_")[2]
-        robot = [f"--config.env_overrides.xml={ROOT}/examples/quadruped.xml"] * (
-            "joystick" in path.stem
-        )
+        xml = ROOT / "examples/quadruped.xml"
+        robot = [f"--config.env_overrides.xml={xml}"] if "joystick" in path.stem else []
         by_path, by_name = (resolved(x, *robot, algorithm=algorithm) for x in (path, path.stem))
         assert by_path == by_name
 
