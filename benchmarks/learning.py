@@ -275,7 +275,7 @@ def rsl(seeds: Sequence[int] = SEEDS, trial: bool = False) -> None:
     harness.print_table("RSL-RL on the cartpole:", ["In 1% of episodes", "Returns"], rows)
 
 
-def _trained(
+def trained(
     algorithm: str, config: str, out: Path, seeds: Sequence[int], trial: bool, **keys: Any
 ) -> list[Path]:
     """A run for each seed, through the command. Finished runs are kept, and others resumed."""
@@ -316,7 +316,7 @@ def joystick(
     for robot in robots:
         keys = {"env_overrides.xml": robot} | ({"num_timesteps": steps} if steps else {})
         keys |= {"placeholder_meshes": True}  # Only for those that are missing.
-        runs = _trained("ppo", "joystick_ppo", out / robot.stem, seeds, trial, **keys)
+        runs = trained("ppo", "joystick_ppo", out / robot.stem, seeds, trial, **keys)
         rows += [row(robot, run) for run in runs]
     header = ["Robot", "Run", "Steps", "Seconds to compile, train and evaluate"]
     header += ["Tracking error", "Length"]
@@ -330,7 +330,7 @@ def delay(out: Path = OUT, trial: bool = False) -> None:
     def row(trained_with: int) -> list[object]:
         # With the delay, the config's own 1.5 million steps leave most seeds half trained.
         keys = {"wrappers.action_delay": trained_with, "num_timesteps": 6_000_000, "num_evals": 24}
-        runs = _trained("ppo", "cartpole_ppo", out / f"delay{trained_with}", SEEDS, trial, **keys)
+        runs = trained("ppo", "cartpole_ppo", out / f"delay{trained_with}", SEEDS, trial, **keys)
         found = ([surefoot.evaluate(x, wrappers={"action_delay": d}) for x in runs] for d in delays)
         return [trained_with, *(listed((x["return_mean"] for x in y), ".0f") for y in found)]
 
@@ -372,7 +372,7 @@ def shac(runs: Sequence[str] = tuple(_SHAC_RUNS), out: Path = OUT, trial: bool =
 
     def row(name: str) -> list[str]:
         config, keys = _SHAC_RUNS[name]
-        folders = _trained(name.split("-")[1], config, out / name, SEEDS, trial, impl="jax", **keys)
+        folders = trained(name.split("-")[1], config, out / name, SEEDS, trial, impl="jax", **keys)
         last = [_log(run)[-1] for run in folders]
         seconds = np.mean([x["training/walltime"] for x in last])
         returns = listed((x[RETURN] for x in last), ".0f")
@@ -390,7 +390,7 @@ def go1(
     trial: bool = False,
 ) -> None:
     algorithm = config.rpartition("_")[2]
-    runs = _trained(algorithm, config, out / config, seeds, trial)
+    runs = trained(algorithm, config, out / config, seeds, trial)
     columns = (RETURN, "eval/tracking_error", "eval/avg_episode_length", "training/faults")
     harness.print_table(
         f"The last evaluation of {config}:",

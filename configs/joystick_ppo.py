@@ -12,6 +12,7 @@ def get_config() -> ConfigDict:
             # These follow the robot and the device. A run's config.json has what they came to.
             "cheap_physics": "auto",
             "frequent_commands": "auto",
+            "terrain_curriculum": "auto",
             "num_timesteps": "auto",
             "num_evals": "auto",
             "num_eval_envs": 64,

@@ -1,6 +1,7 @@
 """The robot's side of an exported policy, from the file's metadata alone. No JAX runs here.
 
     python examples/deploy.py run/policy.onnx my_robot.xml --command 0.5 0 0 --seconds 20
+    python examples/deploy.py run/policy.onnx my_robot.xml --command 0.5 0 0 --stairs 0.12
 
 `Controller` is what goes onto the robot. `Simulation` stands in for its sensors and motor drivers.
 """
@@ -22,7 +23,10 @@ PER_MOTOR = (
     *("delay", "time_constant", "torque_time_constant"),
 )
 ON_A_JOINT = (mujoco.mjtTrn.mjTRN_JOINT, mujoco.mjtTrn.mjTRN_JOINTINPARENT)
+PLANE = mujoco.mjtGeom.mjGEOM_PLANE
 DRIVER_RATE = 2000  # Hz. A motor driver closes its loop far more often than the policy acts.
+STEPS, TREAD, AHEAD, LANDING = 6, 0.3, 1.0, 200.0  # Of --stairs, in metres.
+OF_A_CONTACT = ("condim", "friction", "solref", "solimp", "margin", "gap", "adhesion")
 
 
 class Controller:
@@ -134,17 +138,45 @@ def opened(path):
     return spec, spec.compile()
 
 
-def add_floor_if_missing(spec, model):
+def colliding(model):
     collides = (model.geom_contype | model.geom_conaffinity) != 0
     collides[model.pair_geom1] = collides[model.pair_geom2] = True
+    return collides
+
+
+def is_ground(model):
     is_fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
-    plane = mujoco.mjtGeom.mjGEOM_PLANE
-    if collides[is_fixed[model.geom_bodyid] | (model.geom_type == int(plane))].any():
-        return
-    floor = spec.worldbody.add_geom(mujoco.MjSpec().default, type=plane, size=[0, 0, 1])
+    return colliding(model) & (is_fixed[model.geom_bodyid] | (model.geom_type == int(PLANE)))
+
+
+def floor_of(spec, model):
+    """The widest of the scene's fixed geoms. Where it has none, this adds one."""
+    if is_ground(model).any():
+        widths = np.where(model.geom_type == int(PLANE), np.inf, model.geom_rbound)
+        widest = np.where(is_ground(model), widths, -1).argmax()
+        return next(geom for geom in spec.geoms if geom.id == widest)
+    floor = spec.worldbody.add_geom(mujoco.MjSpec().default, type=PLANE, size=[0, 0, 1])
     floor.contype, floor.conaffinity, floor.friction = 2**31 - 1, 2**31 - 1, [0, 0, 0]
-    if (model.geom_condim[collides] > 1).all():  # The feet's softness holds too.
+    if (model.geom_condim[colliding(model)] > 1).all():  # The feet's softness holds too.
         floor.priority = model.geom_priority.min() - 1
+    return floor
+
+
+def add_stairs(spec, floor, height):
+    """Fixed boxes that touch the robot as the floor does. They wait far below, until it stands."""
+    stairs = spec.worldbody.add_body(name="surefoot_stairs", pos=[0, 0, -1000])
+    pairs = [x for x in spec.pairs if floor.name in (x.geomname1, x.geomname2)]
+    for i in range(STEPS):
+        half = np.array([TREAD if i < STEPS - 1 else LANDING, LANDING, (i + 1) * height]) / 2
+        step = stairs.add_geom(mujoco.MjSpec().default, name=f"surefoot_step_{i}", size=half)
+        step.type = mujoco.mjtGeom.mjGEOM_BOX
+        step.pos = [AHEAD + i * TREAD + half[0], 0, half[2]]
+        for field in (*OF_A_CONTACT, "contype", "conaffinity", "priority"):
+            setattr(step, field, getattr(floor, field))
+        for pair in pairs:
+            foot = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
+            contact = {field: getattr(pair, field) for field in (*OF_A_CONTACT, "solreffriction")}
+            spec.add_pair(geomname1=step.name, geomname2=foot, **contact)
 
 
 def plain_motor(spec, joint, armature):
@@ -165,7 +197,7 @@ def plain_motor(spec, joint, armature):
 class Simulation:
     """The robot's own file in C MuJoCo, driven by the torques that the metadata describes."""
 
-    def __init__(self, path, meta):
+    def __init__(self, path, meta, stairs=None):
         try:
             spec, model = opened(path)
         except (OSError, ValueError) as error:
@@ -174,7 +206,9 @@ class Simulation:
         names = motors["joint_names"]
         if missing := [name for name in names if spec.joint(name) is None]:
             sys.exit(f"{path} has no joint {missing[0]!r}. Is it the robot that was trained?")
-        add_floor_if_missing(spec, model)
+        floor = floor_of(spec, model)
+        if stairs:
+            add_stairs(spec, floor, stairs)
         actuators = [plain_motor(spec, x, meta.get("armature", {}).get(x)) for x in names]
         for key in spec.keys:  # They may have entries for what was just taken out.
             spec.delete(key)
@@ -203,7 +237,15 @@ class Simulation:
         self.axes = np.array(meta.get("command_axes", np.eye(3)))
         self.origin = np.array(meta.get("command_origin", np.zeros(3)))
         self.stand(motors)
-        self.first_height = self.height()
+        self.first_height, self.first_z = self.height(), self.centre()[2]
+        self.scan_points, self.scan_range = meta.get("scan_points"), meta.get("scan_range")
+        self.show_rays_the_ground()
+        if stairs:
+            (x, y), body = self.heading()[0], model.body("surefoot_stairs")
+            under_base = self.data.xpos[self.base, :2]
+            body.pos = [*under_base, self.ground_at(under_base)]
+            mujoco.mju_axisAngle2Quat(body.quat, [0, 0, 1], np.arctan2(y, x))
+            mujoco.mj_forward(model, self.data)
 
         self.torque, pose = driver(motors), numbers(motors, "default_pose", 0)
         self.steps_late = np.ceil(numbers(motors, "delay", 0) / timestep - 1e-6).astype(int)
@@ -233,11 +275,44 @@ class Simulation:
                 data.qpos[first + 2] -= data.contact.dist[is_on_ground].min(initial=0)
         mujoco.mj_forward(model, data)
 
+    def show_rays_the_ground(self):
+        """All of it, even if it is not drawn, and nothing else. A roof over the start is no ground."""
+        model = self.model
+        model.geom_group[:], model.geom_matid[:], model.geom_rgba[:, 3] = ~is_ground(model), -1, 1
+        model.geom_size[model.geom_type == int(PLANE)] = 0  # Or rays would stop at its drawn edge.
+        while (roof := self.ray(self.centre(), [0, 0, 1])[1]) >= 0:
+            model.geom_group[roof] = 1
+
+    def ray(self, start, direction):
+        group_0, geom = np.eye(6, dtype=np.uint8)[0], np.zeros(1, np.int32)
+        length = mujoco.mj_ray(self.model, self.data, start, direction, group_0, True, -1, geom)
+        return (length, geom[0]) if length >= 0 else (np.inf, -1)
+
+    def ground_at(self, place):
+        top = self.centre()[2] + 100
+        return top - self.ray([*place, top], [0, 0, -1])[0]
+
+    def centre(self):
+        return self.data.xpos[self.base] + self.data.xmat[self.base].reshape(3, 3) @ self.origin
+
+    def heading(self):
+        """Level unit vectors, ahead and to the left."""
+        x, y, _ = self.data.xmat[self.base].reshape(3, 3) @ self.axes[0]
+        return np.array([[x, y], [-y, x]]) / np.hypot(x, y)
+
+    def scan(self):
+        """On a robot, this comes from an elevation map."""
+        centre = self.centre()
+        places = centre[:2] + self.scan_points @ self.heading()
+        return np.clip([centre[2] - self.ground_at(x) for x in places], *self.scan_range)
+
     def readings(self):
         """By the names of observation terms. Any sensor of the model is one too."""
         model, data, gravity = self.model, self.data, self.model.opt.gravity
         own = {model.sensor(i).name: data.sensor(i).data for i in range(model.nsensor)}
         own.setdefault("joint_torque", self.output[: self.driven])
+        if self.scan_points:
+            own["scan"] = self.scan()
         return own | {
             "gyro": self.velocity()[:3],
             "gravity": self.in_base(gravity / np.linalg.norm(gravity)),
@@ -286,14 +361,19 @@ def main():
         "--command", nargs=3, type=float, default=[0, 0, 0], metavar=("VX", "VY", "YAW")
     )
     parser.add_argument("--seconds", type=float, default=10)
+    parser.add_argument(
+        "--stairs", type=float, metavar="HEIGHT", help="of each of six steps up, from 1 m ahead"
+    )
     options = parser.parse_args()
+    if options.stairs is not None and not 0 < options.stairs <= 1:
+        parser.error("--stairs is the height of one step in metres, above 0 and at most 1")
     if not 0 < options.seconds < np.inf:
         parser.error("--seconds must be above 0")
     if not Path(options.policy).is_file():
         parser.error(f"There is no file {options.policy}. `surefoot export RUN` writes one.")
 
     controller = Controller(options.policy)
-    robot = Simulation(options.robot, meta := controller.meta)
+    robot = Simulation(options.robot, meta := controller.meta, options.stairs)
     if (np.abs(options.command) > (limits := meta.get("command_limits", np.inf))).any():
         print(f"The policy was trained on commands up to {limits}.", file=sys.stderr)
     speeds = []
@@ -304,7 +384,8 @@ def main():
         if fell := robot.has_fallen():
             break
     means = dict(zip(("vx", "vy", "yaw_rate"), np.mean(speeds, 0).round(4).tolist(), strict=True))
-    print(json.dumps(means | {"fell": fell, "seconds": round(robot.data.time, 3)}))
+    end = {"fell": fell, "seconds": round(robot.data.time, 3)}
+    print(json.dumps(means | end | {"climbed": round(robot.centre()[2] - robot.first_z, 3)}))
 
 
 if __name__ == "__main__":

@@ -145,6 +145,9 @@ class Config:
     frequent_commands: Annotated[bool, OR_AUTO] = False
     """Train a Joystick on commands that change three times as often, and are more often zero.
     Evaluations keep the env's own. Auto does so for a biped."""
+    terrain_curriculum: Annotated[bool, OR_AUTO, RESTARTS_ENVS] = False
+    """Train on steps that grow as the robot gets over them. Evaluations keep fixed levels. Auto does
+    so on endless terrain."""
 
     randomization: Annotated[Literal["auto", "off", "once", "episode"], RESTARTS_ENVS] = "auto"
     """When each env draws a model. For every episode, where the env has a randomizer."""
@@ -206,5 +209,5 @@ class Unrolling(Staggering):
 
 
 # Each turns on the env's key of that name, in the training envs alone.
-OF_TRAINING_ENVS = ("cheap_physics", "frequent_commands")
+OF_TRAINING_ENVS = ("cheap_physics", "frequent_commands", "terrain_curriculum")
 SHARED = keys_of(Config)

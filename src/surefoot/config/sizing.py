@@ -8,10 +8,12 @@ from surefoot.core.env import Env
 from surefoot.core.nested import Settings
 from surefoot.envs import Joystick, Legged, loading
 from surefoot.envs.catalogue import class_of
+from surefoot.envs.terrain import Terrain
 from surefoot.robots.robot import Robot
 from surefoot.upstream import envs
 
 MOST_STEPS = 14_700_000  # On a CPU.
+_STEPS_ON_TERRAIN = 14_700_000
 # A CPU gains nothing from more envs. A GPU runs three times as fast with its own number, and then
 # needs more samples.
 _ENVS_ON_A_CPU, _ENVS_ON_A_GPU, _MORE_SAMPLES = 256, 1024, 1.5
@@ -32,8 +34,11 @@ def sized(values: Settings, env: Env | None) -> Settings:
         can_be = env is None and _is_a(Legged, values["env"])
         values["cheap_physics"] = can_be and not values["physics.substeps"]
 
-    of_the_robot = (values.get(key) for key in ("num_timesteps", _PUSH, "frequent_commands"))
-    robot = _robot(values, env) if AUTO in of_the_robot else None
+    of_the_robot = (values.get(key) for key in ("num_timesteps", _PUSH, *OF_TRAINING_ENVS))
+    legged = _legged(values, env) if AUTO in of_the_robot else None
+    robot, ground = (legged.robot, legged.ground) if legged else (None, None)
+    if values["terrain_curriculum"] == AUTO:
+        values["terrain_curriculum"] = env is None and isinstance(ground, Terrain)
     if values["frequent_commands"] == AUTO:  # They teach a quadruped only to overshoot.
         can_be = env is None and _is_a(Joystick, values["env"])
         values["frequent_commands"] = can_be and robot is not None and len(robot.feet) == 2
@@ -41,7 +46,8 @@ def sized(values: Settings, env: Env | None) -> Settings:
         strongest = min(0.3 * robot.speed, 0.5) if robot else 0.5
         values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))
     if values.get("num_timesteps") == AUTO:
-        values["num_timesteps"] = int(_steps(robot) * (1 if is_on_a_cpu else _MORE_SAMPLES))
+        steps = _steps(robot) if ground is None or ground.is_level else _STEPS_ON_TERRAIN
+        values["num_timesteps"] = int(steps * (1 if is_on_a_cpu else _MORE_SAMPLES))
     if values["num_evals"] == AUTO:
         # On a GPU, an evaluation takes as long as an episode of all the training envs.
         steps = max(values["num_envs"], _ENVS_ON_A_CPU) * (values["episode_length"] or 1000)
@@ -64,9 +70,9 @@ def _is_a(cls: type, name: str) -> bool:
     return cls in getattr(class_of(name), "__mro__", ())
 
 
-def _robot(values: Settings, env: Env | None) -> Robot | None:
+def _legged(values: Settings, env: Env | None) -> Legged | None:
     if env is None and _is_a(Legged, values["env"]):
         files = (values["placeholder_meshes"], values["assets"])
         env = loading.construct(values["env"], "c", *files, None, values["env_overrides"])
     base = None if env is None else envs.innermost(env)
-    return base.robot if isinstance(base, Legged) else None
+    return base if isinstance(base, Legged) else None

@@ -1,18 +1,23 @@
 """What a robot stands on: how it enters the model, its height, and where the robot starts."""
 
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+from mujoco import mjx
 
+from surefoot.core.env import Info
 from surefoot.core.errors import SurefootError
+from surefoot.envs.height_map import HeightMap
 from surefoot.physics.reach import colliding
 from surefoot.robots import archives
 from surefoot.robots.robot import Robot
 
 _EVERY_KIND = 2**31 - 1  # Of `contype`.
+_TRIES = 40
 
 
 class Ground:
@@ -21,9 +26,13 @@ class Ground:
     Attributes:
         name: for the summary.
         bounds: the least and the greatest corner of a box around it. A plane's are infinite.
+        qpos: the robot's standing pose on it.
+        soles: their height in that pose.
+        geoms: their ids.
+        underfoot: the one that the robot stands on.
     """
 
-    def __init__(self, spec: mujoco.MjSpec) -> None:
+    def __init__(self, spec: mujoco.MjSpec, robot: Robot) -> None:
         model, self.name = archives.compiled(spec), "its own ground"
         if not _is_ground(model).any():
             _add_floor(spec, model)
@@ -44,19 +53,98 @@ class Ground:
         lows, highs = (middles - halves)[is_ground], (middles + halves)[is_ground]
         self.bounds = np.array([lows.min(axis=0), highs.max(axis=0)])
 
+        self._robot, self.geoms, self.qpos = robot, np.flatnonzero(is_ground), self._placed(robot)
+        soles = robot.underside + self.qpos[robot.base_qpos[:3]]
+        self.soles = soles[:, 2].min()
+        self.underfoot = self._below(soles[0] + [0, 0, robot.height])[1]
+        self._boxes = boxes = np.stack([middles - halves, middles + halves], axis=1)
+        is_above = ((boxes[:, 0] < soles[0]) & (boxes[:, 1] > soles[0]))[:, :2].all(axis=1)
+        model.geom_group[is_above & (boxes[:, 0, 2] > self.soles + robot.height)] = 1  # A roof.
+
+    @functools.cached_property
+    def _map(self) -> HeightMap:
+        return HeightMap(self._model, self._data, self._boxes, self._robot.length)
+
+    @property
+    def is_level(self) -> bool:
+        return self._map.is_level
+
     @property
     def has_edges(self) -> bool:
         return bool(np.isfinite(self.bounds).all())
 
-    def height_below(self, point: np.ndarray) -> float:
-        """Of the first surface under this point, or NaN."""
-        only_ground = np.eye(6, dtype=np.uint8)[0]
-        depth = mujoco.mj_ray(
-            self._model, self._data, point, [0, 0, -1], only_ground, True, -1, None
-        )
-        return point[2] - depth if depth >= 0 else np.nan
+    def first_info(self, rng: jax.Array) -> Info:
+        return {}
 
-    def placed(self, robot: Robot) -> np.ndarray:
+    def heights(self, points: jax.Array, info: Info) -> jax.Array:
+        """Of the highest surface at each x and y."""
+        return self._map(points)
+
+    def follow(self, data: mjx.Data, info: Info) -> mjx.Data:
+        return data
+
+    def spread(self, starts: np.ndarray, robot: Robot) -> np.ndarray:
+        """Over uneven ground and turned every way, wherever the robot can stand."""
+        if (extent := self._map.extent) is None:
+            return starts
+        base, rng = robot.base_qpos, np.random.default_rng(0)
+        home, margin = self.qpos[base[:2]], 3 * robot.length
+        low, high = np.minimum(extent[0] - margin, home), np.maximum(extent[1] + margin, home)
+        spread = starts.copy()
+        for start in spread:
+            for place in rng.uniform(low, high, (_TRIES, 2)):
+                moved = turned(start, robot, home, rng)
+                moved[base[:2]] += place - home
+                if self._stands(moved):
+                    start[:] = moved
+                    break
+        return spread
+
+    def touching(self, robot: Robot) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The robot's geoms that can touch it: their ids, and where and how large they are."""
+        model, data, floor = self._model, self._data, self.underfoot
+        data.qpos[:] = self.qpos
+        mujoco.mj_kinematics(model, data)
+        bits = model.geom_contype & model.geom_conaffinity[floor]
+        touches = (bits | model.geom_conaffinity & model.geom_contype[floor]) != 0
+        touches[model.pair_geom1[model.pair_geom2 == floor]] = True
+        touches[model.pair_geom2[model.pair_geom1 == floor]] = True
+        roots = model.body_rootid[model.geom_bodyid]
+        for geom in np.flatnonzero(touches & (roots != robot.base)):
+            if model.body_dofnum[model.body_weldid[model.geom_bodyid[geom]]]:
+                raise SurefootError(
+                    "Endless terrain is only under the robot, so the scene's body "
+                    f"{model.body(roots[geom]).name or roots[geom]} would fall. Take it out."
+                )
+        ids = np.flatnonzero(touches & (roots == robot.base))
+        # No more than half of a long part sticks out beyond its neighbours.
+        return ids, data.geom_xpos[ids].copy(), model.geom_rbound[ids].clip(max=robot.length / 4)
+
+    def _below(self, point: np.ndarray) -> tuple[float, int]:
+        """The height of the first surface under this point, or NaN, and its geom."""
+        only_ground, geom = np.eye(6, dtype=np.uint8)[0], np.zeros(1, np.int32)
+        depth = mujoco.mj_ray(
+            self._model, self._data, point, [0, 0, -1], only_ground, True, -1, geom
+        )
+        return point[2] - depth if depth >= 0 else np.nan, int(geom[0])
+
+    def _stands(self, qpos: np.ndarray) -> bool:
+        """Sets the height of the base. The ground must be there, and even enough to stay upright."""
+        robot, data = self._robot, self._data
+        data.qpos[:] = qpos
+        mujoco.mj_kinematics(self._model, data)
+        feet = data.site_xpos[robot.feet]
+        top = self._boxes[self.geoms, 1, 2].clip(max=self.soles + 100 * robot.length).max()
+        around = feet[:, None, :2] + 0.2 * robot.length * np.array(
+            [[1, 0], [0, 1], [-1, 0], [0, -1]]
+        )
+        under = np.array([self._below(np.array([*xy, top]))[0] for xy in around.reshape(-1, 2)])
+        if not np.ptp(under) < (0.1 if len(feet) == 2 else 0.35) * robot.length:
+            return False
+        qpos[robot.base_qpos[2]] += under.max() - self.soles
+        return self._overlap(robot, qpos) <= 0
+
+    def _placed(self, robot: Robot) -> np.ndarray:
         """Its `qpos`, moved straight up or down until a foot just touches.
 
         That is the ground beneath where the file has it, or else the next above with room for it.
@@ -64,7 +152,7 @@ class Ground:
         points = robot.underside + robot.qpos[robot.base_qpos[:3]]
         for rise in robot.height * np.array([1, 2, 4, 8, 16, 64]):
             top = points[:, 2].min() + rise
-            gaps = np.array([z - self.height_below(np.array([x, y, top])) for x, y, z in points])
+            gaps = np.array([z - self._below(np.array([x, y, top]))[0] for x, y, z in points])
             if np.isnan(gaps[: len(robot.feet)]).any():
                 continue
             qpos = robot.qpos.copy()
@@ -89,6 +177,23 @@ class Ground:
         geoms = data.contact.geom
         is_between = is_own[geoms].any(axis=1) & self._is_ground[geoms].any(axis=1)
         return -data.contact.dist[is_between].min(initial=0)
+
+
+def turned(
+    qpos: np.ndarray, robot: Robot, pivot: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """By a random angle about this x and y."""
+    angle, base, qpos, quaternion = (
+        rng.uniform(-np.pi, np.pi),
+        robot.base_qpos,
+        qpos.copy(),
+        np.zeros(4),
+    )
+    cos, sin = np.cos(angle), np.sin(angle)
+    qpos[base[:2]] = pivot + (qpos[base[:2]] - pivot) @ [[cos, sin], [-sin, cos]]
+    mujoco.mju_mulQuat(quaternion, [np.cos(angle / 2), 0, 0, np.sin(angle / 2)], qpos[base[3:]])
+    qpos[base[3:]] = quaternion
+    return qpos
 
 
 def _is_ground(model: mujoco.MjModel) -> np.ndarray:

@@ -92,7 +92,7 @@ class Joystick(Legged):
         lag = gait.lag(robot.footprint, config.gait.offsets)
         self.mirror_delay = lag / config.gait.frequency
         clock = ObservationTerm("clock", 2, meaning=_CLOCK, mirror=(-1, -1) if lag else (1, 1))
-        after_sensed = len(self.observation_terms["state"])
+        after_sensed = sum(term.name != "scan" for term in self.observation_terms["state"])
         for terms in self.observation_terms.values():
             terms[after_sensed:after_sensed] = command, clock
 
@@ -138,8 +138,7 @@ class Joystick(Legged):
             "unload": (readings["load"].clip(max=2) * jnp.sqrt(lifts)).mean(),
             "stride": square((feet[:, :2] - strides) / robot.length).sum(axis=1).mean(),
         }
-        weight = jnp.where(is_moving, 1, config.standing_weight)
-        return {name: weight * x for name, x in gait_terms.items()} | {
+        terms = gait_terms | {
             "alive": jnp.ones(()),
             "speed": jnp.exp(-square(speed_error / 0.13).sum()),
             "speed_error": gait.smooth_norm(speed_error, 0.02),
@@ -152,6 +151,31 @@ class Joystick(Legged):
             "pose": square(readings["joint_position"] - self.default_pose).mean(),
             "action_rate": square(action - readings["last_action"]).mean(),
             "torque": square(readings["joint_torque"] * robot.units / robot.torque).mean(),
+        }
+        if not self.ground.is_level:
+            terms |= self._on_uneven_ground(terms, readings, lifts)
+        weight = jnp.where(is_moving, 1, config.standing_weight)
+        return terms | {name: weight * terms[name] for name in gait_terms}
+
+    def _on_uneven_ground(self, terms: Values, readings: Values, lifts: jax.Array) -> Values:
+        """Nothing that the ground asks of the robot is charged. On a level patch, little changes."""
+        robot, ground, step = self.robot, readings["ground"], self._config.gait.step_height
+        edges = readings["ground_near"] - ground
+        # A swinging foot must clear the edges near it, and may go higher. Any other must be down.
+        lifted = readings["clearance"] / (step + edges)
+        amiss = jnp.where(lifts > 0, lifts - lifted, readings["clearance"] / step)
+        # The trunk may be level, or parallel to the ground, or between. A biped stays upright.
+        slope = np.linalg.pinv(robot.footprint[:, :2]) @ ground * (len(robot.feet) > 2)
+        parallel = -slope / jnp.sqrt(1 + jnp.square(slope).sum())
+        down = (readings["gravity"] @ robot.axes)[:2]
+        allowed = down.clip(parallel.clip(max=0), parallel.clip(min=0))
+        unevenness = (readings["ground_near"].max() - ground.min()) / robot.length
+        return {
+            name: terms[name] / (1 + 4 * unevenness) for name in ("height", "bounce", "pose")
+        } | {
+            "lift": jnp.square(amiss.clip(0, 1)).mean(),
+            "tuck": terms["tuck"] * (1 - unevenness / 0.17).clip(min=0),
+            "tilt": jnp.square(down - allowed).sum(),
         }
 
     def _new_command(self, key: jax.Array) -> Values:

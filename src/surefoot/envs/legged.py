@@ -21,8 +21,11 @@ from surefoot.core.errors import SurefootError
 from surefoot.core.mirror import Array, CheckedMirror, Reflection
 from surefoot.core.nested import Settings, numbers_in
 from surefoot.core.terms import ObservationTerm, observe
-from surefoot.envs import scene, symmetry, variation
+from surefoot.envs import curriculum, scene, symmetry, variation
 from surefoot.envs.ground import Ground
+from surefoot.envs.height_scan import HeightScan
+from surefoot.envs.terrain import Terrain
+from surefoot.envs.terrain_kinds import KINDS, Kind, chosen_kinds
 from surefoot.physics.buffers import DEFAULT_BATCH
 from surefoot.robots import archives, metadata, mirror
 from surefoot.robots.robot import KEYS, VELOCIMETER, Robot, read_robot
@@ -30,6 +33,8 @@ from surefoot.robots.starts import Linkages, valid_starts
 
 Values = dict[str, jax.Array]
 _FALLEN_TILT = math.radians(60)
+_OF_ENDLESS_TERRAIN = ("step_height", "tread", "levels")
+_AROUND = 0.25 * np.array([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # A foot, in legs.
 _MIRRORS: dict[str, str | tuple[int, ...]] = {
     "gyro": "base_rotation",
     "gravity": "base_vector",
@@ -56,9 +61,12 @@ class Legged(playground.MjxEnv):
             "privileged_state". To add one, append it and give it a value in `readings`.
         mirror_delay: the seconds after which the task is its own mirror image, as a trot is after
             half a cycle.
+        ground: the scene's own, or endless terrain. Either has `heights(points, info)`.
+        terrain_kinds: by name, the height functions that `terrain.kinds` chooses from.
     """
 
     reward_weights: ClassVar[dict[str, float]] = {}
+    terrain_kinds: ClassVar[dict[str, Kind]] = KINDS
     mirror_delay = 0.0
     domain_randomize = staticmethod(variation.domain_randomize)
     # These, and several attributes below, are its `Description`.
@@ -75,6 +83,8 @@ class Legged(playground.MjxEnv):
             {
                 "xml": "",
                 **dict.fromkeys(KEYS),
+                "terrain": dict.fromkeys(("kinds", "scan", "scan_size", *_OF_ENDLESS_TERRAIN)),
+                "terrain_curriculum": False,
                 "noise_level": 1.0,
                 "randomize": variation.RANGES,
                 "reward_weights": {name: float(x) for name, x in cls.reward_weights.items()},
@@ -101,8 +111,8 @@ class Legged(playground.MjxEnv):
         spec = archives.spec_of(self.archive)
         robot = read_robot(spec, config)
         variation.add_ranges(spec, config.randomize)
-        self.ground = Ground(spec)
-        self.robot = robot = dataclasses.replace(robot, qpos=self.ground.placed(robot))
+        self.ground, self.scan = self._ground_and_scan(spec, robot)
+        self.robot = robot = dataclasses.replace(robot, qpos=self.ground.qpos)
         self._ctrl_dt = _control_period(robot, config)
         model, changes = scene.compiled(spec, robot, self._ctrl_dt, config.sim_dt)
         periods = {"ctrl_dt": self._ctrl_dt, "sim_dt": model.opt.timestep}
@@ -126,12 +136,36 @@ class Legged(playground.MjxEnv):
         lifted = robot.qpos.copy()
         lifted[robot.base_qpos[2]] += 0.05 * robot.length
         linkages = Linkages(model, robot.base, joints + [servo.joint for servo in robot.held])
-        self._starts = valid_starts(model, linkages, lifted, joints, 0.1 * robot.units)
+        starts = valid_starts(model, linkages, lifted, joints, 0.1 * robot.units)
+        self._starts = self.ground.spread(starts, robot)
 
         self.base_body, self.default_pose = robot.base, robot.qpos[self._qpos]
         self.observation_terms = self._terms()
         self.summary = robot.report | changes
         self.summary["robot"] += f", on {self.ground.name}"
+
+    def _ground_and_scan(
+        self, spec: mujoco.MjSpec, robot: Robot
+    ) -> tuple[Ground | Terrain, HeightScan | None]:
+        config, ground = self._config.terrain, Ground(spec, robot)
+        kinds = chosen_kinds(config.kinds, self.terrain_kinds, ground.is_level)
+        is_uneven = bool(kinds) or not ground.is_level
+        size = config.scan_size
+        if size is None:
+            size = (11, 5) if is_uneven or config.scan else 0
+        rows, columns = map(int, numbers_in("terrain.scan_size", size, 2, "0 or more"))
+        scan = HeightScan(robot, rows, columns) if rows * columns else None
+        self.settle({"terrain.scan": scan is not None if config.scan is None else config.scan})
+        self.settle({"terrain.scan_size": [rows, columns]})
+        if not kinds:
+            return ground, scan
+        terrain = Terrain(spec, ground, robot, kinds, self.terrain_kinds, config)
+        self.settle(
+            {"terrain.step_height": terrain.step_height, "terrain.tread": terrain.cell[0].item()}
+        )
+        if self._config.terrain_curriculum:
+            self.keep = (*getattr(self, "keep", ()), curriculum.KEPT)
+        return terrain, scan
 
     def settle(self, values: Settings) -> None:
         """Writes what follows from the model into the config, where a run records it."""
@@ -157,8 +191,7 @@ class Legged(playground.MjxEnv):
         velocity, spin = data.qvel[self._base_qvel].reshape(2, 3)
         centre = data.xpos[robot.base] + data.xmat[robot.base] @ robot.centre
         feet = data.site_xpos[robot.feet] - centre
-        rise = feet[:, 2] - robot.footprint[:, 2]
-        return {
+        readings = {
             "gyro": spin,
             "gravity": gravity @ rotation / jnp.linalg.norm(gravity),
             "joint_position": data.qpos[self._qpos],
@@ -166,10 +199,35 @@ class Legged(playground.MjxEnv):
             "joint_torque": data.actuator_force[self._actuators],
             "last_action": info["last_action"],
             "velocity": (velocity @ rotation + jnp.cross(spin, robot.centre)) @ robot.axes,
-            "height": -rise.min(),
             "feet": feet @ data.xmat[robot.base] @ robot.axes,
             "load": jnp.stack([data.sensordata[at].sum() for at in robot.touch]) / robot.load,
-            "clearance": rise - rise.min(),  # Above the lowest foot, so it holds on any ground.
+        }
+        if self.scan:
+            places = self.scan.places(centre, data.xmat[robot.base] @ robot.axes[:, 0])
+            readings["scan"] = (centre[2] - self.ground.heights(places, info)).clip(
+                *self.scan.range
+            )
+        if self.ground.is_level:  # The lowest foot stands for the floor.
+            rise = feet[:, 2] - robot.footprint[:, 2]
+            return readings | {
+                "height": -rise.min(),
+                "sag": rise.min(),
+                "clearance": rise - rise.min(),
+            }
+
+        around = (centre[:2] + feet[:, None, :2] + robot.length * _AROUND).reshape(-1, 2)
+        heights = self.ground.heights(jnp.vstack([centre[:2], around]), info) - centre[2]
+        near = heights[1:].reshape(len(feet), -1)
+        under, standing = near[:, 0], robot.footprint[:, 2].mean()
+        # A foot that rests on an edge may have its middle over the step below.
+        is_free = readings["load"] < 0.1
+        return readings | {
+            "height": standing - under.mean(),
+            # A foot that swings over the next step does not bring the ground nearer to the base.
+            "sag": jnp.minimum(under.mean(), heights[0]) - standing,
+            "clearance": is_free * (feet[:, 2] - under).clip(min=0),
+            "ground": under - under.mean(),
+            "ground_near": near.max(axis=1) - under.mean(),
         }
 
     def reward_terms(self, data: mjx.Data, readings: Values, action: jax.Array) -> Values:
@@ -179,7 +237,7 @@ class Legged(playground.MjxEnv):
     def has_failed(self, data: mjx.Data, readings: Values) -> jax.Array | bool:
         """Whether the episode ends here. By default, on a fall."""
         has_tipped = -readings["gravity"] @ self.robot.axes[:, 2] < math.cos(_FALLEN_TILT)
-        return has_tipped | (readings["height"] < -self.robot.drop)
+        return has_tipped | (readings["sag"] > self.robot.drop)
 
     def reset(self, rng: jax.Array) -> State:
         rng, for_pose, for_speed, for_task, for_noise = jax.random.split(rng, 5)
@@ -195,18 +253,26 @@ class Legged(playground.MjxEnv):
         )
         data = self._as_in_the_file(mjx.forward(self.mjx_model, data))
         info = {"rng": rng, "last_action": jnp.zeros(self.action_size)} | self.first_info(for_task)
+        metrics = {f"reward/{name}": jnp.zeros(()) for name in config.reward_weights}
+        info = self.ground.first_info(jax.random.fold_in(for_task, 1)) | info
+        if config.terrain_curriculum:
+            info |= curriculum.first_info(self.ground, jax.random.fold_in(for_task, 2))
+            metrics[curriculum.METRIC] = jnp.zeros(())
+        data = self.ground.follow(data, info)
         if self.ground.has_edges:
             info["truncation"] = jnp.zeros(())
-        metrics = {f"reward/{name}": jnp.zeros(()) for name in config.reward_weights}
         obs = self._observe(data, info, for_noise)
         return State(data, obs, jnp.zeros(()), jnp.zeros(()), metrics, info)
 
     def step(self, state: State, action: jax.Array) -> State:
         ctrl = jnp.array(self.robot.ctrl).at[self._actuators].set(self.targets(action))
         data = playground.step(self.mjx_model, state.data, ctrl, self.n_substeps)
-        data = self._as_in_the_file(data)
+        info = state.info
+        if self._config.terrain_curriculum:
+            info = info | curriculum.at_its_level(state.data, info)
+        data = self.ground.follow(self._as_in_the_file(data), info)
 
-        readings, weights = self.readings(data, state.info), self._config.reward_weights
+        readings, weights = self.readings(data, info), self._config.reward_weights
         terms = self.reward_terms(data, readings, action)
         if unmatched := sorted(terms.keys() ^ set(weights)):
             raise SurefootError(
@@ -219,9 +285,12 @@ class Legged(playground.MjxEnv):
             rewards["reward/alive"] += total - plain_sum
         done = jnp.asarray(self.has_failed(data, readings), bool)
 
-        rng, for_task, for_noise = jax.random.split(state.info["rng"], 3)
-        info = state.info | {"rng": rng, "last_action": action}
+        rng, for_task, for_noise = jax.random.split(info["rng"], 3)
+        info = info | {"rng": rng, "last_action": action}
         info |= self.next_info(info, for_task)
+        if self._config.terrain_curriculum:
+            info |= curriculum.next_info(self.ground, state.data, data, info, done)
+            rewards[curriculum.METRIC] = info[curriculum.KEPT][info["terrain_kind"]]
         if self.ground.has_edges:  # The robot cannot see them, so that is no failure.
             has_left = self.ground.has_left(data.site_xpos[self.robot.feet])
             info["truncation"], done = has_left.astype(state.done.dtype), done | has_left
@@ -271,7 +340,9 @@ class Legged(playground.MjxEnv):
             term("load", feet, meaning="on each foot, over its share of the weight"),
         ]
         every = [dataclasses.replace(x, mirror=_MIRRORS[x.name]) for x in sensed + unsensed]
-        return {"state": every[: len(sensed)], "privileged_state": every}
+        scan = [self.scan.term(level)] if self.scan else []
+        seen = scan if self._config.terrain.scan else []
+        return {"state": every[: len(sensed)] + seen, "privileged_state": every + scan}
 
     def _observe(self, data: mjx.Data, info: Info, key: jax.Array) -> Values:
         readings = self.readings(data, info)
@@ -282,7 +353,8 @@ class Legged(playground.MjxEnv):
 
     @property
     def onnx_metadata(self) -> Settings:
-        return metadata.of(self.robot, self._mj_model)
+        of_scan = self.scan.metadata if self.scan and self._config.terrain.scan else {}
+        return metadata.of(self.robot, self._mj_model) | of_scan
 
     @property
     def xml_path(self) -> str:

@@ -110,6 +110,7 @@ def _trials(env: "Legged", mirror: Mirror) -> tuple[Pairs, Pairs]:
     @jax.jit
     def every_trial(data: mjx.Data, actions: jax.Array, keys: jax.Array) -> PyTree:
         info = jax.vmap(env.first_info)(keys) | {"rng": keys}
+        info |= jax.tree.map(jnp.zeros_like, jax.vmap(env.ground.first_info)(keys))  # Flat.
         image = {name: reflected(name, x) for name, x in info.items()}
         infos = jax.tree.map(lambda *pair: jnp.stack(pair), info, image)
         return jax.vmap(jax.vmap(trial))(data, actions, infos)

@@ -16,7 +16,7 @@ from surefoot.algorithms.base import Algorithm
 from surefoot.config import keys, layering, resolution, stored_code
 from surefoot.config.sources import Text
 from surefoot.core import nested
-from surefoot.core.env import Env, Observation, RandomizationFn, State, physics_of
+from surefoot.core.env import Env, Observation, RandomizationFn, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
@@ -26,7 +26,7 @@ from surefoot.envs.objects import NO_OBJECTS, Objects
 from surefoot.physics import offscreen
 from surefoot.policy import loading
 from surefoot.policy.loading import Policy
-from surefoot.robots import assets
+from surefoot.policy.scenery import Scenery
 from surefoot.runs import checkpoints, run_folder
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.runs.logs import DROPPED
@@ -123,8 +123,9 @@ def evaluate_checkpoint(
         episodes = Evaluator(wrapped, actor, *sizes).episodes((), jax.random.split(key)[1])
         report = _report(checkpoint, config, *episodes)
         if video_path:
-            model = assets.for_rendering(env, envs.mj_model_of(env))
-            offscreen.write_video(model, *_one_episode(wrapped, config, actor, key), video_path)
+            scenery = Scenery(env, envs.mj_model_of(env))
+            episode = _one_episode(wrapped, scenery, config, actor, key)
+            offscreen.write_video(scenery.model, *episode, video_path)
             report["video"] = str(video_path)
     return report
 
@@ -199,12 +200,12 @@ def _report(
 
 
 def _one_episode(
-    wrapped: Env, config: ConfigDict, actor: Actor, key: jax.Array
+    wrapped: Env, scenery: Scenery, config: ConfigDict, actor: Actor, key: jax.Array
 ) -> tuple[list[list[np.ndarray]], float]:
     """Returns the poses of an episode, and the seconds between them."""
 
     def step(state: State, noise: jax.Array) -> tuple[State, PyTree]:
-        pose = [getattr(physics_of(state), name)[0] for name in offscreen.POSE_FIELDS]
+        pose = scenery.pose(state)
         state = wrapped.step(state, actor((), state.obs, noise))
         return state, (pose, state.done[0])
 

@@ -111,6 +111,14 @@ class _Panel:
             gui.add_text(label, "", disabled=True, visible=is_shown)
             for label, is_shown in (("Commanded", count > 0), ("Achieved", has_speed))
         )
+        if session.terrain and session.ground:
+            kind, step = session.ground
+            self._ground = (
+                gui.add_dropdown("Ground", session.terrain.kinds, kind),
+                gui.add_slider(
+                    "Step (m)", 0.0, round(1.5 * session.terrain.step_height, 3), 0.001, step
+                ),
+            )
         self._strength = gui.add_slider("Shove (m/s)", 0.0, 3.0, 0.1, 0.5)
         self._clicks = queue.SimpleQueue[str]()
         for label in ("Push", "Reset"):
@@ -126,6 +134,11 @@ class _Panel:
     def frame(self) -> None:
         session, end = self._session, monotonic() + _FRAME
         command = np.array([slider.value for slider in self._sliders], float)
+        if session.ground and session.ground != (
+            chosen := (self._ground[0].value, self._ground[1].value)
+        ):
+            session.ground = chosen
+            session.reset()
         self._due = max(self._due, monotonic() - _FRAME)  # A slow env does not catch up.
         while self._due < end and monotonic() < end and not self._paused.value:
             click = None if self._clicks.empty() else self._clicks.get()

@@ -11,7 +11,7 @@ from surefoot.core.env import Env, State, physics_of, with_info, with_physics
 from surefoot.core.errors import SurefootError
 from surefoot.physics.offscreen import POSE_FIELDS
 from surefoot.policy.loading import Policy
-from surefoot.robots import assets
+from surefoot.policy.scenery import Scenery
 from surefoot.train import environments, runtime
 from surefoot.upstream import envs
 from surefoot.wrappers import wrap
@@ -33,12 +33,15 @@ class Session:
         limits: of each part of the env's `info["command"]`. Empty if it has none.
         achieved: the forward speed, the sideways speed and the turn rate, if those are commanded.
         endings: how many episodes the env itself has ended, as by a fall.
+        terrain: the env's endless terrain, if it has any.
+        ground: its kind, and the height of its steps, from the next reset on.
     """
 
     def __init__(self, env: Env, config: ConfigDict, policy: Policy | None) -> None:
         if (model := envs.mj_model_of(env)) is None or not model.njnt:
             raise SurefootError("play needs an env with an `mj_model` that has joints.")
-        self.model = assets.for_rendering(env, model)
+        scenery = Scenery(env, model)
+        self.model, self.terrain, self._pose = scenery.model, scenery.terrain, jax.jit(scenery.pose)
         self.data = mujoco.MjData(self.model)
         self.seconds = float(getattr(env, "dt", 0.02)) * config.action_repeat
         self._base = base_of(env, model)
@@ -71,6 +74,7 @@ class Session:
 
         self._reset, self._step = jax.jit(wrapped.reset), jax.jit(step)
         self.endings = 0
+        self.ground = self.terrain and (self.terrain.kinds[0], self.terrain.step_height / 2)
         self.reset()
         own = model.body_rootid[model.geom_bodyid] == model.body_rootid[self._base]
         reach = np.linalg.norm(self.data.geom_xpos - self.data.xpos[self._base], axis=1)
@@ -78,7 +82,16 @@ class Session:
 
     def reset(self) -> None:
         self._key, key = jax.random.split(self._key)
-        self._state = self._reset(key[None])
+        self._state = state = self._reset(key[None])
+        if self.terrain and self.ground:
+            kind, step = self.ground
+            self._state = with_info(
+                state,
+                terrain_kind=jnp.full_like(
+                    state.info["terrain_kind"], self.terrain.kinds.index(kind)
+                ),
+                terrain_step=jnp.full_like(state.info["terrain_step"], step),
+            )
         self._show()
 
     def step(self, command: np.ndarray, push: float = 0.0) -> None:
@@ -97,8 +110,9 @@ class Session:
             self.reset()
 
     def _show(self) -> None:
-        for name in (*POSE_FIELDS, "qvel"):
-            getattr(self.data, name).flat = np.asarray(getattr(physics_of(self._state), name))
+        for name, values in zip(POSE_FIELDS, self._pose(self._state), strict=True):
+            getattr(self.data, name).flat = np.asarray(values)
+        self.data.qvel.flat = np.asarray(physics_of(self._state).qvel)
         for stage in (mujoco.mj_kinematics, mujoco.mj_comPos, mujoco.mj_camlight, mujoco.mj_comVel):
             stage(self.model, self.data)
 

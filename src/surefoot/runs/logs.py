@@ -18,6 +18,7 @@ SPEED, WALLTIME, COMPILE_TIME = "training/sps", "training/walltime", "training/c
 
 FAULTS, OVERFLOWS, DROPPED = "training/faults", "training/overflows", "training/dropped_gradients"
 RUNAWAYS, LEFT_OUT = "training/runaways", "training/left_out"
+TERRAIN_LEVEL = "episode/terrain_level_per_step"
 REUSED_STARTS = "training/reused_starts"
 FAULT_SOURCES = {f"{FAULTS}/{Fault.names(source)[0]}": source for source in Fault}
 # Running totals over the whole run.

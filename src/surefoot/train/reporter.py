@@ -73,6 +73,8 @@ class Progress:
         parts = [*self._times(now, step), *self._scores]  # A narrow terminal cuts the end off.
         if logs.TRAINING_RETURN in line and not is_evaluation:
             parts.append(f"training return {line[logs.TRAINING_RETURN]:.1f}")
+        if logs.TERRAIN_LEVEL in line:
+            parts.append(f"terrain level {line[logs.TERRAIN_LEVEL]:.2f}")
         parts.append(f"faults {line[logs.FAULTS]}")
         parts += [f"{label} {line[name]}" for name, label in _RARE_COUNTS.items() if line.get(name)]
         if logs.SPEED in line:
@@ -177,7 +179,7 @@ class Reporter:
         is_ready = not self._evaluator.is_compiling or self._config.log.wandb_project
         if self._untrained and (evaluate or (is_ready and not rollout_state)):
             first = {"step": 0, logs.FAULTS: 0, logs.WALLTIME: 0.0}
-            first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained, 0)
+            first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained)
             self._writer.log_evaluation(first)
             self._progress.show_untrained(first)
             self._untrained = None
@@ -185,7 +187,7 @@ class Reporter:
             learner = devices.first_replica(learner)
             params = self._algorithm.params(learner)
             _require_finite(params, step, self._config)
-            scores = self._scores(params, step) if evaluate else {}
+            scores = self._scores(params) if evaluate else {}
         times = {
             logs.WALLTIME: self._walltime,
             logs.COMPILE_TIME: self._compile_time or time.monotonic() - self._began,
@@ -211,9 +213,9 @@ class Reporter:
         self._progress.show(line)
         return reaches_target(scores, self._header.config)
 
-    def _scores(self, params: networks.Params, step: int) -> Line:
-        # The key follows from the step alone, so a resumed run is scored on the same starts.
-        key = np.random.SeedSequence([self._config.seed, step]).generate_state(1)[0] >> 1
+    def _scores(self, params: networks.Params) -> Line:
+        # The same starts, commands and terrain every time, so that only the policy differs.
+        key = np.random.SeedSequence([self._config.seed, 0]).generate_state(1)[0] >> 1
         own = networks.policy_params(self._config, params)
         return self._evaluator.summary(own, jax.random.PRNGKey(int(key)))
 

@@ -1,0 +1,151 @@
+"""What policies climb, and what endless terrain costs."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import surefoot
+from benchmarks import harness, learning
+from surefoot.envs import Joystick
+
+ROBOT = harness.ROOT / "examples/quadruped.xml"
+
+
+class SixSteps(Joystick):
+    """Told to walk straight at a flight, with no steering. It ends once every foot is past it."""
+
+    terrain_kinds: ClassVar = {
+        "up": lambda x, y, random: jnp.round(x).clip(0, 6),
+        "down": lambda x, y, random: -jnp.round(x).clip(0, 6),
+    }
+
+    def start_pose(self, rng: jax.Array) -> jax.Array:
+        base = self.robot.base_qpos
+        ahead = np.zeros(3)
+        surefoot.envs.ground.mujoco.mju_rotVecQuat(
+            ahead, self.robot.axes[:, 0], self.robot.qpos[base[3:]]
+        )
+        turn = jax.scipy.spatial.transform.Rotation.from_euler("z", -np.arctan2(ahead[1], ahead[0]))
+        pose = turn * jax.scipy.spatial.transform.Rotation.from_quat(
+            np.roll(self.robot.qpos[base[3:]], -1)
+        )
+        back = jax.random.uniform(rng, maxval=0.5)  # So that it meets the first step in any phase.
+        qpos = super().start_pose(rng).at[base[3:]].set(jnp.roll(pose.as_quat(), 1))
+        return qpos.at[base[:2]].set(jnp.stack([-0.3 * back, 0]))
+
+    def first_info(self, rng: jax.Array) -> dict[str, jax.Array]:
+        return super().first_info(rng) | {"command": jnp.array([0.5, 0, 0])}
+
+    def next_info(self, info: dict[str, jax.Array], rng: jax.Array) -> dict[str, jax.Array]:
+        return {}
+
+    def reset(self, rng: jax.Array) -> Any:
+        state = super().reset(rng)
+        return state.replace(metrics=state.metrics | dict.fromkeys(("past", "fell"), jnp.zeros(())))
+
+    def step(self, state: Any, action: jax.Array) -> Any:
+        state = super().step(state, action)
+        # A little behind each foot, so that none is still on the edge.
+        behind = state.data.site_xpos[self.robot.feet, :2] - np.array([0.05, 0])
+        steps = jnp.abs(self.ground.heights(behind, state.info)) / state.info["terrain_step"]
+        past = (steps.min() > 5.5) * (1 - state.done)
+        metrics = state.metrics | {"past": past, "fell": state.done}
+        return state.replace(done=state.done + past, metrics=metrics)
+
+
+def climbed(run: Path, kind: str, height: float, tries: int) -> str:
+    terrain = {"kinds": [kind], "step_height": height, "tread": 0.3, "levels": 1}
+    settings = {"episodes": tries, "episode_length": 500, "seed": 1000}
+    found = surefoot.evaluate(
+        run, f"{__file__}:SixSteps", env_overrides={"terrain": terrain}, **settings
+    )
+    return "{past:.0%} ({fell:.0%})".format(**found["metrics"])
+
+
+def deployed(run: Path, height: float, seconds: int) -> str:
+    (kept,) = run.glob("robot-*.mjz")
+    command = [sys.executable, harness.ROOT / "examples/deploy.py", run / "policy.onnx", kept]
+    command += ["--command", "0.5", "0", "0", "--stairs", str(height), "--seconds", str(seconds)]
+    report = json.loads(subprocess.check_output(command).splitlines()[-1])
+    return f"{report['climbed']:.2f} m" + ", fell" * report["fell"]
+
+
+def stairs(
+    robots: Sequence[Path] = (ROBOT,),
+    seeds: Sequence[int] = learning.SEEDS,
+    heights: Sequence[float] = (0.08, 0.12, 0.15),
+    blind: bool = False,
+    out: Path = learning.OUT,
+    trial: bool = False,
+) -> None:
+    tries, heights = (2, heights[:1]) if trial else (128, heights)
+
+    def row(robot: Path, run: Path) -> list[object]:
+        level = {"terrain": {"kinds": ["flat"]}}
+        flat = surefoot.evaluate(run, episodes=tries, seed=1000, env_overrides=level)
+        subprocess.run([sys.executable, "-m", "surefoot", "export", str(run)], check=True)
+        last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
+        seconds = sum(
+            last[x] for x in ("training/compile_time", "training/walltime", "eval/walltime")
+        )
+        cells = [robot.stem, run.name, f"{flat['step']:,}", f"{seconds / 60:.0f}"]
+        cells.append(f"{flat['eval/tracking_error']:.2f}")
+        for x in heights:
+            flights = [climbed(run, kind, x, tries) for kind in ("up", "down")]
+            cells.append("; ".join([*flights, deployed(run, x, 1 if trial else 12)]))
+        return cells
+
+    rows = []
+    for robot in robots:
+        keys = {"env_overrides.xml": robot, "placeholder_meshes": True}
+        keys |= {"env_overrides.terrain.scan": False} if blind else {}
+        folder = out / f"{robot.stem}-{'blind' if blind else 'rough'}"
+        rows += [
+            row(robot, x)
+            for x in learning.trained("ppo", "rough_ppo", folder, seeds, trial, **keys)
+        ]
+    header = ["Robot", "Run", "Steps", "Minutes", "Flat error", *(f"{x:g} m" for x in heights)]
+    title = "Past six steps (and falls) up; the same down; and the rise under deploy.py:"
+    harness.print_table(title, header, rows)
+
+
+def terrain(robots: Sequence[Path] = (ROBOT,), rounds: int = 15, trial: bool = False) -> None:
+    count, length, rounds = (2, 2, 1) if trial else (256, 24, rounds)
+
+    def program(robot: Path, kinds: str | None) -> tuple[harness.Program, Any]:
+        settings = {"xml": robot, "terrain": {"kinds": kinds}, "terrain_curriculum": bool(kinds)}
+        env = surefoot.envs.load("Joystick", "c", placeholder_meshes=True, **settings)
+        wrapped = surefoot.wrap(env, 500, randomization_fn=env.domain_randomize)
+        actions = 0.3 * jax.random.normal(jax.random.key(0), (length, count, env.action_size))
+
+        def unroll(state: Any) -> Any:
+            return jax.lax.scan(lambda x, action: (wrapped.step(x, action), None), state, actions)[
+                0
+            ]
+
+        first = jax.jit(wrapped.reset)(jax.random.split(jax.random.PRNGKey(0), count))
+        return harness.Program(unroll, first), first
+
+    def sampler(unroll: harness.Program, state: Any) -> Callable[[], float]:
+        return lambda: harness.timed(unroll, state)[0]
+
+    def row(robot: Path) -> list[object]:
+        flat, (unroll, near) = program(robot, None), program(robot, "auto")
+        samplers = {"flat": sampler(*flat), "terrain": sampler(unroll, near)}
+        times = harness.interleaved(samplers, rounds)
+        micros = [np.median(times[x]) / count / length * 1e6 for x in ("flat", "terrain")]
+        return [
+            robot.stem,
+            harness.listed(micros, ".0f"),
+            harness.quartiles(times["terrain"] / times["flat"]),
+        ]
+
+    header = ["Robot", "Microseconds: flat, terrain", "Ratio"]
+    harness.print_table("A wrapped step in C:", header, map(row, robots))

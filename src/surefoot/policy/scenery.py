@@ -1,0 +1,37 @@
+"""What is drawn of an env: its model, with more of any endless terrain than its physics needs."""
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import numpy as np
+
+from surefoot.core.env import Env, State, physics_of
+from surefoot.envs.terrain import Terrain
+from surefoot.physics.offscreen import POSE_FIELDS
+from surefoot.robots import assets
+from surefoot.upstream import envs
+
+_WINDOW = np.array([18, 8])  # Even, so that the two shades alternate where it wraps around.
+
+
+class Scenery:
+    """Attributes:
+    terrain: the env's endless terrain, if it has any.
+    model: to draw.
+    """
+
+    def __init__(self, env: Env, model: mujoco.MjModel) -> None:
+        ground = getattr(envs.innermost(env), "ground", None)
+        self.terrain = ground if isinstance(ground, Terrain) else None
+        self.model = assets.for_rendering(
+            env, self.terrain.drawn(_WINDOW) if self.terrain else model
+        )
+
+    def pose(self, state: State) -> list[jax.Array]:
+        """The `POSE_FIELDS` of the first env in a batch."""
+        qpos, *mocap = (getattr(physics_of(state), name)[0] for name in POSE_FIELDS)
+        if self.terrain is None:
+            return [qpos, *mocap]
+        info = {name: state.info[name][0] for name in Terrain.INFO}
+        boxes = self.terrain.boxes(physics_of(state).geom_xpos[0], info, _WINDOW)
+        return [qpos, *map(jnp.concatenate, zip(mocap, boxes, strict=True))]
