@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 # The published figures were made under these conditions. XLA reads both when it starts.
-ON_ONE_CORE = {"step", "backends"}  # On two, XLA's hand-overs swamp a small step.
+ON_ONE_CORE = {"step", "backends", "terrain"}  # On two, XLA's hand-overs swamp a small step.
 OLDER_EMITTERS = {"step", "update", "startup", "backends", "nans", "delay"}
 
 
@@ -28,6 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
         return {"nargs": "+", "choices": choices}
 
     number, seeds, folder = {"type": int}, {"type": int, "nargs": "+"}, {"type": Path}
+    robots = folder | {"nargs": "+"}
     add(
         "speed",
         "step",
@@ -80,11 +81,22 @@ def make_parser() -> argparse.ArgumentParser:
         "learning",
         "joystick",
         "Trains robots from their MJCF, and deploys each policy",
-        robots={"type": Path, "nargs": "+"},
+        robots=robots,
         seeds=seeds,
         steps=number,
         out=folder,
     )
+    add(
+        "terrain",
+        "stairs",
+        "Trains robots with rough_ppo, and sends them up and down six steps",
+        robots=robots,
+        seeds=seeds,
+        heights={"type": float, "nargs": "+"},
+        blind={"action": "store_true"},
+        out=folder,
+    )
+    add("terrain", "terrain", "A step on terrain over one on a floor", robots=robots, rounds=number)
     add("physics", "gradients", "The error and cost of a humanoid's gradient", rounds=number)
     add("physics", "healthy", "What the guards flag in healthy envs", envs={"nargs": "+"})
     add(
@@ -106,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name in OLDER_EMITTERS and importlib.metadata.version("jaxlib").startswith("0.10."):
         flags = os.environ.get("XLA_FLAGS", "")  # A later flag wins, so the user's come last.
         os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
-    if module == "learning":  # Each seed of `ppo.train` compiles the same programs.
+    if module in ("learning", "terrain"):  # Each seed of `ppo.train` compiles the same programs.
         os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache/surefoot/xla"))
 
     import warp

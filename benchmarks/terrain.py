@@ -1,6 +1,7 @@
 """What policies climb, and what endless terrain costs."""
 
 import json
+import resource
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.spatial.transform import Rotation
 
 import surefoot
 from benchmarks import harness, learning
@@ -27,18 +29,13 @@ class SixSteps(Joystick):
     }
 
     def start_pose(self, rng: jax.Array) -> jax.Array:
+        """Facing the steps, from several distances, so that it meets them in any phase."""
         base = self.robot.base_qpos
-        ahead = np.zeros(3)
-        surefoot.envs.ground.mujoco.mju_rotVecQuat(
-            ahead, self.robot.axes[:, 0], self.robot.qpos[base[3:]]
-        )
-        turn = jax.scipy.spatial.transform.Rotation.from_euler("z", -np.arctan2(ahead[1], ahead[0]))
-        pose = turn * jax.scipy.spatial.transform.Rotation.from_quat(
-            np.roll(self.robot.qpos[base[3:]], -1)
-        )
-        back = jax.random.uniform(rng, maxval=0.5)  # So that it meets the first step in any phase.
-        qpos = super().start_pose(rng).at[base[3:]].set(jnp.roll(pose.as_quat(), 1))
-        return qpos.at[base[:2]].set(jnp.stack([-0.3 * back, 0]))
+        standing = Rotation.from_quat(np.roll(self.robot.qpos[base[3:]], -1))
+        x, y, _ = standing.apply(self.robot.axes[:, 0])
+        facing = Rotation.from_euler("z", -jnp.arctan2(y, x)) * standing
+        qpos = super().start_pose(rng).at[base[3:]].set(jnp.roll(facing.as_quat(), 1))
+        return qpos.at[base[:2]].set(jax.random.uniform(rng) * np.array([-0.15, 0]))
 
     def first_info(self, rng: jax.Array) -> dict[str, jax.Array]:
         return super().first_info(rng) | {"command": jnp.array([0.5, 0, 0])}
@@ -116,36 +113,54 @@ def stairs(
     harness.print_table(title, header, rows)
 
 
+def _scattered(env: Joystick, state: Any, distance: float) -> Any:
+    """Over three metres of ground, that far along x and y from the platform."""
+
+    def moved(data: Any, info: dict[str, jax.Array], key: jax.Array) -> Any:
+        place = distance + jax.random.uniform(key, (2,), maxval=3)
+        around = place + env.robot.length * (np.indices((5, 5)).reshape(2, -1).T - 2) / 2
+        shift = jnp.append(place, env.ground.heights(around, info).max())
+        qpos = data.qpos.at[env.robot.base_qpos[:3]].add(shift)
+        return env.ground.follow(data.replace(qpos=qpos, geom_xpos=data.geom_xpos + shift), info)
+
+    info = {name: x for name, x in state.info.items() if name.startswith("terrain_")}
+    if info:
+        info["terrain_levels"] = jnp.ones_like(info["terrain_levels"])
+    keys = jax.random.split(jax.random.key(0), len(state.done))
+    return state.replace(data=jax.vmap(moved)(state.data, info, keys), info=state.info | info)
+
+
 def terrain(robots: Sequence[Path] = (ROBOT,), rounds: int = 15, trial: bool = False) -> None:
     count, length, rounds = (2, 2, 1) if trial else (256, 24, rounds)
 
-    def program(robot: Path, kinds: str | None) -> tuple[harness.Program, Any]:
-        settings = {"xml": robot, "terrain": {"kinds": kinds}, "terrain_curriculum": bool(kinds)}
-        env = surefoot.envs.load("Joystick", "c", placeholder_meshes=True, **settings)
+    def samplers(robot: Path, kinds: str | None, *distances: float) -> list[Callable[[], float]]:
+        settings = {"xml": str(robot), "cheap_physics": True, "terrain": {"kinds": kinds}}
+        env = surefoot.envs.load("Joystick", "c", True, **settings, terrain_curriculum=bool(kinds))
         wrapped = surefoot.wrap(env, 500, randomization_fn=env.domain_randomize)
         actions = 0.3 * jax.random.normal(jax.random.key(0), (length, count, env.action_size))
 
-        def unroll(state: Any) -> Any:
+        def steps(state: Any) -> Any:
             return jax.lax.scan(lambda x, action: (wrapped.step(x, action), None), state, actions)[
                 0
             ]
 
         first = jax.jit(wrapped.reset)(jax.random.split(jax.random.PRNGKey(0), count))
-        return harness.Program(unroll, first), first
+        unroll = harness.Program(steps, first)
+        landed = [unroll(_scattered(env.unwrapped, first, x)) for x in distances]
+        return [lambda state=state: harness.timed(unroll, state)[0] for state in landed]
 
-    def sampler(unroll: harness.Program, state: Any) -> Callable[[], float]:
-        return lambda: harness.timed(unroll, state)[0]
+    def megabytes() -> float:
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     def row(robot: Path) -> list[object]:
-        flat, (unroll, near) = program(robot, None), program(robot, "auto")
-        samplers = {"flat": sampler(*flat), "terrain": sampler(unroll, near)}
-        times = harness.interleaved(samplers, rounds)
-        micros = [np.median(times[x]) / count / length * 1e6 for x in ("flat", "terrain")]
-        return [
-            robot.stem,
-            harness.listed(micros, ".0f"),
-            harness.quartiles(times["terrain"] / times["flat"]),
-        ]
+        (flat,), (near, far) = samplers(robot, None, 0), samplers(robot, "auto", 0, 1000)
+        before = megabytes()
+        times = harness.interleaved({"flat": flat, "near": near, "far": far}, rounds)
+        micros = [np.median(x) / count / length * 1e6 for x in times.values()]
+        ratios = (times["near"] / times["flat"], times["far"] / times["near"])
+        cells = [harness.listed(micros, ".0f"), *map(harness.quartiles, ratios)]
+        return [robot.stem, *cells, f"{megabytes() - before:.0f}"]
 
-    header = ["Robot", "Microseconds: flat, terrain", "Ratio"]
+    header = ["Robot", "Microseconds: flat, terrain, a kilometre on", "Terrain over flat"]
+    header += ["Far over near", "MB that the process grew"]
     harness.print_table("A wrapped step in C:", header, map(row, robots))

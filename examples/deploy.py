@@ -276,7 +276,7 @@ class Simulation:
         mujoco.mj_forward(model, data)
 
     def show_rays_the_ground(self):
-        """All of it, even if it is not drawn, and nothing else. A roof over the start is no ground."""
+        """All of it, drawn or not, and nothing else. A roof over the start is no ground."""
         model = self.model
         model.geom_group[:], model.geom_matid[:], model.geom_rgba[:, 3] = ~is_ground(model), -1, 1
         model.geom_size[model.geom_type == int(PLANE)] = 0  # Or rays would stop at its drawn edge.

@@ -83,3 +83,19 @@ def episode(env, actions):
         return first, jax.lax.scan(lambda s, a: (s := env.step(s, a), s), first, actions)[1]
 
     return run()
+
+
+def scene(folder, geoms, assets=""):
+    return edited(folder, "<worldbody>", f"{assets}<worldbody>{geoms}")
+
+
+def of_pairs(folder):
+    """Nothing collides but by a pair, and the floor is not at 0."""
+    pairs = "".join(f'<pair geom1="{x}_foot" geom2="floor" friction=".7 .7"/>' for x in LEGS)
+    floor = '<geom name="floor" type="plane" size="0 0 1" pos="0 0 -.5"/>'
+    sensor = '<sensor><contact name="down" geom1="front_left_foot" geom2="floor"/></sensor>'
+    spec = mujoco.MjSpec.from_file(str(scene(folder, floor, f"<contact>{pairs}</contact>{sensor}")))
+    for geom in spec.geoms:
+        geom.contype = geom.conaffinity = 0
+    (path := folder / "pairs.xml").write_text(spec.to_xml())
+    return path

@@ -23,6 +23,8 @@ TRIALS = [
     "shac --runs swingup-shac",
     "go1 --impls c",
     "joystick --seeds 0",
+    "stairs --seeds 0",
+    "terrain",
     "gradients",
     "healthy --envs CartpoleBalance",
     "catalogue --envs CartpoleBalance --impl c",

@@ -146,8 +146,8 @@ class Config:
     """Train a Joystick on commands that change three times as often, and are more often zero.
     Evaluations keep the env's own. Auto does so for a biped."""
     terrain_curriculum: Annotated[bool, OR_AUTO, RESTARTS_ENVS] = False
-    """Train on steps that grow as the robot gets over them. Evaluations keep fixed levels. Auto does
-    so on endless terrain."""
+    """Train on steps that grow as the robot gets over them. Evaluations keep fixed levels. Auto
+    does so on endless terrain."""
 
     randomization: Annotated[Literal["auto", "off", "once", "episode"], RESTARTS_ENVS] = "auto"
     """When each env draws a model. For every episode, where the env has a randomizer."""

@@ -11,13 +11,15 @@ from mujoco import mjx
 
 from surefoot.core.env import Info
 from surefoot.core.errors import SurefootError
-from surefoot.envs.height_map import HeightMap
+from surefoot.envs.height_map import GROUP_0, REACH, HeightMap, around
 from surefoot.physics.reach import colliding
 from surefoot.robots import archives
 from surefoot.robots.robot import Robot
 
 _EVERY_KIND = 2**31 - 1  # Of `contype`.
-_TRIES = 40
+_PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
+_TRIES = 40  # At a place for each start.
+_BESIDE = 0.2 * np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])  # A foot, in legs.
 
 
 class Ground:
@@ -25,7 +27,6 @@ class Ground:
 
     Attributes:
         name: for the summary.
-        bounds: the least and the greatest corner of a box around it. A plane's are infinite.
         qpos: the robot's standing pose on it.
         soles: their height in that pose.
         geoms: their ids.
@@ -38,32 +39,32 @@ class Ground:
             _add_floor(spec, model)
             model, self.name = archives.compiled(spec), "an added floor"
         self._model = model = copy.copy(model)
-        self._data = data = mujoco.MjData(model)
-        mujoco.mj_kinematics(model, data)
-        self._is_ground = is_ground = _is_ground(model)
-        is_plane = model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)
+        self._data, self._robot = mujoco.MjData(model), robot
+        self._is_ground = _is_ground(model)
         # Rays are to meet the ground alone, seen or not. They stop at a plane's drawn edge.
-        model.geom_group[:], model.geom_matid[:], model.geom_rgba[:, 3] = ~is_ground, -1, 1
-        model.geom_size[is_plane] = 0
+        model.geom_group[:], model.geom_matid[:], model.geom_rgba[:, 3] = ~self._is_ground, -1, 1
+        model.geom_size[model.geom_type == _PLANE] = 0
+        mujoco.mj_kinematics(model, self._data)
 
-        rotations = data.geom_xmat.reshape(-1, 3, 3)
-        middles = data.geom_xpos + np.einsum("gij,gj->gi", rotations, model.geom_aabb[:, :3])
-        halves = np.einsum("gij,gj->gi", np.abs(rotations), model.geom_aabb[:, 3:])
-        halves[is_plane] = np.inf
-        lows, highs = (middles - halves)[is_ground], (middles + halves)[is_ground]
-        self.bounds = np.array([lows.min(axis=0), highs.max(axis=0)])
-
-        self._robot, self.geoms, self.qpos = robot, np.flatnonzero(is_ground), self._placed(robot)
+        self.geoms, self.qpos = np.flatnonzero(self._is_ground), self._placed(robot)
         soles = robot.underside + self.qpos[robot.base_qpos[:3]]
         self.soles = soles[:, 2].min()
         self.underfoot = self._below(soles[0] + [0, 0, robot.height])[1]
-        self._boxes = boxes = np.stack([middles - halves, middles + halves], axis=1)
-        is_above = ((boxes[:, 0] < soles[0]) & (boxes[:, 1] > soles[0]))[:, :2].all(axis=1)
-        model.geom_group[is_above & (boxes[:, 0, 2] > self.soles + robot.height)] = 1  # A roof.
+        self._corners = corners = _corners(model, self._data)  # With the robot as it was placed.
+        self._bounds = around(corners[self.geoms])
+        covers_it = ((corners[:, 0] < soles[0]) & (corners[:, 1] > soles[0]))[:, :2].all(axis=1)
+        model.geom_group[covers_it & (corners[:, 0, 2] > self.soles + robot.height)] = 1  # A roof.
 
     @functools.cached_property
     def _map(self) -> HeightMap:
-        return HeightMap(self._model, self._data, self._boxes, self._robot.length)
+        start, leg = self.qpos[self._robot.base_qpos[:2]], self._robot.length
+        found = HeightMap(self._model, self._data, self._corners, start, leg)
+        if not found.is_level:
+            self.name = "its own uneven ground"
+        if found.is_cut:
+            self.name += f", up to {REACH * leg:.0f} m from the start"
+            self._bounds[:, :2] = self._bounds[:, :2].clip(start - REACH * leg, start + REACH * leg)
+        return found
 
     @property
     def is_level(self) -> bool:
@@ -71,7 +72,7 @@ class Ground:
 
     @property
     def has_edges(self) -> bool:
-        return bool(np.isfinite(self.bounds).all())
+        return bool(np.isfinite(self._bounds).any())
 
     def first_info(self, rng: jax.Array) -> Info:
         return {}
@@ -83,62 +84,57 @@ class Ground:
     def follow(self, data: mjx.Data, info: Info) -> mjx.Data:
         return data
 
-    def spread(self, starts: np.ndarray, robot: Robot) -> np.ndarray:
+    def spread(self, starts: np.ndarray) -> np.ndarray:
         """Over uneven ground and turned every way, wherever the robot can stand."""
         if (extent := self._map.extent) is None:
             return starts
-        base, rng = robot.base_qpos, np.random.default_rng(0)
+        robot, base, rng = self._robot, self._robot.base_qpos, np.random.default_rng(0)
         home, margin = self.qpos[base[:2]], 3 * robot.length
         low, high = np.minimum(extent[0] - margin, home), np.maximum(extent[1] + margin, home)
+        low, high = np.clip([low, high], *self._bounds[:, :2] + [[margin], [-margin]])
         spread = starts.copy()
         for start in spread:
-            for place in rng.uniform(low, high, (_TRIES, 2)):
-                moved = turned(start, robot, home, rng)
+            for place in low + (high - low) * rng.random((_TRIES, 2)):
+                moved = turned(start, robot, home, rng.uniform(-np.pi, np.pi))
                 moved[base[:2]] += place - home
                 if self._stands(moved):
                     start[:] = moved
                     break
         return spread
 
-    def touching(self, robot: Robot) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The robot's geoms that can touch it: their ids, and where and how large they are."""
-        model, data, floor = self._model, self._data, self.underfoot
-        data.qpos[:] = self.qpos
-        mujoco.mj_kinematics(model, data)
+    def touching(self) -> tuple[np.ndarray, np.ndarray]:
+        """The robot's geoms that can touch it, and the corners of a box around them."""
+        model, floor = self._model, self.underfoot
         bits = model.geom_contype & model.geom_conaffinity[floor]
         touches = (bits | model.geom_conaffinity & model.geom_contype[floor]) != 0
         touches[model.pair_geom1[model.pair_geom2 == floor]] = True
         touches[model.pair_geom2[model.pair_geom1 == floor]] = True
-        roots = model.body_rootid[model.geom_bodyid]
-        for geom in np.flatnonzero(touches & (roots != robot.base)):
-            if model.body_dofnum[model.body_weldid[model.geom_bodyid[geom]]]:
-                raise SurefootError(
-                    "Endless terrain is only under the robot, so the scene's body "
-                    f"{model.body(roots[geom]).name or roots[geom]} would fall. Take it out."
-                )
-        ids = np.flatnonzero(touches & (roots == robot.base))
-        # No more than half of a long part sticks out beyond its neighbours.
-        return ids, data.geom_xpos[ids].copy(), model.geom_rbound[ids].clip(max=robot.length / 4)
+        ids = np.flatnonzero(touches & (model.body_rootid[model.geom_bodyid] == self._robot.base))
+        return ids, around(self._corners[ids])
+
+    def require_nothing_loose(self) -> None:
+        free = self._model.jnt_bodyid[self._model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)]
+        for body in free[free != self._robot.base]:
+            raise SurefootError(
+                "Endless terrain is only under the robot, so the scene's free body "
+                f"{self._model.body(body).name or body} would fall. Take it out."
+            )
 
     def _below(self, point: np.ndarray) -> tuple[float, int]:
         """The height of the first surface under this point, or NaN, and its geom."""
-        only_ground, geom = np.eye(6, dtype=np.uint8)[0], np.zeros(1, np.int32)
-        depth = mujoco.mj_ray(
-            self._model, self._data, point, [0, 0, -1], only_ground, True, -1, geom
-        )
+        geom = np.zeros(1, np.int32)
+        depth = mujoco.mj_ray(self._model, self._data, point, [0, 0, -1], GROUP_0, True, -1, geom)
         return point[2] - depth if depth >= 0 else np.nan, int(geom[0])
 
     def _stands(self, qpos: np.ndarray) -> bool:
-        """Sets the height of the base. The ground must be there, and even enough to stay upright."""
+        """Sets the height of the base. The ground must be there, and even enough to land on."""
         robot, data = self._robot, self._data
         data.qpos[:] = qpos
         mujoco.mj_kinematics(self._model, data)
         feet = data.site_xpos[robot.feet]
-        top = self._boxes[self.geoms, 1, 2].clip(max=self.soles + 100 * robot.length).max()
-        around = feet[:, None, :2] + 0.2 * robot.length * np.array(
-            [[1, 0], [0, 1], [-1, 0], [0, -1]]
-        )
-        under = np.array([self._below(np.array([*xy, top]))[0] for xy in around.reshape(-1, 2)])
+        top = min(self._bounds[1, 2], self.soles + REACH * robot.length) + robot.length
+        places = (feet[:, None, :2] + robot.length * _BESIDE).reshape(-1, 2)
+        under = np.array([self._below(np.array([*place, top]))[0] for place in places])
         if not np.ptp(under) < (0.1 if len(feet) == 2 else 0.35) * robot.length:
             return False
         qpos[robot.base_qpos[2]] += under.max() - self.soles
@@ -166,7 +162,7 @@ class Ground:
 
     def has_left(self, feet: jax.Array) -> jax.Array:
         """Whether half of the feet, at these places in the world, are past its edge or below it."""
-        is_off = (feet < self.bounds[0]).any(axis=1) | (feet > self.bounds[1])[:, :2].any(axis=1)
+        is_off = (feet < self._bounds[0]).any(axis=1) | (feet > self._bounds[1])[:, :2].any(axis=1)
         return jnp.mean(is_off) >= 0.5
 
     def _overlap(self, robot: Robot, qpos: np.ndarray) -> float:
@@ -179,16 +175,9 @@ class Ground:
         return -data.contact.dist[is_between].min(initial=0)
 
 
-def turned(
-    qpos: np.ndarray, robot: Robot, pivot: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """By a random angle about this x and y."""
-    angle, base, qpos, quaternion = (
-        rng.uniform(-np.pi, np.pi),
-        robot.base_qpos,
-        qpos.copy(),
-        np.zeros(4),
-    )
+def turned(qpos: np.ndarray, robot: Robot, pivot: np.ndarray, angle: float) -> np.ndarray:
+    """About this x and y."""
+    base, qpos, quaternion = robot.base_qpos, qpos.copy(), np.zeros(4)
     cos, sin = np.cos(angle), np.sin(angle)
     qpos[base[:2]] = pivot + (qpos[base[:2]] - pivot) @ [[cos, sin], [-sin, cos]]
     mujoco.mju_mulQuat(quaternion, [np.cos(angle / 2), 0, 0, np.sin(angle / 2)], qpos[base[3:]])
@@ -196,8 +185,17 @@ def turned(
     return qpos
 
 
+def _corners(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
+    """The least and the greatest of a box around each geom. A plane's are infinite."""
+    rotations = data.geom_xmat.reshape(-1, 3, 3)
+    middles = data.geom_xpos + np.einsum("gij,gj->gi", rotations, model.geom_aabb[:, :3])
+    halves = np.einsum("gij,gj->gi", np.abs(rotations), model.geom_aabb[:, 3:])
+    halves[model.geom_type == _PLANE] = np.inf
+    return np.stack([middles - halves, middles + halves], axis=1)
+
+
 def _is_ground(model: mujoco.MjModel) -> np.ndarray:
-    is_plane = model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)  # Also on a mocap body.
+    is_plane = model.geom_type == _PLANE  # Also on a mocap body.
     is_fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
     return colliding(model) & (is_fixed[model.geom_bodyid] | is_plane)
 

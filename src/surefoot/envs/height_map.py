@@ -5,56 +5,51 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 
-from surefoot.core.errors import SurefootError
-
-_MOST_CELLS = 4_000_000
-_FINEST, _COARSEST = 1 / 24, 1 / 3  # A cell's side, in legs.
+REACH = 80  # In legs, each way from the start.
+_FINEST, _MOST_CELLS = 1 / 24, 4_000_000  # In legs. At the full reach a cell is twice that.
 _PLANE, _BOX = int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_BOX)
+GROUP_0 = np.eye(6, dtype=np.uint8)[0]
 
 
 class HeightMap:
-    """Planes are exact, and so is a box under everything else. The rest is on a grid.
+    """Of the geoms in group 0, each with its two `corners`.
+
+    Planes are exact, and so is a box under everything else. The rest is on a grid.
 
     Attributes:
         is_level: whether there is nothing but a level floor.
-        extent: the least and the greatest x and y of that rest, if there is any.
+        extent: the least and the greatest x and y of the grid, or None.
+        is_cut: whether the ground goes on beyond `REACH`.
     """
 
     def __init__(
-        self, model: mujoco.MjModel, data: mujoco.MjData, boxes: np.ndarray, leg: float
+        self,
+        model: mujoco.MjModel,
+        data: mujoco.MjData,
+        corners: np.ndarray,
+        start: np.ndarray,
+        leg: float,
     ) -> None:
-        """The ground is the geoms of group 0. `boxes` has two corners around each geom."""
         is_ground, normals = model.geom_group == 0, data.geom_xmat.reshape(-1, 3, 3)[:, :, 2]
         is_plane, is_box = (is_ground & (model.geom_type == x) for x in (_PLANE, _BOX))
-        solids = boxes[is_ground & ~is_plane]
-        corners = np.array(
-            [solids[:, 0].min(0, initial=np.inf), solids[:, 1].max(0, initial=-np.inf)]
-        )
-        spans_all = (boxes[:, :, :2] == corners[:, :2]).all(axis=(1, 2)) & ~is_plane.any()
+        spans_all = (corners == around(corners[is_ground]))[:, :, :2].all(axis=(1, 2))
         is_floor = (is_plane & (normals[:, 2] > 0.5)) | (is_box & spans_all & (normals[:, 2] == 1))
         tops = data.geom_xpos + is_box[:, None] * model.geom_size * [0, 0, 1]
         self._slopes = -normals[is_floor, :2] / normals[is_floor, 2:]
         self._levels = tops[is_floor, 2] - (self._slopes * tops[is_floor, :2]).sum(axis=1)
 
-        rest = boxes[is_ground & ~is_plane & ~is_floor]
+        rest = corners[is_ground & ~is_plane & ~is_floor]
         self.is_level = not (len(rest) or self._slopes.any())
-        self.extent = (
-            np.array([rest[:, 0, :2].min(0), rest[:, 1, :2].max(0)]) if len(rest) else None
-        )
-        if self.extent is None:
-            return
-        spans = np.ptp(self.extent, axis=0)
-        self._side = side = max(_FINEST * leg, np.sqrt(spans.prod() / _MOST_CELLS))
-        if side > _COARSEST * leg:
-            raise SurefootError(
-                f"The scene's uneven ground spans {spans[0]:.0f} by {spans[1]:.0f} m, and for this "
-                f"robot the limit is {_MOST_CELLS * (_COARSEST * leg) ** 2:.0f} square metres. "
-                "Take out what is far off."
-            )
-        self._first, shape = self.extent[0] - side, np.ceil(spans / side).astype(int) + 3
-        places = self._first + side * np.indices(tuple(shape)).reshape(2, -1).T
-        hits = _by_rays(model, data, places, corners[1, 2])
-        self._grid = np.nan_to_num(hits, nan=corners[0, 2] - leg).reshape(shape).astype(np.float32)
+        self.extent, self.is_cut = None, False
+        if len(rest):
+            whole, (bottom, top) = around(rest)[:, :2], around(rest)[:, 2]
+            self.extent = whole.clip(start - REACH * leg, start + REACH * leg)
+            self.is_cut, spans = (self.extent != whole).any(), np.ptp(self.extent, axis=0)
+            self._side = side = max(_FINEST * leg, np.sqrt(spans.prod() / _MOST_CELLS))
+            self._first, shape = self.extent[0] - side, np.ceil(spans / side).astype(int) + 3
+            places = self._first + side * np.indices(tuple(shape)).reshape(2, -1).T
+            hits = _by_rays(model, data, places, top).astype(np.float32)
+            self._grid = np.nan_to_num(hits, nan=bottom - 2 * leg).reshape(shape)
 
     def __call__(self, points: jax.Array) -> jax.Array:
         floors = (points[..., None, :] * self._slopes).sum(axis=-1) + self._levels
@@ -62,8 +57,13 @@ class HeightMap:
         if self.extent is None:
             return heights
         cells = jnp.round((points - self._first) / self._side).astype(int)
-        cells = cells.clip(0, np.array(self._grid.shape) - 1)  # Nothing is on its border.
+        cells = cells.clip(0, np.array(self._grid.shape) - 1)  # Its border is past the last geom.
         return jnp.maximum(heights, jnp.asarray(self._grid)[cells[..., 0], cells[..., 1]])
+
+
+def around(corners: np.ndarray) -> np.ndarray:
+    """The least and the greatest corner of several boxes."""
+    return np.array([corners[:, 0].min(axis=0), corners[:, 1].max(axis=0)])
 
 
 def _by_rays(
@@ -74,9 +74,8 @@ def _by_rays(
     rays = np.column_stack([places, np.full(len(places), top)]) - eye
     rays /= np.linalg.norm(rays, axis=1, keepdims=True)
     geoms, lengths = np.zeros(len(rays), np.int32), np.zeros(len(rays))
-    only_ground = np.eye(6, dtype=np.uint8)[0]
     mujoco.mj_multiRay(
-        model, data, eye, rays.ravel(), only_ground, True, -1, geoms, lengths, None, len(rays), 1e10
+        model, data, eye, rays.ravel(), GROUP_0, True, -1, geoms, lengths, None, len(rays), 1e10
     )
     is_solid = (geoms >= 0) & (model.geom_type[geoms] != _PLANE)
     return np.where(is_solid, eye[2] + lengths * rays[:, 2], np.nan)

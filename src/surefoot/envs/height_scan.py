@@ -3,16 +3,36 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from ml_collections import ConfigDict
 
+from surefoot.core.errors import SurefootError
 from surefoot.core.mirror import Reflection
-from surefoot.core.nested import Settings
+from surefoot.core.nested import Settings, is_on, is_switch, numbers_in
 from surefoot.core.terms import ObservationTerm
 from surefoot.robots.robot import Robot
 
+_MOST_POINTS = 64
 _MEANING = (
     "how far the ground is below command_origin, at each of scan_points, clipped to scan_range. "
     "They are ahead of it and to its left, level, and turn with the robot's heading"
 )
+
+
+def settings(config: ConfigDict, is_uneven: bool) -> Settings:
+    """What the `terrain` section's keys for it come to. A level floor needs no scan."""
+    if not (config.scan is None or is_switch(config.scan)):
+        raise SurefootError(f"terrain.scan must be true or false; got {config.scan!r}.")
+    usual = (11, 5) if is_uneven or is_on(config.scan) else 0
+    size = numbers_in(
+        "terrain.scan_size", usual if config.scan_size is None else config.scan_size, 2, "0 or more"
+    )
+    scan = all(size) if config.scan is None else is_on(config.scan)
+    if any(x % 1 or not scan <= x <= _MOST_POINTS for x in size):
+        raise SurefootError(
+            f"terrain.scan_size is the points along and across, each from 1 to {_MOST_POINTS}, or "
+            f"0 for no scan at all, with terrain.scan=false; got {config.scan_size!r}."
+        )
+    return {"terrain.scan": scan, "terrain.scan_size": [int(x) for x in size]}
 
 
 class HeightScan:

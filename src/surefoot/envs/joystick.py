@@ -61,7 +61,9 @@ class Joystick(Legged):
         config, robot = self._config, self.robot
         (self._seconds,) = numbers_in("command.seconds", config.command.seconds, 1)
         numbers_in("gait.standing_weight", config.gait.standing_weight, 1, "0 or more")
-        self._all_zero = _ALL_ZERO
+        self._all_zero, self._part_zero = _ALL_ZERO, np.full(3, _PART_ZERO)
+        if config.terrain_curriculum:  # A robot that goes in circles seldom meets a whole flight.
+            self._part_zero = np.array([0.15, 0.5, 0.6])
         if config.frequent_commands:  # A biped falls as it stops, unless it has often done so.
             self._seconds, self._all_zero = self._seconds / 3, 2.5 * _ALL_ZERO
         # A biped has its balance to keep, and sways less with its feet close together.
@@ -158,7 +160,7 @@ class Joystick(Legged):
         return terms | {name: weight * terms[name] for name in gait_terms}
 
     def _on_uneven_ground(self, terms: Values, readings: Values, lifts: jax.Array) -> Values:
-        """Nothing that the ground asks of the robot is charged. On a level patch, little changes."""
+        """What the ground asks of the robot is not charged. On a level patch, little changes."""
         robot, ground, step = self.robot, readings["ground"], self._config.gait.step_height
         edges = readings["ground_near"] - ground
         # A swinging foot must clear the edges near it, and may go higher. Any other must be down.
@@ -170,17 +172,18 @@ class Joystick(Legged):
         down = (readings["gravity"] @ robot.axes)[:2]
         allowed = down.clip(parallel.clip(max=0), parallel.clip(min=0))
         unevenness = (readings["ground_near"].max() - ground.min()) / robot.length
-        return {
-            name: terms[name] / (1 + 4 * unevenness) for name in ("height", "bounce", "pose")
-        } | {
+        eased = {name: terms[name] for name in ("bounce", "pose", "wobble", "stride")}
+        eased["tilt"] = jnp.square(down - allowed).sum()
+        return {name: x / (1 + 4 * unevenness) for name, x in eased.items()} | {
             "lift": jnp.square(amiss.clip(0, 1)).mean(),
             "tuck": terms["tuck"] * (1 - unevenness / 0.17).clip(min=0),
-            "tilt": jnp.square(down - allowed).sum(),
+            # It may stand tall to clear an edge.
+            "height": terms["height"] / (1 + 20 * unevenness * (readings["height"] > 0)),
         }
 
     def _new_command(self, key: jax.Array) -> Values:
         draws = jax.random.uniform(key, (8,))
-        is_on = (draws[3:6] > _PART_ZERO) & (draws[6] > self._all_zero)
+        is_on = (draws[3:6] > self._part_zero) & (draws[6] > self._all_zero)
         steps = jnp.ceil((0.5 + draws[7]) * self._seconds / self.dt)
         return {
             "command": is_on * (2 * draws[:3] - 1) * self.command_limits,

@@ -1,5 +1,6 @@
 """The base of any task for a legged robot: its physics, its starts and its senses."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -19,12 +20,11 @@ from mujoco_playground import State
 from surefoot.core.env import Info
 from surefoot.core.errors import SurefootError
 from surefoot.core.mirror import Array, CheckedMirror, Reflection
-from surefoot.core.nested import Settings, numbers_in
+from surefoot.core.nested import Settings, is_close, numbers_in
 from surefoot.core.terms import ObservationTerm, observe
-from surefoot.envs import curriculum, scene, symmetry, variation
+from surefoot.envs import curriculum, height_scan, scene, symmetry, variation
 from surefoot.envs.ground import Ground
-from surefoot.envs.height_scan import HeightScan
-from surefoot.envs.terrain import Terrain
+from surefoot.envs.terrain import Terrain, default_sizes
 from surefoot.envs.terrain_kinds import KINDS, Kind, chosen_kinds
 from surefoot.physics.buffers import DEFAULT_BATCH
 from surefoot.robots import archives, metadata, mirror
@@ -33,7 +33,7 @@ from surefoot.robots.starts import Linkages, valid_starts
 
 Values = dict[str, jax.Array]
 _FALLEN_TILT = math.radians(60)
-_OF_ENDLESS_TERRAIN = ("step_height", "tread", "levels")
+_TERRAIN_KEYS = ("kinds", "step_height", "tread", "levels", "scan", "scan_size")
 _AROUND = 0.25 * np.array([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # A foot, in legs.
 _MIRRORS: dict[str, str | tuple[int, ...]] = {
     "gyro": "base_rotation",
@@ -74,6 +74,7 @@ class Legged(playground.MjxEnv):
     velocity_sensor = VELOCIMETER
     policy_depends_on: ClassVar[tuple[str, ...]] = (
         *("joints", "pose", "forward", "action_scale", "kp", "kv", "ctrl_dt"),
+        *("terrain.scan", "terrain.scan_size"),
     )
 
     @classmethod
@@ -83,7 +84,7 @@ class Legged(playground.MjxEnv):
             {
                 "xml": "",
                 **dict.fromkeys(KEYS),
-                "terrain": dict.fromkeys(("kinds", "scan", "scan_size", *_OF_ENDLESS_TERRAIN)),
+                "terrain": dict.fromkeys(_TERRAIN_KEYS),
                 "terrain_curriculum": False,
                 "noise_level": 1.0,
                 "randomize": variation.RANGES,
@@ -108,10 +109,15 @@ class Legged(playground.MjxEnv):
         _require_valid(config)
         self._path = Path(config.xml).expanduser().absolute()
         self.archive = archives.archived(self._path)
-        spec = archives.spec_of(self.archive)
+        self._spec = spec = archives.spec_of(self.archive)
         robot = read_robot(spec, config)
         variation.add_ranges(spec, config.randomize)
-        self.ground, self.scan = self._ground_and_scan(spec, robot)
+        own = Ground(spec, robot)
+        self._in_its_scene = dataclasses.replace(robot, qpos=own.qpos)
+        self.ground = self._chosen_ground(spec, robot, own)
+        size = config.terrain.scan_size
+        self._scan = height_scan.HeightScan(robot, *size) if all(size) else None
+        self.surefoot_keep = [curriculum.KEPT] if config.terrain_curriculum else []
         self.robot = robot = dataclasses.replace(robot, qpos=self.ground.qpos)
         self._ctrl_dt = _control_period(robot, config)
         model, changes = scene.compiled(spec, robot, self._ctrl_dt, config.sim_dt)
@@ -137,35 +143,36 @@ class Legged(playground.MjxEnv):
         lifted[robot.base_qpos[2]] += 0.05 * robot.length
         linkages = Linkages(model, robot.base, joints + [servo.joint for servo in robot.held])
         starts = valid_starts(model, linkages, lifted, joints, 0.1 * robot.units)
-        self._starts = self.ground.spread(starts, robot)
+        self._starts = self.ground.spread(starts)
 
         self.base_body, self.default_pose = robot.base, robot.qpos[self._qpos]
         self.observation_terms = self._terms()
         self.summary = robot.report | changes
         self.summary["robot"] += f", on {self.ground.name}"
 
-    def _ground_and_scan(
-        self, spec: mujoco.MjSpec, robot: Robot
-    ) -> tuple[Ground | Terrain, HeightScan | None]:
-        config, ground = self._config.terrain, Ground(spec, robot)
-        kinds = chosen_kinds(config.kinds, self.terrain_kinds, ground.is_level)
-        is_uneven = bool(kinds) or not ground.is_level
-        size = config.scan_size
-        if size is None:
-            size = (11, 5) if is_uneven or config.scan else 0
-        rows, columns = map(int, numbers_in("terrain.scan_size", size, 2, "0 or more"))
-        scan = HeightScan(robot, rows, columns) if rows * columns else None
-        self.settle({"terrain.scan": scan is not None if config.scan is None else config.scan})
-        self.settle({"terrain.scan_size": [rows, columns]})
-        if not kinds:
-            return ground, scan
-        terrain = Terrain(spec, ground, robot, kinds, self.terrain_kinds, config)
-        self.settle(
-            {"terrain.step_height": terrain.step_height, "terrain.tread": terrain.cell[0].item()}
-        )
-        if self._config.terrain_curriculum:
-            self.keep = (*getattr(self, "keep", ()), curriculum.KEPT)
-        return terrain, scan
+    def _chosen_ground(self, spec: mujoco.MjSpec, robot: Robot, own: Ground) -> Ground | Terrain:
+        config = self._config.terrain
+        kinds = chosen_kinds(config.kinds, self.terrain_kinds)
+        if config.kinds == "auto" and not own.is_level:
+            kinds = []
+        self.settle(height_scan.settings(config, is_uneven=bool(kinds) or not own.is_level))
+        if kinds:
+            own.require_nothing_loose()
+            terrain = Terrain(spec, own, robot, kinds, self.terrain_kinds, config)
+            self.settle({f"terrain.{key}": x for key, x in terrain.settings.items()})
+            return terrain
+        usual = default_sizes(robot, config)  # A run on endless terrain has recorded these.
+        idle = [
+            f"terrain.{k}"
+            for k, x in usual.items()
+            if config[k] is not None and not is_close(config[k], x)
+        ]
+        for key in idle + ["terrain_curriculum"] * self._config.terrain_curriculum:
+            raise SurefootError(
+                f"{key} is for endless terrain, and the robot is on {own.name}. Remove it, or "
+                f"choose terrain.kinds from {', '.join(self.terrain_kinds)}."
+            )
+        return own
 
     def settle(self, values: Settings) -> None:
         """Writes what follows from the model into the config, where a run records it."""
@@ -202,32 +209,27 @@ class Legged(playground.MjxEnv):
             "feet": feet @ data.xmat[robot.base] @ robot.axes,
             "load": jnp.stack([data.sensordata[at].sum() for at in robot.touch]) / robot.load,
         }
-        if self.scan:
-            places = self.scan.places(centre, data.xmat[robot.base] @ robot.axes[:, 0])
-            readings["scan"] = (centre[2] - self.ground.heights(places, info)).clip(
-                *self.scan.range
-            )
+        if self._scan:
+            places = self._scan.places(centre, data.xmat[robot.base] @ robot.axes[:, 0])
+            depths = centre[2] - self.ground.heights(places, info)
+            readings["scan"] = depths.clip(*self._scan.range)
         if self.ground.is_level:  # The lowest foot stands for the floor.
             rise = feet[:, 2] - robot.footprint[:, 2]
-            return readings | {
-                "height": -rise.min(),
-                "sag": rise.min(),
-                "clearance": rise - rise.min(),
-            }
+            return readings | {"height": -rise.min(), "clearance": rise - rise.min()}
 
         around = (centre[:2] + feet[:, None, :2] + robot.length * _AROUND).reshape(-1, 2)
         heights = self.ground.heights(jnp.vstack([centre[:2], around]), info) - centre[2]
         near = heights[1:].reshape(len(feet), -1)
-        under, standing = near[:, 0], robot.footprint[:, 2].mean()
-        # A foot that rests on an edge may have its middle over the step below.
-        is_free = readings["load"] < 0.1
+        # What is above a foot, such as a table's top, is not what it stands on.
+        under, standing = jnp.minimum(near[:, 0], feet[:, 2]), robot.footprint[:, 2].mean()
         return readings | {
             "height": standing - under.mean(),
             # A foot that swings over the next step does not bring the ground nearer to the base.
             "sag": jnp.minimum(under.mean(), heights[0]) - standing,
-            "clearance": is_free * (feet[:, 2] - under).clip(min=0),
+            # A foot that rests on an edge may have its middle over the step below.
+            "clearance": (readings["load"] < 0.1) * (feet[:, 2] - under),
             "ground": under - under.mean(),
-            "ground_near": near.max(axis=1) - under.mean(),
+            "ground_near": near.max(axis=1).clip(under, under + robot.length) - under.mean(),
         }
 
     def reward_terms(self, data: mjx.Data, readings: Values, action: jax.Array) -> Values:
@@ -237,7 +239,7 @@ class Legged(playground.MjxEnv):
     def has_failed(self, data: mjx.Data, readings: Values) -> jax.Array | bool:
         """Whether the episode ends here. By default, on a fall."""
         has_tipped = -readings["gravity"] @ self.robot.axes[:, 2] < math.cos(_FALLEN_TILT)
-        return has_tipped | (readings["sag"] > self.robot.drop)
+        return has_tipped | (readings.get("sag", -readings["height"]) > self.robot.drop)
 
     def reset(self, rng: jax.Array) -> State:
         rng, for_pose, for_speed, for_task, for_noise = jax.random.split(rng, 5)
@@ -312,10 +314,21 @@ class Legged(playground.MjxEnv):
         return mirror.reflections(self.robot, self._mj_model)
 
     def find_mirror(self) -> CheckedMirror:
-        found = symmetry.checked_mirror(self, self._config.reward_weights)
+        found = symmetry.checked_mirror(self._levelled(), self._config.reward_weights)
         if type(self).step is not Legged.step:
             return found._replace(holds=False, finding="the env's own `step` cannot be checked")
         return found
+
+    def _levelled(self) -> "Legged":
+        """For trials in plain MuJoCo, since a scene's own uneven ground is not its mirror image."""
+        if isinstance(self.ground, Terrain) or self.ground.is_level:
+            return self
+        level, spec = copy.copy(self), self._spec.copy()
+        archives.compiled(spec)  # This gives its geoms their ids.
+        level.ground = Terrain(spec, self.ground, self.robot, ["flat"], KINDS, self._config.terrain)
+        level.robot = dataclasses.replace(self.robot, qpos=level.ground.qpos)
+        level._mj_model = archives.compiled(spec)
+        return level
 
     def _as_in_the_file(self, data: mjx.Data) -> mjx.Data:
         return data.replace(sensordata=data.sensordata * self.robot.sensor_scales)
@@ -334,13 +347,13 @@ class Legged(playground.MjxEnv):
         ]
         unsensed = [
             term("velocity", 3, "m/s", "command_axes"),
-            term("height", 1, "m", meaning="above the lowest foot, less that as it stands"),
+            term("height", 1, "m", meaning="above the ground, less that as it stands"),
             term("feet", 3 * feet, "m", "command_axes"),
-            term("clearance", feet, "m", meaning="of each foot, above the lowest"),
+            term("clearance", feet, "m", meaning="of each foot, above the ground"),
             term("load", feet, meaning="on each foot, over its share of the weight"),
         ]
         every = [dataclasses.replace(x, mirror=_MIRRORS[x.name]) for x in sensed + unsensed]
-        scan = [self.scan.term(level)] if self.scan else []
+        scan = [self._scan.term(level)] if self._scan else []
         seen = scan if self._config.terrain.scan else []
         return {"state": every[: len(sensed)] + seen, "privileged_state": every + scan}
 
@@ -353,8 +366,8 @@ class Legged(playground.MjxEnv):
 
     @property
     def onnx_metadata(self) -> Settings:
-        of_scan = self.scan.metadata if self.scan and self._config.terrain.scan else {}
-        return metadata.of(self.robot, self._mj_model) | of_scan
+        of_scan = self._scan.metadata if self._scan and self._config.terrain.scan else {}
+        return metadata.of(self._in_its_scene, self._mj_model) | of_scan
 
     @property
     def xml_path(self) -> str:

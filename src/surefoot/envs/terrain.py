@@ -14,14 +14,13 @@ from mujoco import mjx
 
 from surefoot.core.env import Info
 from surefoot.core.errors import SurefootError
-from surefoot.core.nested import numbers_in
+from surefoot.core.nested import Settings, numbers_in
 from surefoot.envs.ground import Ground, turned
 from surefoot.envs.terrain_kinds import Kind, random_of
 from surefoot.robots import archives
 from surefoot.robots.robot import Robot, two_digits
 
 _MOST_BOXES = 200
-_LEVELS = (0.25, 0.5, 0.75, 1.0)
 _OF_A_GEOM = (
     *("contype", "conaffinity", "condim", "priority", "friction"),
     *("solref", "solimp", "margin", "gap", "adhesion"),
@@ -62,23 +61,32 @@ class Terrain:
         self.kinds = list(dict.fromkeys(kinds))
         self._functions = [known[name] for name in self.kinds]
         self._draws = np.array([self.kinds.index(name) for name in kinds])
-        self.step_height, tread = _sizes(robot, config)
+        self._robot, sizes = robot, default_sizes(robot, config)
+        self.step_height, tread = (
+            numbers_in(f"terrain.{key}", sizes[key] if config[key] is None else config[key], 1)[0]
+            for key in ("step_height", "tread")
+        )
+        if self.step_height > robot.length:
+            raise SurefootError(
+                f"terrain.step_height is in metres, and {self.step_height:g} is more than the "
+                f"robot's leg, of {robot.length:.2f} m. Lower it."
+            )
         self.cell, self._depth = tread * np.array([1, 2]), max(3 * self.step_height, robot.length)
-        levels = _LEVELS if config.levels is None else config.levels
+        levels = sizes["levels"] if config.levels is None else config.levels
         count = len(levels) if isinstance(levels, list | tuple) else 1
         self._levels = numbers_in("terrain.levels", levels, max(count, 1), "0 or more")
+        self.settings = {"step_height": self.step_height, "tread": tread, "levels": self._levels}
         self.name = f"endless {', '.join(self.kinds)}, with steps of up to {self.step_height:g} m"
 
-        self._touching, centres, radii = ground.touching(robot)
-        middle = (centres.min(axis=0) + centres.max(axis=0)) / 2
-        self.qpos = ground.qpos.copy()
-        self.qpos[robot.base_qpos[:3]] -= [*middle[:2], ground.soles]
-        radius = (np.linalg.norm((centres - middle)[:, :2], axis=1) + radii).max()
+        self._touching, corners = ground.touching()
+        self.qpos, halves = ground.qpos.copy(), np.ptp(corners, axis=0) / 2
+        self.qpos[robot.base_qpos[:3]] -= [*corners.mean(axis=0)[:2], ground.soles]
+        radius = np.hypot(*halves[:2])
         self._platform = np.ceil((radius + 0.1 * robot.length) / self.cell - 0.5)
         # Tilted boxes would leave gaps, so those of a kind with slopes are closer together.
         self._pitches = np.array([self._pitch(function) for function in self._functions])
         # In full stride, or as it topples.
-        reach = max(radius + 0.5 * robot.length, np.ptp(centres[:, 2]) / 2 + radii.max())
+        reach = max(radius + 0.45 * robot.length, halves[2] + 0.1 * robot.length)
         self._window = np.ceil(2 * reach / self._pitches.min(axis=0)).astype(int) + 1
         if self._window.prod() > _MOST_BOXES:
             raise SurefootError(
@@ -128,10 +136,16 @@ class Terrain:
         """Along x, as stairs run."""
         return jnp.abs(self._middle(data.geom_xpos)[0]) / self.cell[0] - self._platform[0] - 0.5
 
-    def spread(self, starts: np.ndarray, robot: Robot) -> np.ndarray:
-        """Turned every way, on the platform."""
-        rng = np.random.default_rng(0)
-        return np.array([turned(start, robot, np.zeros(2), rng) for start in starts])
+    def spread(self, starts: np.ndarray) -> np.ndarray:
+        """Most face the stairs, more or less, since that is how a robot is driven at them."""
+        robot, forward = self._robot, np.zeros(3)
+        mujoco.mju_rotVecQuat(forward, robot.axes[:, 0], self.qpos[robot.base_qpos[3:]])
+        angles = np.random.default_rng(0).normal(
+            -np.arctan2(forward[1], forward[0]), 0.7, len(starts)
+        )
+        return np.array(
+            [turned(x, robot, np.zeros(2), angle) for x, angle in zip(starts, angles, strict=True)]
+        )
 
     def drawn(self, window: np.ndarray) -> mujoco.MjModel:
         """The model with this many more boxes, which are only for show."""
@@ -208,18 +222,11 @@ def _slots(window: np.ndarray) -> np.ndarray:
     return np.indices(tuple(window), float).reshape(2, -1).T
 
 
-def _sizes(robot: Robot, config: ConfigDict) -> tuple[float, float]:
-    """The tallest step and the tread. Those of a building are the most."""
+def default_sizes(robot: Robot, config: ConfigDict) -> Settings:
+    """No larger than a building's stairs. They are lower for a robot that must feel its way."""
     share = 0.2 if len(robot.feet) == 2 else 0.65
-    tallest = min(share * robot.length, 0.18) * (1 if config.scan else 0.6)
-    defaults = {"step_height": tallest, "tread": min(1.15 * robot.length, 0.3)}
-    step_height, tread = (
-        numbers_in(f"terrain.{key}", two_digits(x) if config[key] is None else config[key], 1)[0]
-        for key, x in defaults.items()
-    )
-    if step_height > robot.length:
-        raise SurefootError(
-            f"terrain.step_height is in metres, and {step_height:g} is more than the robot's leg, "
-            f"of {robot.length:.2f} m. Lower it."
-        )
-    return step_height, tread
+    return {
+        "step_height": two_digits(min(share * robot.length, 0.18) * (1 if config.scan else 0.6)),
+        "tread": two_digits(min(1.15 * robot.length, 0.3)),
+        "levels": [0.25, 0.5, 0.75, 1.0],
+    }

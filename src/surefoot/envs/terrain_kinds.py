@@ -5,6 +5,7 @@ which the robot starts. The cell tilts with the function's slope, so round them 
 `random(*whole_numbers)` is from 0 to 1, and is the same for the same numbers throughout an episode.
 """
 
+import re
 from collections.abc import Callable, Mapping
 
 import jax
@@ -15,7 +16,7 @@ from surefoot.core.errors import SurefootError, require_choice
 Random = Callable[..., jax.Array]
 Kind = Callable[[jax.Array, jax.Array, Random], jax.Array]
 _LANDING = 3
-_WEIGHTS = {"stairs_up": 3, "stairs_down": 2}  # Of "auto". These take the longest to learn.
+_WEIGHTS = {"stairs_up": 4, "stairs_down": 2}  # Of "auto". These take the longest to learn.
 
 
 def stairs_up(x: jax.Array, y: jax.Array, random: Random) -> jax.Array:
@@ -47,11 +48,11 @@ def flat(x: jax.Array, y: jax.Array, random: Random) -> jax.Array:
 KINDS: dict[str, Kind] = {x.__name__: x for x in (stairs_up, stairs_down, blocks, slopes, flat)}
 
 
-def chosen_kinds(stated: object, known: Mapping[str, Kind], is_level: bool) -> list[str]:
+def chosen_kinds(stated: object, known: Mapping[str, Kind]) -> list[str]:
     """The names in `terrain.kinds`. One that is there twice is drawn twice as often."""
-    if stated == "auto":  # A scene that has its own terrain keeps it.
-        return [x for x in known for _ in range(_WEIGHTS.get(x, 1))] if is_level else []
-    names = stated.replace(",", " ").split() if isinstance(stated, str) else stated
+    if stated == "auto":
+        return [x for x in known for _ in range(_WEIGHTS.get(x, 1))]
+    names = re.findall(r"[^][(),'\"\s]+", stated) if isinstance(stated, str) else stated
     if not isinstance(names, list | tuple | None):
         raise SurefootError(
             f'terrain.kinds must be "auto" or names from {list(known)}; got {stated!r}.'

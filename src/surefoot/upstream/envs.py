@@ -244,12 +244,13 @@ def _holders_of_model(env: Env) -> list[tuple[Env, str]]:
 
 def kept_by(env: Env) -> Iterable[str]:
     """The `info` keys that the env itself wants to survive a reset."""
+    ours = getattr(innermost(env), "surefoot_keep", ())  # Beside a subclass's own `keep`.
     if (own := getattr(env, "keep", None)) is not None:
-        return own
+        return [*([own] if isinstance(own, str) else own), *ours]
     names = (
         f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(innermost(env)).__mro__
     )
-    return [key for name in names for key in _CURRICULA.get(name, ())]
+    return [*(key for name in names for key in _CURRICULA.get(name, ())), *ours]
 
 
 def renders(env: Env) -> bool:
