@@ -128,5 +128,5 @@ def test_a_video_has_the_ground_all_around(runs, tmp_path):
     surefoot.evaluate(runs[1], video=tmp_path / "a.mp4", env_overrides=overrides, episode_length=2)
     frames = imageio_ffmpeg.read_frames(tmp_path / "a.mp4")
     width, height = next(frames)["size"]
-    pixels = np.frombuffer(list(frames)[0], np.uint8).reshape(height, width, 3)
+    pixels = np.frombuffer(next(frames), np.uint8).reshape(height, width, 3)
     assert (pixels[height // 2 :].max(axis=2) > 20).mean() > 0.97  # The sky is black.

@@ -13,7 +13,7 @@ from surefoot.robots.robot import Robot
 from surefoot.upstream import envs
 
 MOST_STEPS = 14_700_000  # On a CPU.
-_STEPS_ON_TERRAIN = 14_700_000
+_STEPS_TO_CLIMB = {"cpu": 19_600_000, "gpu": 24_500_000}
 # A CPU gains nothing from more envs. A GPU runs three times as fast with its own number, and then
 # needs more samples.
 _ENVS_ON_A_CPU, _ENVS_ON_A_GPU, _MORE_SAMPLES = 256, 1024, 1.5
@@ -46,8 +46,10 @@ def sized(values: Settings, env: Env | None) -> Settings:
         strongest = min(0.3 * robot.speed, 0.5) if robot else 0.5
         values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))
     if values.get("num_timesteps") == AUTO:
-        steps = _steps(robot) if ground is None or ground.is_level else _STEPS_ON_TERRAIN
-        values["num_timesteps"] = int(steps * (1 if is_on_a_cpu else _MORE_SAMPLES))
+        steps = int(_steps(robot) * (1 if is_on_a_cpu else _MORE_SAMPLES))
+        if ground and not ground.is_level:
+            steps = _STEPS_TO_CLIMB["cpu" if is_on_a_cpu else "gpu"]
+        values["num_timesteps"] = steps
     if values["num_evals"] == AUTO:
         # On a GPU, an evaluation takes as long as an episode of all the training envs.
         steps = max(values["num_envs"], _ENVS_ON_A_CPU) * (values["episode_length"] or 1000)

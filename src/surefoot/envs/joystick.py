@@ -70,9 +70,11 @@ class Joystick(Legged):
         is_biped = len(robot.feet) == 2
         self._speed = speed = robot.speed * (0.6 if is_biped else 1.0)
         inward = min(0.35 * np.ptp(robot.footprint[:, 1]), robot.gap - 0.08 * robot.length) / 2
+        # A foot needs longer to get up a step. A biped's steps are low for its legs.
+        pace = 0.6 if is_biped or self.ground.is_level else 0.44
         defaults = {
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
-            "gait.frequency": [0.6 / robot.time],
+            "gait.frequency": [pace / robot.time],
             "gait.step_height": [0.17 * robot.length],
             "gait.inward": [max(inward, 0) if is_biped else 0],
             "gait.offsets": gait.alternating(robot.footprint),
@@ -166,11 +168,10 @@ class Joystick(Legged):
         # A swinging foot must clear the edges near it, and may go higher. Any other must be down.
         lifted = readings["clearance"] / (step + edges)
         amiss = jnp.where(lifts > 0, lifts - lifted, readings["clearance"] / step)
-        # The trunk may be level, or parallel to the ground, or between. A biped stays upright.
+        # The trunk may lean with the ground, and more as the lower legs sag. A biped may not.
         slope = np.linalg.pinv(robot.footprint[:, :2]) @ ground * (len(robot.feet) > 2)
-        parallel = -slope / jnp.sqrt(1 + jnp.square(slope).sum())
         down = (readings["gravity"] @ robot.axes)[:2]
-        allowed = down.clip(parallel.clip(max=0), parallel.clip(min=0))
+        allowed = down.clip(-2 * slope.clip(min=0), -2 * slope.clip(max=0))
         unevenness = (readings["ground_near"].max() - ground.min()) / robot.length
         eased = {name: terms[name] for name in ("bounce", "pose", "wobble", "stride")}
         eased["tilt"] = jnp.square(down - allowed).sum()

@@ -34,7 +34,7 @@ from surefoot.robots.starts import Linkages, valid_starts
 Values = dict[str, jax.Array]
 _FALLEN_TILT = math.radians(60)
 _TERRAIN_KEYS = ("kinds", "step_height", "tread", "levels", "scan", "scan_size")
-_AROUND = 0.25 * np.array([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # A foot, in legs.
+_AROUND = 0.35 * np.array([[0, 0], [1, 1], [1, -1], [-1, 1], [-1, -1]])  # A foot, in legs.
 _MIRRORS: dict[str, str | tuple[int, ...]] = {
     "gyro": "base_rotation",
     "gravity": "base_vector",

@@ -67,7 +67,7 @@ def random_of(seed: jax.Array) -> Random:
 
     def random(*whole_numbers: jax.Array | int) -> jax.Array:
         bits = seed.astype(jnp.uint32)
-        for number in whole_numbers:
+        for number in (0, *whole_numbers):
             bits += jnp.round(number).astype(jnp.int32).astype(jnp.uint32)
             for factor in (0x7FEB352D, 0x846CA68B):
                 bits = (bits ^ bits >> 16) * jnp.uint32(factor)
