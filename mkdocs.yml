@@ -40,6 +40,7 @@ nav:
       - index.md
       - tutorial.md
       - joystick.md
+      - terrain.md
       - wrappers.md
       - faults.md
       - training.md

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from legged import QUADRUPED, edited, episode, joystick, walker
+from legged import QUADRUPED, edited, episode, joystick, scene, walker
 from toys import physics_skipped
 
 from surefoot import SurefootError, algorithms
@@ -31,6 +31,15 @@ def test_a_gpu_gets_more_envs_and_a_biped_more_steps(tmp_path):
     assert cpu.num_timesteps < gpu.num_timesteps < biped.num_timesteps <= 10_000_000
     assert biped.frequent_commands and not cpu.frequent_commands
     assert resolved(num_envs=4096).batch_size == 1024 and resolved(num_envs=64).batch_size == 64
+
+
+def test_uneven_ground_gets_more_steps_and_only_endless_terrain_a_curriculum(tmp_path):
+    rough = {"env_overrides.terrain.kinds": "auto"}
+    step = '<geom type="plane" size="0 0 1"/><geom type="box" size=".2 1 .1" pos="1 0 0"/>'
+    floor, endless, own = resolved(), resolved(**rough), resolved(scene(tmp_path, step), **rough)
+    assert [x.terrain_curriculum for x in (floor, endless, own)] == [False, True, False]
+    assert 5 * floor.num_timesteps < endless.num_timesteps == own.num_timesteps
+    assert endless.num_timesteps <= resolved(backend="gpu", **rough).num_timesteps < 25_000_000
 
 
 @pytest.mark.parametrize("steps", ["auto", 1_000_000, 7_000_000, 10**9])

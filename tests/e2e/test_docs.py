@@ -24,7 +24,8 @@ from surefoot.cli import main
 
 MANUAL = Path(os.environ.get("MANUAL", ROOT)).resolve()
 PAGES = [MANUAL / "README.md", *sorted((MANUAL / "docs").glob("*.md"))]
-MARKS = {"pytorch": pytest.mark.torch} | dict.fromkeys(("robots", "joystick"), pytest.mark.extended)
+MARKS = dict.fromkeys(("robots", "joystick", "terrain"), pytest.mark.extended)
+MARKS |= {"pytorch": pytest.mark.torch}
 TRAINERS = ("ppo", "apg", "sac", "shac", "rsl")
 # These set up the environment and start the tests; `.ci/run` is what runs them.
 RUN_BY_CI = ("./dev pytest", "./dev mkdocs", "pip install")

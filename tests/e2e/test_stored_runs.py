@@ -8,6 +8,7 @@ import numpy as np
 import on_disk
 import pytest
 from commands import LEVELS, ROOT, SLIDER, log_of, resume
+from legged import scene
 from toys import assert_same, physics_skipped
 
 import surefoot
@@ -76,6 +77,16 @@ def test_format_2_of_a_joystick_resumes_on_the_robot_that_it_keeps(tmp_path, cap
     )
     for key in ("observation_terms", "deployment"):
         assert on_disk.header(after)[key].items() >= on_disk.header(before)[key].items()
+
+
+@physics_skipped()
+def test_a_joystick_from_before_the_scan_gets_none_in_a_scene_with_a_step(tmp_path):
+    step = '<geom type="plane" size="0 0 1"/><geom type="box" size=".2 1 .1" pos="1 0 0"/>'
+    with pytest.warns(surefoot.SurefootWarning, match="Using the recorded"):
+        found = surefoot.evaluate(
+            FIXTURES / "run_v2_joystick", env_overrides={"xml": str(scene(tmp_path, step))}
+        )
+    assert found["length_mean"] > 0
 
 
 def test_a_joystick_that_trained_on_its_xml_scores_as_it_did_on_its_kept_robot(tmp_path, capsys):

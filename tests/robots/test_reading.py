@@ -12,7 +12,7 @@ import mujoco
 import numpy as np
 import pytest
 from commands import ROOT
-from legged import JOINTS, LEGS, QUADRUPED, edited, episode, joystick, walker, with_mesh
+from legged import JOINTS, LEGS, QUADRUPED, edited, episode, joystick, scene, walker, with_mesh
 from mujoco_playground._src.locomotion.g1 import g1_constants
 from mujoco_playground._src.locomotion.h1 import h1_constants
 from mujoco_playground._src.locomotion.t1 import t1_constants
@@ -24,10 +24,6 @@ from surefoot.cli import main
 
 STANDING = 0.36 * np.cos(0.8) + 0.02
 PLANE = '<geom type="plane" size=".1 .1 1" pos="3 0 0"/>'  # Drawn small, and endless all the same.
-
-
-def in_a_scene(folder, geoms):
-    return edited(folder, "<worldbody>", f"<worldbody>{geoms}")
 
 
 @pytest.mark.parametrize("name", ["ROBOT.XML", "robot.mjcf"])
@@ -117,9 +113,7 @@ def test_wheels_are_refused_by_name_unless_they_are_left_out(tmp_path, actuator)
     ],
 )
 def test_it_starts_on_the_nearest_ground_that_has_room_for_it(tmp_path, geoms, ground):
-    assert joystick(in_a_scene(tmp_path, geoms), "c").robot.qpos[2] == pytest.approx(
-        STANDING + ground
-    )
+    assert joystick(scene(tmp_path, geoms), "c").robot.qpos[2] == pytest.approx(STANDING + ground)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +124,7 @@ def test_it_starts_on_the_nearest_ground_that_has_room_for_it(tmp_path, geoms, g
     ],
 )
 def test_an_episode_is_cut_short_at_the_edge_of_the_ground(tmp_path, geom, place):
-    single = joystick(in_a_scene(tmp_path, f"<geom {geom}/>"), "c")
+    single = joystick(scene(tmp_path, f"<geom {geom}/>"), "c")
     env = surefoot.wrap(surefoot.ActionDelay(single, 1))
 
     @jax.jit
@@ -219,7 +213,7 @@ def test_a_task_needs_only_its_rewards_and_may_choose_its_starts_and_its_end():
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*placeholder meshes")
 @pytest.mark.parametrize(
-    "scene",
+    "xml",
     [
         g1_constants.FEET_ONLY_FLAT_TERRAIN_XML,
         pytest.param(t1_constants.FEET_ONLY_FLAT_TERRAIN_XML, marks=pytest.mark.extended),
@@ -227,8 +221,8 @@ def test_a_task_needs_only_its_rewards_and_may_choose_its_starts_and_its_end():
     ],
     ids=["G1", "T1", "H1"],
 )
-def test_playgrounds_humanoids_train_export_and_deploy(tmp_path, scene):
-    flags = [f"--config.env_overrides.xml={scene}", "--config.placeholder_meshes"]
+def test_playgrounds_humanoids_train_export_and_deploy(tmp_path, xml):
+    flags = [f"--config.env_overrides.xml={xml}", "--config.placeholder_meshes"]
     assert main(["ppo", "--config", "joystick_ppo", "--trial", "--out", str(tmp_path), *flags]) == 0
     assert main(["export", str(tmp_path)]) == 0
     (robot,) = tmp_path.glob("robot-*.mjz")  # The scene itself lacks its meshes.

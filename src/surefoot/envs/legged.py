@@ -257,7 +257,7 @@ class Legged(playground.MjxEnv):
         info = {"rng": rng, "last_action": jnp.zeros(self.action_size)} | self.first_info(for_task)
         metrics = {f"reward/{name}": jnp.zeros(()) for name in config.reward_weights}
         info = self.ground.first_info(jax.random.fold_in(for_task, 1)) | info
-        if config.terrain_curriculum:
+        if config.terrain_curriculum and isinstance(self.ground, Terrain):
             info |= curriculum.first_info(self.ground, jax.random.fold_in(for_task, 2))
             metrics[curriculum.METRIC] = jnp.zeros(())
         data = self.ground.follow(data, info)
@@ -290,10 +290,10 @@ class Legged(playground.MjxEnv):
         rng, for_task, for_noise = jax.random.split(info["rng"], 3)
         info = info | {"rng": rng, "last_action": action}
         info |= self.next_info(info, for_task)
-        if self._config.terrain_curriculum:
+        if self._config.terrain_curriculum and isinstance(self.ground, Terrain):
             info |= curriculum.next_info(self.ground, state.data, data, info, done)
             rewards[curriculum.METRIC] = info[curriculum.KEPT][info["terrain_kind"]]
-        if self.ground.has_edges:  # The robot cannot see them, so that is no failure.
+        if isinstance(self.ground, Ground) and self.ground.has_edges:  # That is no failure.
             has_left = self.ground.has_left(data.site_xpos[self.robot.feet])
             info["truncation"], done = has_left.astype(state.done.dtype), done | has_left
         return state.replace(

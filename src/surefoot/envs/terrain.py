@@ -182,8 +182,8 @@ class Terrain:
 
     def _pitch(self, function: Kind) -> np.ndarray:
         def slopes(seed: jax.Array) -> jax.Array:
-            cells = _slots(np.array([33, 33])) - 16
-            return jax.grad(lambda x: jnp.sum(function(*x.T, random_of(seed)), dtype=float))(cells)
+            cells, random = _slots(np.array([33, 33])).T - 16, random_of(seed)
+            return jax.grad(lambda x: jnp.sum(function(x[0], x[1], random), dtype=float))(cells).T
 
         with jax.ensure_compile_time_eval():
             steepest = np.abs(jax.jit(jax.vmap(slopes))(np.arange(8) << 28)).max(axis=(0, 1))
