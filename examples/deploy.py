@@ -162,6 +162,18 @@ def floor_of(spec, model):
     return floor
 
 
+def use_hulls(spec, model):
+    """Rays meet a mesh's faces, but feet its convex hull. A mesh without faces gets that one's."""
+    is_mesh = is_ground(model) & (model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH))
+    for geom in [x for x in spec.geoms if is_mesh[x.id]]:
+        i, turn = model.geom_dataid[geom.id], np.zeros(9)
+        mujoco.mju_quat2Mat(turn, model.mesh_quat[i])
+        points = model.mesh_vert[model.mesh_vertadr[i] :][: model.mesh_vertnum[i]]
+        points = points @ turn.reshape(3, 3).T + model.mesh_pos[i]
+        geom.meshname = name = f"surefoot_hull_{geom.id}"
+        spec.add_mesh(mujoco.MjSpec().default, name=name, uservert=points.ravel())
+
+
 def add_stairs(spec, floor, height):
     """Fixed boxes that touch the robot as the floor does. They wait far below, until it stands."""
     stairs = spec.worldbody.add_body(name="surefoot_stairs", pos=[0, 0, -1000])
@@ -206,6 +218,7 @@ class Simulation:
         names = motors["joint_names"]
         if missing := [name for name in names if spec.joint(name) is None]:
             sys.exit(f"{path} has no joint {missing[0]!r}. Is it the robot that was trained?")
+        use_hulls(spec, model)
         floor = floor_of(spec, model)
         if stairs:
             add_stairs(spec, floor, stairs)

@@ -5,6 +5,8 @@ import io
 import json
 import re
 import shutil
+import subprocess
+import sys
 
 import imageio_ffmpeg
 import jax
@@ -12,8 +14,8 @@ import mujoco
 import numpy as np
 import pytest
 from commands import log_of, resume
-from e2e.test_own_robot import deploy, deployed, field, playing
-from legged import QUADRUPED, of_pairs
+from e2e.test_own_robot import DEPLOY, deploy, deployed, field, playing
+from legged import QUADRUPED, of_pairs, scene
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -41,7 +43,7 @@ def runs(tmp_path_factory):
 def test_the_curriculum_is_logged_and_goes_on_after_a_resume(runs, tmp_path, capsys):
     def levels():
         arrays = checkpoints.find(run).rollout_state().arrays_of(0)
-        return next(x for name, x in arrays.items() if name.endswith("info/terrain_levels"))
+        return arrays["envs/info/terrain_levels"]
 
     run = shutil.copytree(runs[1], tmp_path / "run")
     before, last = levels(), log_of(run)[-1]
@@ -91,9 +93,24 @@ def test_deploys_stairs_bear_a_robot_of_pairs_and_it_reports_the_rise(runs, tmp_
         robot.step(np.array(meta["default_pose"]))
     assert robot.centre()[2] == pytest.approx(0.1 + 0.27, abs=0.04)
 
-    done = deployed(policy, QUADRUPED, "--stairs", 0.12, "--seconds", 0.5)
-    assert -0.05 < json.loads(done.stdout)["climbed"] < 0
+    near = tmp_path / "near.py"  # Its front feet are on the first step, or else in it.
+    near.write_text(DEPLOY.read_text().replace("6, 0.3, 1.0, 200.0", "6, 0.3, 0.1, 200.0"))
+    command = [sys.executable, near, policy, QUADRUPED, "--seconds=1"]
+    level, raised = (
+        json.loads(subprocess.check_output(command + x))["climbed"] for x in ([], ["--stairs=0.03"])
+    )
+    assert -0.1 < level < raised - 0.005
     assert "in metres" in deployed(policy, QUADRUPED, "--stairs", 12).stderr
+
+
+def test_deploys_rays_meet_a_meshs_hull_as_feet_do(runs, tmp_path):
+    ring = (
+        '<asset><mesh name="ring" builtin="supertorus" params="16 .3 1 1" scale="1 .6 .2"/></asset>'
+    )
+    geoms = '<geom type="plane" size="0 0 1"/><geom type="mesh" mesh="ring" pos="2 0 0"/>'
+    meta = deploy["Controller"](str(runs[1] / "policy.onnx")).meta
+    robot = deploy["Simulation"](str(scene(tmp_path, geoms, ring)), meta)
+    assert robot.ground_at([2, 0]) == pytest.approx(0.06, abs=2e-3)
 
 
 def test_play_draws_the_chosen_ground_well_beyond_the_robot(runs):
@@ -107,6 +124,9 @@ def test_play_draws_the_chosen_ground_well_beyond_the_robot(runs):
             boxes = session.data.mocap_pos
             assert np.abs(boxes[:, :2]).max(axis=0).min() > 2
             assert 0.299 < (sign * boxes[:, 2]).max() < 0.41 and (sign * boxes[:, 2]).min() == 0
+        model = session.model
+        is_box = model.body_mocapid[model.geom_bodyid] >= 0
+        assert (model.geom_rgba[is_box, 3] == (model.geom_contype[is_box] == 0)).all()  # Not twice.
 
 
 def test_the_ground_is_chosen_in_a_real_browser(runs):

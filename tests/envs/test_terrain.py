@@ -287,7 +287,7 @@ def test_front_feet_on_a_step_cost_no_more_than_standing_on_the_floor(tmp_path):
     step = last_step(PLANE + '<geom type="box" size=".5 1 .04" pos=".55 0 .04"/>')
     assert step.data.xmat[1, 2, 0] > 0.15  # Its nose is up.
     assert abs(step.metrics["reward/lift"]) < 1e-3 and abs(step.metrics["reward/tilt"]) < 0.1
-    assert step.reward == pytest.approx(floor.reward, rel=0.02)
+    assert float(step.reward) == pytest.approx(float(floor.reward), rel=0.02)
 
 
 def test_a_fall_is_measured_from_the_ground_and_a_table_overhead_is_none(tmp_path):
@@ -318,3 +318,68 @@ def test_ground_that_goes_on_too_far_is_cut(tmp_path):
     env = joystick(scene(tmp_path, flight() + '<geom size="1" pos="900 0 0"/>'), "c")
     assert "up to 22 m from the start" in env.summary["robot"]
     assert env.ground.has_left(np.full((4, 3), 30.0)) and not env.ground.has_left(np.ones((4, 3)))
+
+
+WALLS = "".join(
+    f'<geom type="box" size="{size} .5" pos="{place} .5"/>'
+    for size, place in ((".1 3", "3 0"), (".1 3", "-3 0"), ("3 .1", "0 3"), ("3 .1", "0 -3"))
+)
+TILES = "".join(f'<geom type="box" size="2 2 .1" pos="{x} 0 -.1"/>' for x in (0, 4))
+
+
+@pytest.mark.parametrize(
+    "geoms",
+    [PLANE + WALLS, TILES, PLANE + '<geom size=".1" pos="2 0 -1"/>'],
+    ids=["walls", "tiles", "buried"],
+)
+def test_a_scene_with_nothing_to_step_on_is_a_level_floor(tmp_path, geoms):
+    path = scene(tmp_path, geoms)
+    assert "scan_points" not in joystick(path, "c").onnx_metadata
+    assert "endless" in joystick(path, "c", terrain={"kinds": "auto"}).summary["robot"]
+
+
+def test_starts_are_within_the_walls_and_clear_of_loose_things(tmp_path):
+    crate = '<body pos="-1.5 0 .5"><freejoint/><geom type="box" size=".5 2 .5"/></body>'
+    path = scene(tmp_path, flight() + WALLS)
+    path.write_text(path.read_text().replace("</worldbody>", crate + "</worldbody>"))
+    x, y, z = jax.vmap(joystick(path, "c").start_pose)(keys(200)).T[:3]
+    assert max(np.abs(x).max(), np.abs(y).max()) < 3 and z.max() < 0.7 and np.ptp(x) > 4
+    assert not ((np.abs(x + 1.5) < 0.5) & (np.abs(y) < 2)).any()
+
+
+def test_a_step_that_the_robot_cannot_touch_is_no_ground(tmp_path):
+    path = of_pairs(tmp_path)
+    step = '<geom name="step" type="box" size=".2 1 .1" pos="1 0 -.5"/></worldbody>'
+    path.write_text(path.read_text().replace("</worldbody>", step))
+    with pytest.warns(surefoot.SurefootWarning, match="passes through geom step"):
+        assert joystick(path, "c").ground.is_level
+
+
+def test_a_mesh_has_the_heights_at_which_things_rest_on_it(tmp_path):
+    valley = '<mesh name="valley" builtin="supertorus" params="16 .3 1 1" scale="1 .6 .2"/>'
+    geoms = PLANE + '<geom type="mesh" mesh="valley" pos="2 0 .03" euler="0 .03 .5"/>'
+    path = scene(tmp_path, geoms, f"<asset>{valley}</asset>")
+    env = joystick(path, "c")
+    height = float(env.ground.heights(jnp.array([[2.0, 0]]), {})[0])
+    data = mujoco.MjData(env.mj_model)
+    foot, mesh = env.mj_model.geom("front_left_foot").id, 1
+    mujoco.mj_kinematics(env.mj_model, data)
+    data.geom_xpos[foot] = 2, 0, 0.2
+    gap = mujoco.mj_geomDistance(env.mj_model, data, foot, mesh, 1, None)
+    assert height == pytest.approx(0.2 - 0.02 - gap, abs=2e-3) and height > 0.05
+
+
+def test_a_kind_may_give_booleans_and_needs_a_finite_slope():
+    class Own(Joystick):
+        terrain_kinds: ClassVar = {
+            "kerb": lambda x, y, random: x > 2,
+            "cone": lambda x, y, random: jnp.sqrt(x**2 + y**2),
+        }
+
+    def built(kind):
+        return Own(config_overrides={"xml": str(QUADRUPED), "terrain.kinds": kind})
+
+    heights = built("kerb").ground.heights(jnp.array([[0.0, 0], [5, 0]]), ground_of(KINDS[0], 0.1))
+    assert heights == pytest.approx([0, 0.1])
+    with pytest.raises(SurefootError, match="'cone' has a slope that is not finite"):
+        built("cone")

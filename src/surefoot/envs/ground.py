@@ -2,22 +2,24 @@
 
 import copy
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
 from mujoco import mjx
+from scipy.spatial.transform import Rotation
 
 from surefoot.core.env import Info
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, SurefootWarning
 from surefoot.envs.height_map import GROUP_0, REACH, HeightMap, around
 from surefoot.physics.reach import colliding
 from surefoot.robots import archives
 from surefoot.robots.robot import Robot
 
 _EVERY_KIND = 2**31 - 1  # Of `contype`.
-_PLANE = int(mujoco.mjtGeom.mjGEOM_PLANE)
+_PLANE, _MESH = int(mujoco.mjtGeom.mjGEOM_PLANE), int(mujoco.mjtGeom.mjGEOM_MESH)
 _TRIES = 40  # At a place for each start.
 _BESIDE = 0.2 * np.array([[1, 0], [0, 1], [-1, 0], [0, -1]])  # A foot, in legs.
 
@@ -29,29 +31,34 @@ class Ground:
         name: for the summary.
         qpos: the robot's standing pose on it.
         soles: their height in that pose.
-        geoms: their ids.
+        geoms: their ids, with those that are only for show.
         underfoot: the one that the robot stands on.
     """
 
     def __init__(self, spec: mujoco.MjSpec, robot: Robot) -> None:
         model, self.name = archives.compiled(spec), "its own ground"
-        if not _is_ground(model).any():
+        if not (_is_fixed(model) & colliding(model)).any():
             _add_floor(spec, model)
             model, self.name = archives.compiled(spec), "an added floor"
-        self._model = model = copy.copy(model)
+        self._model = model = _with_hulls(spec, model)
         self._data, self._robot = mujoco.MjData(model), robot
-        self._is_ground = _is_ground(model)
+        self._is_own = model.body_rootid[model.geom_bodyid] == robot.base
+        self._is_ground = _is_fixed(model) & _touches(model, self._is_own)
+        for geom in np.flatnonzero(_is_fixed(model) & colliding(model) & ~self._is_ground)[:1]:
+            message = f"The robot passes through geom {model.geom(geom).name or geom}. If that is "
+            message += "meant as ground, give it a <pair> with each foot, or a matching contype."
+            warnings.warn(message, SurefootWarning, stacklevel=1)
         # Rays are to meet the ground alone, seen or not. They stop at a plane's drawn edge.
         model.geom_group[:], model.geom_matid[:], model.geom_rgba[:, 3] = ~self._is_ground, -1, 1
         model.geom_size[model.geom_type == _PLANE] = 0
         mujoco.mj_kinematics(model, self._data)
 
-        self.geoms, self.qpos = np.flatnonzero(self._is_ground), self._placed(robot)
+        self.geoms, self.qpos = np.flatnonzero(_is_fixed(model)), self._placed(robot)
         soles = robot.underside + self.qpos[robot.base_qpos[:3]]
         self.soles = soles[:, 2].min()
         self.underfoot = self._below(soles[0] + [0, 0, robot.height])[1]
         self._corners = corners = _corners(model, self._data)  # With the robot as it was placed.
-        self._bounds = around(corners[self.geoms])
+        self._bounds = around(corners[self._is_ground])
         covers_it = ((corners[:, 0] < soles[0]) & (corners[:, 1] > soles[0]))[:, :2].all(axis=1)
         model.geom_group[covers_it & (corners[:, 0, 2] > self.soles + robot.height)] = 1  # A roof.
 
@@ -59,8 +66,9 @@ class Ground:
     def _map(self) -> HeightMap:
         start, leg = self.qpos[self._robot.base_qpos[:2]], self._robot.length
         found = HeightMap(self._model, self._data, self._corners, start, leg)
-        if not found.is_level:
-            self.name = "its own uneven ground"
+        if found.is_level:
+            return found
+        self.name = "its own uneven ground"
         if found.is_cut:
             self.name += f", up to {REACH * leg:.0f} m from the start"
             self._bounds[:, :2] = self._bounds[:, :2].clip(start - REACH * leg, start + REACH * leg)
@@ -85,8 +93,8 @@ class Ground:
         return data
 
     def spread(self, starts: np.ndarray) -> np.ndarray:
-        """Over uneven ground and turned every way, wherever the robot can stand."""
-        if (extent := self._map.extent) is None:
+        """Over uneven ground and turned every way, wherever the robot can get to and stand."""
+        if (extent := self._map.extent) is None or self.is_level:
             return starts
         robot, base, rng = self._robot, self._robot.base_qpos, np.random.default_rng(0)
         home, margin = self.qpos[base[:2]], 3 * robot.length
@@ -97,19 +105,15 @@ class Ground:
             for place in low + (high - low) * rng.random((_TRIES, 2)):
                 moved = turned(start, robot, home, rng.uniform(-np.pi, np.pi))
                 moved[base[:2]] += place - home
-                if self._stands(moved):
+                if self._map.leads_to(place) and self._stands(moved):
                     start[:] = moved
                     break
         return spread
 
     def touching(self) -> tuple[np.ndarray, np.ndarray]:
         """The robot's geoms that can touch it, and the corners of a box around them."""
-        model, floor = self._model, self.underfoot
-        bits = model.geom_contype & model.geom_conaffinity[floor]
-        touches = (bits | model.geom_conaffinity & model.geom_contype[floor]) != 0
-        touches[model.pair_geom1[model.pair_geom2 == floor]] = True
-        touches[model.pair_geom2[model.pair_geom1 == floor]] = True
-        ids = np.flatnonzero(touches & (model.body_rootid[model.geom_bodyid] == self._robot.base))
+        is_floor = np.arange(self._model.ngeom) == self.underfoot
+        ids = np.flatnonzero(_touches(self._model, is_floor) & self._is_own)
         return ids, around(self._corners[ids])
 
     def require_nothing_loose(self) -> None:
@@ -138,7 +142,7 @@ class Ground:
         if not np.ptp(under) < (0.1 if len(feet) == 2 else 0.35) * robot.length:
             return False
         qpos[robot.base_qpos[2]] += under.max() - self.soles
-        return self._overlap(robot, qpos) <= 0
+        return self._overlap(qpos, ~self._is_own) <= 0
 
     def _placed(self, robot: Robot) -> np.ndarray:
         """Its `qpos`, moved straight up or down until a foot just touches.
@@ -153,7 +157,7 @@ class Ground:
                 continue
             qpos = robot.qpos.copy()
             qpos[robot.base_qpos[2]] -= np.nanmin(gaps)
-            if self._overlap(robot, qpos) < 0.1 * robot.height:
+            if self._overlap(qpos, self._is_ground) < 0.1 * robot.height:
                 return qpos
         raise SurefootError(
             'The scene has no ground under the robot. Add <geom type="plane" size="0 0 1"/> to its '
@@ -165,13 +169,12 @@ class Ground:
         is_off = (feet < self._bounds[0]).any(axis=1) | (feet > self._bounds[1])[:, :2].any(axis=1)
         return jnp.mean(is_off) >= 0.5
 
-    def _overlap(self, robot: Robot, qpos: np.ndarray) -> float:
+    def _overlap(self, qpos: np.ndarray, others: np.ndarray) -> float:
         model, data = self._model, self._data
         data.qpos[:] = qpos
         mujoco.mj_fwdPosition(model, data)
-        is_own = model.body_rootid[model.geom_bodyid] == robot.base
         geoms = data.contact.geom
-        is_between = is_own[geoms].any(axis=1) & self._is_ground[geoms].any(axis=1)
+        is_between = self._is_own[geoms].any(axis=1) & others[geoms].any(axis=1)
         return -data.contact.dist[is_between].min(initial=0)
 
 
@@ -194,10 +197,36 @@ def _corners(model: mujoco.MjModel, data: mujoco.MjData) -> np.ndarray:
     return np.stack([middles - halves, middles + halves], axis=1)
 
 
-def _is_ground(model: mujoco.MjModel) -> np.ndarray:
+def _is_fixed(model: mujoco.MjModel) -> np.ndarray:
     is_plane = model.geom_type == _PLANE  # Also on a mocap body.
     is_fixed = (model.body_weldid == 0) & (model.body_mocapid[model.body_rootid] < 0)
-    return colliding(model) & (is_fixed[model.geom_bodyid] | is_plane)
+    return is_fixed[model.geom_bodyid] | is_plane
+
+
+def _touches(model: mujoco.MjModel, others: np.ndarray) -> np.ndarray:
+    """Marks the geoms that can touch one of those that `others` marks."""
+    bits = model.geom_contype & np.bitwise_or.reduce(model.geom_conaffinity[others])
+    touches = bits | model.geom_conaffinity & np.bitwise_or.reduce(model.geom_contype[others]) != 0
+    touches[model.pair_geom1[others[model.pair_geom2]]] = True
+    touches[model.pair_geom2[others[model.pair_geom1]]] = True
+    return touches
+
+
+def _with_hulls(spec: mujoco.MjSpec, model: mujoco.MjModel) -> mujoco.MjModel:
+    """A copy for rays, which meet a mesh's faces. The robot meets its convex hull."""
+    is_mesh = _is_fixed(model) & colliding(model) & (model.geom_type == _MESH)
+    if not is_mesh.any():
+        return copy.copy(model)
+    hulls = spec.copy()
+    for geom, twin in zip(spec.geoms, hulls.geoms, strict=True):
+        if is_mesh[geom.id]:
+            i = model.geom_dataid[geom.id]
+            points = model.mesh_vert[model.mesh_vertadr[i] :][: model.mesh_vertnum[i]]
+            turn = Rotation.from_quat(model.mesh_quat[i], scalar_first=True)
+            points = turn.apply(points) + model.mesh_pos[i]  # As they were before compiling.
+            twin.meshname = name = f"surefoot_hull_{geom.id}"
+            hulls.add_mesh(mujoco.MjSpec().default, name=name, uservert=points.ravel())
+    return archives.compiled(hulls)
 
 
 def _add_floor(spec: mujoco.MjSpec, model: mujoco.MjModel) -> None:

@@ -70,12 +70,12 @@ class Joystick(Legged):
         is_biped = len(robot.feet) == 2
         self._speed = speed = robot.speed * (0.6 if is_biped else 1.0)
         inward = min(0.35 * np.ptp(robot.footprint[:, 1]), robot.gap - 0.08 * robot.length) / 2
-        # A foot needs longer to get up a step. A biped's steps are low for its legs.
-        pace = 0.6 if is_biped or self.ground.is_level else 0.44
+        # A foot needs time and height to get up a step. A biped's steps are low for its legs.
+        pace, lift = (0.6, 0.17) if is_biped or self.ground.is_level else (0.44, 0.28)
         defaults = {
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
             "gait.frequency": [pace / robot.time],
-            "gait.step_height": [0.17 * robot.length],
+            "gait.step_height": [lift * robot.length],
             "gait.inward": [max(inward, 0) if is_biped else 0],
             "gait.offsets": gait.alternating(robot.footprint),
         }

@@ -20,7 +20,7 @@ from mujoco_playground import State
 from surefoot.core.env import Info
 from surefoot.core.errors import SurefootError
 from surefoot.core.mirror import Array, CheckedMirror, Reflection
-from surefoot.core.nested import Settings, is_close, numbers_in
+from surefoot.core.nested import Settings, numbers_in
 from surefoot.core.terms import ObservationTerm, observe
 from surefoot.envs import curriculum, height_scan, scene, symmetry, variation
 from surefoot.envs.ground import Ground
@@ -161,15 +161,10 @@ class Legged(playground.MjxEnv):
             terrain = Terrain(spec, own, robot, kinds, self.terrain_kinds, config)
             self.settle({f"terrain.{key}": x for key, x in terrain.settings.items()})
             return terrain
-        usual = default_sizes(robot, config)  # A run on endless terrain has recorded these.
-        idle = [
-            f"terrain.{k}"
-            for k, x in usual.items()
-            if config[k] is not None and not is_close(config[k], x)
-        ]
+        idle = [f"terrain.{k}" for k in default_sizes(robot, config) if config[k] is not None]
         for key in idle + ["terrain_curriculum"] * self._config.terrain_curriculum:
             raise SurefootError(
-                f"{key} is for endless terrain, and the robot is on {own.name}. Remove it, or "
+                f"{key} is for endless terrain, and the robot is on {own.name}. Turn it off, or "
                 f"choose terrain.kinds from {', '.join(self.terrain_kinds)}."
             )
         return own
@@ -325,7 +320,8 @@ class Legged(playground.MjxEnv):
             return self
         level, spec = copy.copy(self), self._spec.copy()
         archives.compiled(spec)  # This gives its geoms their ids.
-        level.ground = Terrain(spec, self.ground, self.robot, ["flat"], KINDS, self._config.terrain)
+        sizes = ConfigDict(dict(self._config.terrain, tread=self.robot.length))
+        level.ground = Terrain(spec, self.ground, self.robot, ["flat"], KINDS, sizes)
         level.robot = dataclasses.replace(self.robot, qpos=level.ground.qpos)
         level._mj_model = archives.compiled(spec)
         return level

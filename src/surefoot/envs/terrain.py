@@ -43,6 +43,7 @@ class Terrain:
     Attributes:
         kinds: their names, in the order of `info["terrain_kind"]`.
         step_height: of the tallest step. An episode's is `info["terrain_step"]`.
+        levels: the shares of that which episodes draw from.
         cell: the length and the width of a box.
     """
 
@@ -74,8 +75,8 @@ class Terrain:
         self.cell, self._depth = tread * np.array([1, 2]), max(3 * self.step_height, robot.length)
         levels = sizes["levels"] if config.levels is None else config.levels
         count = len(levels) if isinstance(levels, list | tuple) else 1
-        self._levels = numbers_in("terrain.levels", levels, max(count, 1), "0 or more")
-        self.settings = {"step_height": self.step_height, "tread": tread, "levels": self._levels}
+        self.levels = numbers_in("terrain.levels", levels, max(count, 1), "0 or more")
+        self.settings = {"step_height": self.step_height, "tread": tread, "levels": self.levels}
         self.name = f"endless {', '.join(self.kinds)}, with steps of up to {self.step_height:g} m"
 
         self._touching, corners = ground.touching()
@@ -84,7 +85,7 @@ class Terrain:
         radius = np.hypot(*halves[:2])
         self._platform = np.ceil((radius + 0.1 * robot.length) / self.cell - 0.5)
         # Tilted boxes would leave gaps, so those of a kind with slopes are closer together.
-        self._pitches = np.array([self._pitch(function) for function in self._functions])
+        self._pitches = np.array([self._pitch(name, known[name]) for name in self.kinds])
         # In full stride, or as it topples.
         reach = max(radius + 0.45 * robot.length, halves[2] + 0.1 * robot.length)
         self._window = np.ceil(2 * reach / self._pitches.min(axis=0)).astype(int) + 1
@@ -100,7 +101,7 @@ class Terrain:
         kind, level, seed = jax.random.randint(rng, (3,), 0, 2**31 - 1)
         return {
             "terrain_kind": jnp.array(self._draws, jnp.int32)[kind % len(self._draws)],
-            "terrain_step": self.step_height * jnp.array(self._levels)[level % len(self._levels)],
+            "terrain_step": self.step_height * jnp.array(self.levels)[level % len(self.levels)],
             "terrain_seed": seed,
         }
 
@@ -151,7 +152,7 @@ class Terrain:
         """The model with this many more boxes, which are only for show."""
         spec = self._spec.copy()
         for body in spec.bodies[-self._window.prod() :]:
-            body.geoms[0].rgba[3], body.geoms[0].group = 0, 5
+            body.geoms[0].rgba[3] = 0
         for i, (x, y) in enumerate(_slots(window)):
             box = self._add_box(spec, f"surefoot_scenery_{i}")
             box.contype = box.conaffinity = 0
@@ -176,18 +177,23 @@ class Terrain:
         random, zero = random_of(info["terrain_seed"]), jnp.zeros(1)
         steps = jnp.zeros(cells.shape[:-1])
         for kind, function in enumerate(self._functions):
-            own = function(off[..., 0], off[..., 1], random) - function(zero, zero, random)
+            own = 1.0 * function(off[..., 0], off[..., 1], random) - function(zero, zero, random)
             steps = jnp.where(info["terrain_kind"] == kind, own, steps)
         return info["terrain_step"] * steps
 
-    def _pitch(self, function: Kind) -> np.ndarray:
+    def _pitch(self, name: str, function: Kind) -> np.ndarray:
         def slopes(seed: jax.Array) -> jax.Array:
             cells, random = _slots(np.array([33, 33])).T - 16, random_of(seed)
             return jax.grad(lambda x: jnp.sum(function(x[0], x[1], random), dtype=float))(cells).T
 
         with jax.ensure_compile_time_eval():
             steepest = np.abs(jax.jit(jax.vmap(slopes))(np.arange(8) << 28)).max(axis=(0, 1))
-        rise = steepest * self.step_height * max(1, *self._levels)
+        if not np.isfinite(steepest).all():
+            raise SurefootError(
+                f"The terrain kind {name!r} has a slope that is not finite, as sqrt has at 0. Add "
+                "a small number there, or round x and y."
+            )
+        rise = steepest * self.step_height * max(1, *self.levels)
         return self.cell**2 / np.hypot(self.cell, rise)
 
     def _replace(self, spec: mujoco.MjSpec, ground: Ground) -> None:
@@ -201,6 +207,7 @@ class Terrain:
             box.parent.pos = [*cell * self.cell, 0]  # A level floor, for trials in plain MuJoCo.
             for field in _OF_A_GEOM:
                 setattr(box, field, getattr(floor, field))
+            box.friction = box.friction.clip(mujoco.mjMINMU)  # Or Warp warns of each.
             for pair in (x for x in pairs if floor.name in (x.geomname1, x.geomname2)):
                 other = pair.geomname2 if pair.geomname1 == floor.name else pair.geomname1
                 contact = {field: getattr(pair, field) for field in _OF_A_PAIR}
@@ -209,11 +216,13 @@ class Terrain:
             spec.delete(pair)
         for geom in old:
             geom.contype, geom.conaffinity, geom.material, geom.rgba = 0, 0, "", [0, 0, 0, 0]
+        objects = mujoco.mjtObj
+        gone = [(objects.mjOBJ_GEOM, x) for x in names] + [(objects.mjOBJ_BODY, floor.parent.name)]
         for sensor in (x for x in spec.sensors if x.type == mujoco.mjtSensor.mjSENS_CONTACT):
-            if sensor.objtype == mujoco.mjtObj.mjOBJ_GEOM and sensor.objname in names:
-                sensor.objtype, sensor.objname = mujoco.mjtObj.mjOBJ_UNKNOWN, ""
-            if sensor.reftype == mujoco.mjtObj.mjOBJ_GEOM and sensor.refname in names:
-                sensor.reftype, sensor.refname = mujoco.mjtObj.mjOBJ_UNKNOWN, ""
+            if (sensor.objtype, sensor.objname) in gone:
+                sensor.objtype, sensor.objname = objects.mjOBJ_UNKNOWN, ""
+            if (sensor.reftype, sensor.refname) in gone:
+                sensor.reftype, sensor.refname = objects.mjOBJ_UNKNOWN, ""
         for key in spec.keys:  # They would put the boxes at the origin.
             key.mpos, key.mquat = [], []
 

@@ -111,13 +111,12 @@ class _Panel:
             gui.add_text(label, "", disabled=True, visible=is_shown)
             for label, is_shown in (("Commanded", count > 0), ("Achieved", has_speed))
         )
-        if session.terrain and session.ground:
+        if (terrain := session.terrain) and session.ground:
             kind, step = session.ground
+            most = round(terrain.step_height * max(1.5, *terrain.levels), 3)
             self._ground = (
-                gui.add_dropdown("Ground", session.terrain.kinds, kind),
-                gui.add_slider(
-                    "Step (m)", 0.0, round(1.5 * session.terrain.step_height, 3), 0.001, step
-                ),
+                gui.add_dropdown("Ground", terrain.kinds, kind),
+                gui.add_slider("Step (m)", 0.0, most, 0.001, step),
             )
         self._strength = gui.add_slider("Shove (m/s)", 0.0, 3.0, 0.1, 0.5)
         self._clicks = queue.SimpleQueue[str]()

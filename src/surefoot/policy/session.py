@@ -1,5 +1,7 @@
 """One env that runs without end under a policy, and that a person commands and pushes."""
 
+from statistics import fmean
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -41,7 +43,8 @@ class Session:
         if (model := envs.mj_model_of(env)) is None or not model.njnt:
             raise SurefootError("play needs an env with an `mj_model` that has joints.")
         scenery = Scenery(env, model)
-        self.model, self.terrain, self._pose = scenery.model, scenery.terrain, jax.jit(scenery.pose)
+        self.model = model = scenery.model
+        self.terrain, self._pose = scenery.terrain, jax.jit(scenery.pose)
         self.data = mujoco.MjData(self.model)
         self.seconds = float(getattr(env, "dt", 0.02)) * config.action_repeat
         self._base = base_of(env, model)
@@ -74,7 +77,9 @@ class Session:
 
         self._reset, self._step = jax.jit(wrapped.reset), jax.jit(step)
         self.endings = 0
-        self.ground = self.terrain and (self.terrain.kinds[0], self.terrain.step_height / 2)
+        self.ground = None
+        if terrain := self.terrain:
+            self.ground = terrain.kinds[0], round(terrain.step_height * fmean(terrain.levels), 3)
         self.reset()
         own = model.body_rootid[model.geom_bodyid] == model.body_rootid[self._base]
         reach = np.linalg.norm(self.data.geom_xpos - self.data.xpos[self._base], axis=1)

@@ -33,8 +33,7 @@ def header(stored: Settings, folder: Path) -> Settings:
     for spec in stored.get("snapshots", {}).values():
         if "gait.frequency" in spec.get("settings", {}):  # What a `Joystick` was without these.
             before = {"positive_reward": False, "gait.inward": 0.0, "gait.standing_weight": 1.0}
-            before |= {"terrain.scan_size": 0}
-            spec["settings"] = before | spec["settings"]
+            spec["settings"] = before | {"terrain.scan_size": [0, 0]} | spec["settings"]
     if "has_integer_obs" in stored:
         return stored
     # That shows only in the envs that the run has saved.
