@@ -11,6 +11,5 @@ def get_config() -> ConfigDict:
     config = ConfigDict(unflatten(read_source("joystick_ppo")), type_safe=False)
     # Endless terrain of every kind, unless the robot's scene has uneven ground of its own.
     config.env_overrides = {"terrain": {"kinds": "auto"}}
-    # A climb pays later than a stride does, and takes more exploring to find.
-    config.discounting, config.entropy_cost = 0.98, 0.004
+    config.discounting = config.entropy_cost = "auto"  # Higher, but for a biped.
     return config

@@ -42,6 +42,14 @@ def test_uneven_ground_gets_more_steps_and_only_endless_terrain_a_curriculum(tmp
     assert endless.num_timesteps <= resolved(backend="gpu", **rough).num_timesteps < 25_000_000
 
 
+def test_a_quadruped_explores_stairs_more_than_a_biped_does_unless_that_is_stated(tmp_path):
+    rough = sources.read_source("rough_ppo")
+    biped = walker(tmp_path, [(0, 0.1), (0, -0.1)])
+    found = resolved(**rough), resolved(biped, **rough), resolved(**rough | {"entropy_cost": 0.1})
+    pairs = [(x.discounting, x.entropy_cost) for x in found]
+    assert pairs == [(0.98, 0.004), (0.97, 0.002), (0.98, 0.1)]
+
+
 @pytest.mark.parametrize("steps", ["auto", 1_000_000, 7_000_000, 10**9])
 def test_evaluations_take_few_of_a_runs_steps(steps):
     config = resolved(num_timesteps=steps)

@@ -137,9 +137,12 @@ def test_the_ground_is_chosen_in_a_real_browser(runs):
     with playing(runs[1]) as (page, _):
         expect(field(page, "Ground")).to_have_value("stairs_up")
         expect(field(page, "Time")).to_have_value(re.compile(r"^[1-9]"))
-        stairs = shades()
+        page.get_by_role("checkbox").first.dispatch_event("click")  # Pause, so nothing else moves.
+        before = shades()
+        while np.abs(before - (before := shades())).mean() > 0.3:
+            pass
         field(page, "Step (m)").fill("0")
-        assert any(np.abs(shades() - stairs).mean() > 3 for _ in range(30))
+        assert any(np.abs(shades() - before).mean() > 3 for _ in range(30))
 
 
 @pytest.mark.skipif(not ctypes.util.find_library("OSMesa"), reason="It needs libosmesa6.")

@@ -75,10 +75,10 @@ class _Arguments:
     max_grad_norm: Positive | None = None
     """Clip the gradient to this norm."""
 
-    entropy_cost: Finite = 1e-2
-    """The weight of the entropy bonus."""
-    discounting: Fraction = 0.97
-    """For each action."""
+    entropy_cost: Annotated[Finite, OR_AUTO] = 1e-2
+    """The weight of the entropy bonus. Auto is 0.002, or 0.004 for a quadruped on uneven ground."""
+    discounting: Annotated[Fraction, OR_AUTO] = 0.97
+    """For each action. Auto is 0.97, or 0.98 for a quadruped on uneven ground."""
     reward_scaling: Positive = 1.0
     """Multiplies the rewards that the critic learns."""
     clipping_epsilon: NonNegative = 0.3

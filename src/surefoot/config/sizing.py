@@ -19,7 +19,11 @@ _STEPS_TO_CLIMB = {"cpu": 19_600_000, "gpu": 24_500_000}
 _ENVS_ON_A_CPU, _ENVS_ON_A_GPU, _MORE_SAMPLES = 256, 1024, 1.5
 _TRAINING_PER_EVALUATION, _MOST_EVALUATIONS = 3, 11
 _PUSH = "wrappers.push_strength"
-KEYS = ("num_envs", "batch_size", "num_timesteps", "num_evals", _PUSH, *OF_TRAINING_ENVS)
+# A climb pays later than a stride does, and takes more exploring. A biped's noise would only grow.
+_TO_WALK = {"discounting": 0.97, "entropy_cost": 0.002}
+_TO_CLIMB = {"discounting": 0.98, "entropy_cost": 0.004}
+_OF_THE_ROBOT = ("num_timesteps", _PUSH, *_TO_WALK, *OF_TRAINING_ENVS)
+KEYS = ("num_envs", "batch_size", "num_evals", *_OF_THE_ROBOT)
 
 
 def sized(values: Settings, env: Env | None) -> Settings:
@@ -34,9 +38,11 @@ def sized(values: Settings, env: Env | None) -> Settings:
         can_be = env is None and _is_a(Legged, values["env"])
         values["cheap_physics"] = can_be and not values["physics.substeps"]
 
-    of_the_robot = (values.get(key) for key in ("num_timesteps", _PUSH, *OF_TRAINING_ENVS))
-    legged = _legged(values, env) if AUTO in of_the_robot else None
+    legged = _legged(values, env) if AUTO in map(values.get, _OF_THE_ROBOT) else None
     robot, ground = (legged.robot, legged.ground) if legged else (None, None)
+    is_uneven = ground is not None and not ground.is_level
+    learning = _TO_CLIMB if is_uneven and robot and len(robot.feet) > 2 else _TO_WALK
+    values |= {key: x for key, x in learning.items() if values.get(key) == AUTO}
     if values["terrain_curriculum"] == AUTO:
         values["terrain_curriculum"] = env is None and isinstance(ground, Terrain)
     if values["frequent_commands"] == AUTO:  # They teach a quadruped only to overshoot.
@@ -47,7 +53,7 @@ def sized(values: Settings, env: Env | None) -> Settings:
         values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))
     if values.get("num_timesteps") == AUTO:
         steps = int(_steps(robot) * (1 if is_on_a_cpu else _MORE_SAMPLES))
-        if ground and not ground.is_level:
+        if is_uneven:
             steps = _STEPS_TO_CLIMB["cpu" if is_on_a_cpu else "gpu"]
         values["num_timesteps"] = steps
     if values["num_evals"] == AUTO:

@@ -153,6 +153,8 @@ class Terrain:
         spec = self._spec.copy()
         for body in spec.bodies[-self._window.prod() :]:
             body.geoms[0].rgba[3] = 0
+        for plane in (x for x in spec.geoms if x.type == mujoco.mjtGeom.mjGEOM_PLANE):
+            plane.type, plane.size = mujoco.mjtGeom.mjGEOM_BOX, [1, 1, 1]  # Viser draws any plane.
         for i, (x, y) in enumerate(_slots(window)):
             box = self._add_box(spec, f"surefoot_scenery_{i}")
             box.contype = box.conaffinity = 0
