@@ -84,7 +84,11 @@ def test_every_env_and_every_shipped_config_resolves():
     for path in (ROOT / "configs").glob("*.py"):
         algorithm = path.stem.rpartition("_")[2]
         xml = ROOT / "examples/quadruped.xml"
-        robot = [f"--config.env_overrides.xml={xml}"] if "joystick" in path.stem else []
+        robot = (
+            [f"--config.env_overrides.xml={xml}"]
+            if path.stem in ("joystick_ppo", "rough_ppo")
+            else []
+        )
         by_path, by_name = (resolved(x, *robot, algorithm=algorithm) for x in (path, path.stem))
         assert by_path == by_name
 

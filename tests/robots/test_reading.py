@@ -38,8 +38,10 @@ def test_an_archive_loads_with_its_meshes_under_any_name(tmp_path):
     assert joystick(path).mj_model.nmesh == 1
 
 
-def test_an_env_can_be_copied():
-    assert copy.deepcopy(joystick()).robot.length == joystick().robot.length
+@pytest.mark.parametrize("kinds", [None, "blocks"])
+def test_an_env_can_be_copied(kinds):
+    env = joystick(terrain={"kinds": kinds})
+    assert copy.deepcopy(env).robot.length == env.robot.length
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "latin-1"])

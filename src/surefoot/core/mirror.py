@@ -38,8 +38,11 @@ class Mirror(NamedTuple):
 
     @classmethod
     def from_json(cls, stored: Settings) -> Self:
-        terms = {name: Reflection(*x) for name, x in stored["terms"].items()}
-        return cls(Reflection(*stored["action"]), terms)
+        try:
+            terms = {name: Reflection(*x) for name, x in stored["terms"].items()}
+            return cls(Reflection(*stored["action"]), terms)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise SurefootError("The checkpoint's mirror is damaged. Use another one.") from error
 
     def of_observation(self, terms: Sequence[Settings], size: int) -> Reflection:
         """A history repeats the terms. One with no reflection is zero in the image."""

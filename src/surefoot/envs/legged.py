@@ -109,7 +109,8 @@ class Legged(playground.MjxEnv):
         _require_valid(config)
         self._path = Path(config.xml).expanduser().absolute()
         self.archive = archives.archived(self._path)
-        self._spec = spec = archives.spec_of(self.archive)
+        spec = archives.spec_of(self.archive)
+        self.copy_of_spec = lambda: spec.copy()  # The spec itself would stop a `deepcopy`.
         robot = read_robot(spec, config)
         variation.add_ranges(spec, config.randomize)
         own = Ground(spec, robot)
@@ -318,7 +319,7 @@ class Legged(playground.MjxEnv):
         """For trials in plain MuJoCo, since a scene's own uneven ground is not its mirror image."""
         if isinstance(self.ground, Terrain) or self.ground.is_level:
             return self
-        level, spec = copy.copy(self), self._spec.copy()
+        level, spec = copy.copy(self), self.copy_of_spec()
         archives.compiled(spec)  # This gives its geoms their ids.
         sizes = ConfigDict(dict(self._config.terrain, tread=self.robot.length))
         level.ground = Terrain(spec, self.ground, self.robot, ["flat"], KINDS, sizes)

@@ -95,7 +95,6 @@ class Terrain:
                 f"it, and the limit is {_MOST_BOXES}. Raise terrain.tread."
             )
         self._replace(spec, ground)
-        self._spec = spec
 
     def first_info(self, rng: jax.Array) -> Info:
         kind, level, seed = jax.random.randint(rng, (3,), 0, 2**31 - 1)
@@ -148,9 +147,8 @@ class Terrain:
             [turned(x, robot, np.zeros(2), angle) for x, angle in zip(starts, angles, strict=True)]
         )
 
-    def drawn(self, window: np.ndarray) -> mujoco.MjModel:
+    def drawn(self, spec: mujoco.MjSpec, window: np.ndarray) -> mujoco.MjModel:
         """The model with this many more boxes, which are only for show."""
-        spec = self._spec.copy()
         for body in spec.bodies[-self._window.prod() :]:
             body.geoms[0].rgba[3] = 0
         for plane in (x for x in spec.geoms if x.type == mujoco.mjtGeom.mjGEOM_PLANE):

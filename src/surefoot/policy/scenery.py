@@ -21,11 +21,11 @@ class Scenery:
     """
 
     def __init__(self, env: Env, model: mujoco.MjModel) -> None:
-        ground = getattr(envs.innermost(env), "ground", None)
+        ground = getattr(legged := envs.innermost(env), "ground", None)
         self.terrain = ground if isinstance(ground, Terrain) else None
-        self.model = assets.for_rendering(
-            env, self.terrain.drawn(_WINDOW) if self.terrain else model
-        )
+        if self.terrain:
+            model = self.terrain.drawn(legged.copy_of_spec(), _WINDOW)
+        self.model = assets.for_rendering(env, model)
 
     def pose(self, state: State) -> list[jax.Array]:
         """The `POSE_FIELDS` of the first env in a batch."""
