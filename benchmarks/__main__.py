@@ -45,8 +45,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "speed",
         "gpu",
-        "joystick_ppo, the step, the update and gradients on a GPU",
-        parts=some("joystick", "cartpole", "go1", "update", "gradients"),
+        "joystick_ppo, rough_ppo, the step, the update and gradients on a GPU",
+        parts=some("joystick", "cartpole", "go1", "update", "gradients", "stairs"),
     )
     add("learning", "nans", "PPO with a NaN in 1%% of episodes", tasks=some("cartpole", "puck"))
     add(

@@ -20,7 +20,7 @@ from mujoco_playground import wrapper as playground
 from mujoco_playground.config import locomotion_params
 
 import surefoot
-from benchmarks import harness, learning, physics
+from benchmarks import harness, learning, physics, terrain
 
 
 class Case(NamedTuple):
@@ -285,7 +285,7 @@ def backends(envs: Sequence[str] = (*_BACKEND_ENVS, harness.GO1), trial: bool = 
 
 
 def gpu(
-    parts: Sequence[str] = ("joystick", "cartpole", "go1", "update", "gradients"),
+    parts: Sequence[str] = ("joystick", "cartpole", "go1", "update", "gradients", "stairs"),
     trial: bool = False,
 ) -> None:
     if not (trial or jax.default_backend() == "gpu"):
@@ -297,6 +297,7 @@ def gpu(
         "go1": functools.partial(step, ["go1"], "warp", **common),
         "update": functools.partial(update, 9, go1=True),
         "gradients": physics.gradients,
+        "stairs": functools.partial(terrain.stairs, seeds=[0]),
     }
     for part in parts:
         jobs[part](trial=trial)

@@ -6,6 +6,7 @@ import mujoco
 import numpy as np
 
 from surefoot.core.env import Env, State, physics_of
+from surefoot.envs import Legged
 from surefoot.envs.terrain import Terrain
 from surefoot.physics.offscreen import POSE_FIELDS
 from surefoot.robots import assets
@@ -15,16 +16,17 @@ _WINDOW = np.array([18, 8])  # Even, so that the two shades alternate where it w
 
 
 class Scenery:
-    """Attributes:
-    terrain: the env's endless terrain, if it has any.
-    model: to draw.
+    """Of one env.
+
+    Attributes:
+        terrain: its endless terrain, if it has any.
+        model: to draw.
     """
 
     def __init__(self, env: Env, model: mujoco.MjModel) -> None:
-        ground = getattr(legged := envs.innermost(env), "ground", None)
-        self.terrain = ground if isinstance(ground, Terrain) else None
-        if self.terrain:
-            model = self.terrain.drawn(legged.copy_of_spec(), _WINDOW)
+        base, self.terrain = envs.innermost(env), None
+        if isinstance(base, Legged) and isinstance(base.ground, Terrain):
+            self.terrain, model = base.ground, base.ground.drawn(base.copy_of_spec(), _WINDOW)
         self.model = assets.for_rendering(env, model)
 
     def pose(self, state: State) -> list[jax.Array]:
