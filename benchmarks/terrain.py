@@ -133,16 +133,17 @@ def _scattered(env: Joystick, state: Any, distance: float) -> Any:
 def terrain(robots: Sequence[Path] = (ROBOT,), rounds: int = 15, trial: bool = False) -> None:
     count, length, rounds = (2, 2, 1) if trial else (256, 24, rounds)
 
-    def samplers(robot: Path, kinds: str | None, *distances: float) -> list[Callable[[], float]]:
-        settings = {"xml": str(robot), "cheap_physics": True, "terrain": {"kinds": kinds}}
+    def samplers(
+        robot: Path, cheap: bool, kinds: str | None, *distances: float
+    ) -> list[Callable[[], float]]:
+        settings = {"xml": str(robot), "cheap_physics": cheap, "terrain": {"kinds": kinds}}
         env = surefoot.envs.load("Joystick", "c", True, **settings, terrain_curriculum=bool(kinds))
         wrapped = surefoot.wrap(env, 500, randomization_fn=env.domain_randomize)
         actions = 0.3 * jax.random.normal(jax.random.key(0), (length, count, env.action_size))
 
         def steps(state: Any) -> Any:
-            return jax.lax.scan(lambda x, action: (wrapped.step(x, action), None), state, actions)[
-                0
-            ]
+            last, _ = jax.lax.scan(lambda x, u: (wrapped.step(x, u), None), state, actions)
+            return last
 
         first = jax.jit(wrapped.reset)(jax.random.split(jax.random.PRNGKey(0), count))
         unroll = harness.Program(steps, first)
@@ -152,15 +153,23 @@ def terrain(robots: Sequence[Path] = (ROBOT,), rounds: int = 15, trial: bool = F
     def megabytes() -> float:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
-    def row(robot: Path) -> list[object]:
-        (flat,), (near, far) = samplers(robot, None, 0), samplers(robot, "auto", 0, 1000)
+    def row(robot: Path, cheap: bool) -> list[object]:
+        (flat,) = samplers(robot, cheap, None, 0)
+        near, far = samplers(robot, cheap, "auto", 0, 1000)
+        harness.interleaved({"flat": flat, "near": near}, 2)
         before = megabytes()
         times = harness.interleaved({"flat": flat, "near": near, "far": far}, rounds)
         micros = [np.median(x) / count / length * 1e6 for x in times.values()]
         ratios = (times["near"] / times["flat"], times["far"] / times["near"])
         cells = [harness.listed(micros, ".0f"), *map(harness.quartiles, ratios)]
-        return [robot.stem, *cells, f"{megabytes() - before:.0f}"]
+        return [robot.stem, "Cheap" if cheap else "Its own", *cells, f"{megabytes() - before:.0f}"]
 
-    header = ["Robot", "Microseconds: flat, terrain, a kilometre on", "Terrain over flat"]
+    header = [
+        "Robot",
+        "Physics",
+        "Microseconds: flat, terrain, a kilometre on",
+        "Terrain over flat",
+    ]
     header += ["Far over near", "MB that the process grew"]
-    harness.print_table("A wrapped step in C:", header, map(row, robots))
+    rows = (row(robot, cheap) for robot in robots for cheap in (False, True))
+    harness.print_table("A wrapped step in C:", header, rows)
