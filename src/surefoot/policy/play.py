@@ -115,7 +115,7 @@ class _Panel:
             kind, step = session.ground
             most = round(terrain.step_height * max(1.5, *terrain.levels), 3)
             self._ground = (
-                gui.add_dropdown("Ground", terrain.kinds, kind),
+                gui.add_dropdown("Ground", terrain.kinds, initial_value=kind),
                 gui.add_slider("Step (m)", 0.0, most, 0.001, step),
             )
         self._strength = gui.add_slider("Shove (m/s)", 0.0, 3.0, 0.1, 0.5)
