@@ -52,10 +52,10 @@ def sized(values: Settings, env: Env | None) -> Settings:
         strongest = min(0.3 * robot.speed, 0.5) if robot else 0.5
         values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))
     if values.get("num_timesteps") == AUTO:
-        steps = int(_steps(robot) * (1 if is_on_a_cpu else _MORE_SAMPLES))
         if is_uneven:
-            steps = _STEPS_TO_CLIMB["cpu" if is_on_a_cpu else "gpu"]
-        values["num_timesteps"] = steps
+            values["num_timesteps"] = _STEPS_TO_CLIMB["cpu" if is_on_a_cpu else "gpu"]
+        else:
+            values["num_timesteps"] = int(_steps(robot) * (1 if is_on_a_cpu else _MORE_SAMPLES))
     if values["num_evals"] == AUTO:
         # On a GPU, an evaluation takes as long as an episode of all the training envs.
         steps = max(values["num_envs"], _ENVS_ON_A_CPU) * (values["episode_length"] or 1000)

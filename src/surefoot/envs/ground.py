@@ -43,8 +43,10 @@ class Ground:
         self._model = model = _with_hulls(spec, model)
         self._data, self._robot = mujoco.MjData(model), robot
         self._is_own = model.body_rootid[model.geom_bodyid] == robot.base
-        self._is_ground = _is_fixed(model) & _touches(model, self._is_own)
-        for geom in np.flatnonzero(_is_fixed(model) & colliding(model) & ~self._is_ground)[:1]:
+        is_fixed = _is_fixed(model)
+        self._is_ground = is_fixed & _touches(model, self._is_own)
+        if (is_untouched := is_fixed & colliding(model) & ~self._is_ground).any():
+            geom = is_untouched.argmax()
             message = f"The robot passes through geom {model.geom(geom).name or geom}. If that is "
             message += "meant as ground, give it a <pair> with each foot, or a matching contype."
             warnings.warn(message, SurefootWarning, stacklevel=1)
@@ -53,7 +55,7 @@ class Ground:
         model.geom_size[model.geom_type == _PLANE] = 0
         mujoco.mj_kinematics(model, self._data)
 
-        self.geoms, self.qpos = np.flatnonzero(_is_fixed(model)), self._placed(robot)
+        self.geoms, self.qpos = np.flatnonzero(is_fixed), self._placed(robot)
         soles = robot.underside + self.qpos[robot.base_qpos[:3]]
         self.soles = soles[:, 2].min()
         self.underfoot = self._below(soles[0] + [0, 0, robot.height])[1]
@@ -205,8 +207,9 @@ def _is_fixed(model: mujoco.MjModel) -> np.ndarray:
 
 def _touches(model: mujoco.MjModel, others: np.ndarray) -> np.ndarray:
     """Marks the geoms that can touch one of those that `others` marks."""
-    bits = model.geom_contype & np.bitwise_or.reduce(model.geom_conaffinity[others])
-    touches = bits | model.geom_conaffinity & np.bitwise_or.reduce(model.geom_contype[others]) != 0
+    types = np.bitwise_or.reduce(model.geom_contype[others])
+    affinities = np.bitwise_or.reduce(model.geom_conaffinity[others])
+    touches = ((model.geom_contype & affinities) | (model.geom_conaffinity & types)) != 0
     touches[model.pair_geom1[others[model.pair_geom2]]] = True
     touches[model.pair_geom2[others[model.pair_geom1]]] = True
     return touches

@@ -163,10 +163,12 @@ class Legged(playground.MjxEnv):
             self.settle({f"terrain.{key}": x for key, x in terrain.settings.items()})
             return terrain
         idle = [f"terrain.{k}" for k in default_sizes(robot, config) if config[k] is not None]
-        for key in idle + ["terrain_curriculum"] * self._config.terrain_curriculum:
+        if self._config.terrain_curriculum:
+            idle.append("terrain_curriculum")
+        if idle:
             raise SurefootError(
-                f"{key} is for endless terrain, and the robot is on {own.name}. Turn it off, or "
-                f"choose terrain.kinds from {', '.join(self.terrain_kinds)}."
+                f"{idle[0]} is for endless terrain, and the robot is on {own.name}. Turn it off, "
+                f"or choose terrain.kinds from {', '.join(self.terrain_kinds)}."
             )
         return own
 
@@ -289,7 +291,8 @@ class Legged(playground.MjxEnv):
         if self._config.terrain_curriculum and isinstance(self.ground, Terrain):
             info |= curriculum.next_info(self.ground, state.data, data, info, done)
             rewards[curriculum.METRIC] = info[curriculum.KEPT][info["terrain_kind"]]
-        if isinstance(self.ground, Ground) and self.ground.has_edges:  # That is no failure.
+        if isinstance(self.ground, Ground) and self.ground.has_edges:
+            # The robot cannot see them, so going past one is no failure.
             has_left = self.ground.has_left(data.site_xpos[self.robot.feet])
             info["truncation"], done = has_left.astype(state.done.dtype), done | has_left
         return state.replace(
