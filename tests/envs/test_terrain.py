@@ -147,6 +147,18 @@ def test_it_stands_on_a_landing_far_up_the_stairs(tmp_path, impl, has_pairs):
         assert states.data.sensordata[-1, model.sensor("down").adr[0]] > 0
 
 
+@pytest.mark.slow
+def test_wrapped_envs_stand_on_it_on_warp_where_the_file_has_no_floor():
+    env = surefoot.wrap(joystick(impl="warp", terrain={"kinds": "auto"}, terrain_curriculum=True))
+
+    def step(state, _):
+        state = env.step(state, jnp.zeros((2, 12)))
+        return state, state.done
+
+    last, done = jax.jit(lambda: jax.lax.scan(step, env.reset(keys(2)), length=20))()
+    assert not done.any() and (np.abs(last.data.qpos[:, 2] - 0.26) < 0.04).all()
+
+
 def test_the_critic_always_has_the_scan_and_only_the_policys_is_noisy(rough):
     blind, flat = joystick(impl="c", terrain={"kinds": "auto", "scan": False}), joystick(impl="c")
     names = [

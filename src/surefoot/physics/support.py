@@ -86,7 +86,10 @@ def _frictionless_pairs(m: mujoco.MjModel) -> np.ndarray:
         return np.zeros((0, 2), int)
     mixed = pairs[:, : pairs.shape[1] - m.npair]
     has_a_say = m.geom_priority[mixed] >= m.geom_priority[mixed[::-1]]
-    is_low = np.concatenate([(is_low[mixed] | ~has_a_say).all(axis=0), is_low[m.ngeom :]])
+    # Warp skips two geoms that no force can move, such as those of mocap bodies.
+    can_move = (m.body_dofnum[m.body_weldid[m.geom_bodyid[mixed]]] > 0).any(axis=0)
+    slides = (is_low[mixed] | ~has_a_say).all(axis=0) & can_move
+    is_low = np.concatenate([slides, is_low[m.ngeom :]])
     return pairs.T[is_low & (condim > 1)]
 
 
