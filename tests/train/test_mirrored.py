@@ -176,10 +176,11 @@ def test_an_earlier_releases_policy_goes_on_in_a_subclass_with_its_own_clock(tmp
 @pytest.mark.slow
 def test_a_mirrored_policy_begins_as_it_was_beside_a_term_with_no_mirror(tmp_path, capsys):
     command = ["ppo", "--config", f"{MIRRORED}/config.json", f"--config.init_from={MIRRORED}"]
-    assert main([*command, f"--config.env={__file__}:Undeclared", "--out", str(tmp_path)]) == 0
+    command += [f"--config.env={__file__}:Undeclared", "--config.keep_checkpoints=2"]
+    assert main([*command, "--out", str(tmp_path)]) == 0
     assert "Its image leaves out joint_torque" in capsys.readouterr().out
     before = surefoot.load_policy(MIRRORED)
-    first = surefoot.load_policy(min((tmp_path / "checkpoints").iterdir()))
+    first = surefoot.load_policy(tmp_path / "checkpoints/000000000000")
     obs = np.random.default_rng(0).normal(size=(5, 12 + 47))
     np.testing.assert_allclose(first(obs), before(obs[:, 12:]), atol=1e-5)
     assert main(["export", str(tmp_path)]) == 0

@@ -345,11 +345,12 @@ class Legged(playground.MjxEnv):
             term("joint_velocity", joints, f"{rad}/s", scale=0.05, noise=0.5 * level),
             term("last_action", joints, meaning="as the policy gave it; zeros at first"),
         ]
+        datum = "the lowest" if self.ground.is_level else "the ground under each"
         unsensed = [
             term("velocity", 3, "m/s", "command_axes"),
-            term("height", 1, "m", meaning="above the ground, less that as it stands"),
+            term("height", 1, "m", meaning=f"above {datum} foot, less that as it stands"),
             term("feet", 3 * feet, "m", "command_axes"),
-            term("clearance", feet, "m", meaning="of each foot, above the ground"),
+            term("clearance", feet, "m", meaning=f"of each foot, above {datum}"),
             term("load", feet, meaning="on each foot, over its share of the weight"),
         ]
         every = [dataclasses.replace(x, mirror=_MIRRORS[x.name]) for x in sensed + unsensed]
