@@ -62,8 +62,9 @@ class Joystick(Legged):
         (self._seconds,) = numbers_in("command.seconds", config.command.seconds, 1)
         numbers_in("gait.standing_weight", config.gait.standing_weight, 1, "0 or more")
         self._all_zero, self._part_zero = _ALL_ZERO, np.full(3, _PART_ZERO)
+        self._negative = np.full(3, 0.5)  # The chance that each part is.
         if config.terrain_curriculum:  # A robot that goes in circles seldom meets a whole flight.
-            self._part_zero = np.array([0.15, 0.5, 0.6])
+            self._part_zero, self._negative[0] = np.array([0.15, 0.5, 0.6]), 0.25
         if config.frequent_commands:  # A biped falls as it stops, unless it has often done so.
             self._seconds, self._all_zero = self._seconds / 3, 2.5 * _ALL_ZERO
         # A biped has its balance to keep, and sways less with its feet close together.
@@ -168,14 +169,19 @@ class Joystick(Legged):
         # A swinging foot must clear the edges near it, and may go higher. Any other must be down.
         lifted = readings["clearance"] / (step + edges)
         amiss = jnp.where(lifts > 0, lifts - lifted, readings["clearance"] / step)
-        # The trunk may lean with the ground, and more as the lower legs sag. A biped may not.
+        # The trunk leans with the ground, or short legs could not reach the next step. It may lean
+        # more as the lower legs sag. A biped stays upright.
         slope = np.linalg.pinv(robot.footprint[:, :2]) @ ground * (len(robot.feet) > 2)
         down = (readings["gravity"] @ robot.axes)[:2]
-        allowed = down.clip(-2 * slope.clip(min=0), -2 * slope.clip(max=0))
+        allowed = down.clip(*jnp.sort(-np.array([[0.7], [2]]) * slope, axis=0))
         unevenness = (readings["ground_near"].max() - ground.min()) / robot.length
+        asked = gait.smooth_norm(readings["command"][:2] / self._speed, 0.02)
+        headway = (1 - terms["speed_error"] / asked).clip(min=0)
         eased = {name: terms[name] for name in ("bounce", "pose", "wobble", "stride")}
         eased["tilt"] = jnp.square(down - allowed).sum()
         return {name: x / (1 + 4 * unevenness) for name, x in eased.items()} | {
+            # Without this it pays to stall at a tall step, or to turn away from it.
+            "speed": terms["speed"] + 3 * unevenness.clip(max=1) * headway,
             "lift": jnp.square(amiss.clip(0, 1)).mean(),
             "tuck": terms["tuck"] * (1 - unevenness / 0.17).clip(min=0),
             # It may stand tall to clear an edge.
@@ -186,8 +192,10 @@ class Joystick(Legged):
         draws = jax.random.uniform(key, (8,))
         is_on = (draws[3:6] > self._part_zero) & (draws[6] > self._all_zero)
         steps = jnp.ceil((0.5 + draws[7]) * self._seconds / self.dt)
+        shares = draws[:3] - self._negative
+        shares /= jnp.where(shares < 0, self._negative, 1 - self._negative)
         return {
-            "command": is_on * (2 * draws[:3] - 1) * self.command_limits,
+            "command": is_on * shares * self.command_limits,
             "steps_until_next_cmd": steps.astype(jnp.int32),
         }
 
