@@ -302,6 +302,53 @@ def test_front_feet_on_a_step_cost_no_more_than_standing_on_the_floor(tmp_path):
     assert float(step.reward) == pytest.approx(float(floor.reward), rel=0.02)
 
 
+@pytest.fixture(scope="module")
+def terms_on(rough):
+    """The reward's terms with the front feet `rise` above the rear ones."""
+    state = jax.jit(rough.reset)(keys(1)[0])
+    ahead = np.sign(rough.robot.footprint[:, 0])
+
+    @jax.jit
+    def terms(rise, command=0.0, speed=0.0, lean=0.0):
+        readings = rough.readings(state.data, state.info) | {
+            "ground": ahead * rise / 2,
+            "ground_near": ahead * rise / 2,
+            "command": jnp.array([command, 0, 0]),
+            "velocity": jnp.array([speed, 0, 0]),
+            "gravity": -jnp.array([lean, 0, jnp.sqrt(1 - lean**2)]),
+        }
+        return rough.reward_terms(state.data, readings, jnp.zeros(12))
+
+    return terms
+
+
+def test_a_step_pays_more_than_a_floor_only_for_headway_as_commanded(terms_on):
+    def bonus(command, speed):
+        return terms_on(0.1, command, speed)["speed"] - terms_on(0.0, command, speed)["speed"]
+
+    for way in (1, -1):
+        assert bonus(0.5 * way, 0.5 * way) > bonus(0.5 * way, 0.2 * way) > 0.1
+        assert bonus(0.5 * way, 0.5 * way) > bonus(0.5 * way, 0.8 * way)
+    for command, speed in [(0.5, 0.0), (0.5, -0.3), (0.0, 0.0), (0.0, 0.3)]:
+        assert bonus(command, speed) == pytest.approx(0, abs=1e-5)
+
+
+@pytest.mark.parametrize("rise", [0.1, -0.1])
+def test_a_quadruped_is_to_lean_with_the_ground(rough, terms_on, rise):
+    slope = rise / np.ptp(rough.robot.footprint[:, 0])
+    against, level, along, far = (terms_on(rise, lean=x * slope)["tilt"] for x in (-1, 0, 1, 3))
+    assert along == 0 and against > level > 0 and far > 0
+
+
+@pytest.mark.parametrize(("curriculum", "forwards"), [(False, 0.5), (True, 0.75)])
+def test_the_curriculum_commands_forwards_more_often_and_reaches_every_limit(curriculum, forwards):
+    env = joystick(impl="c", terrain={"kinds": "auto"}, terrain_curriculum=curriculum).unwrapped
+    shares = np.array(jax.vmap(env.first_info)(keys(4000))["command"]) / env.command_limits
+    positive = (shares > 0).sum(axis=0) / (shares != 0).sum(axis=0)
+    assert positive == pytest.approx([forwards, 0.5, 0.5], abs=0.04)
+    assert [*shares.max(axis=0), *-shares.min(axis=0)] == pytest.approx([1] * 6, abs=0.02)
+
+
 def test_a_fall_is_measured_from_the_ground_and_a_table_overhead_is_none(tmp_path):
     table = (
         '<geom type="box" size="1 1 .02" pos="5 0 .6"/><geom type="box" size="1 1 1" pos="-5 0 1"/>'
