@@ -61,6 +61,24 @@ def test_a_policy_keeps_its_senses_on_other_ground(runs):
         assert found["length_mean"] == 20
 
 
+def test_a_flat_policy_stays_blind_on_the_ground_of_a_subclass(runs, tmp_path):
+    (path := tmp_path / "own.py").write_text(
+        "from surefoot.envs import Joystick\nclass Own(Joystick): ..."
+    )
+    with pytest.warns(surefoot.SurefootWarning, match="Using the recorded"):
+        found = surefoot.evaluate(
+            runs[0], f"{path}:Own", env_overrides={"terrain": {"kinds": "stairs_up"}}
+        )
+    assert found["length_mean"] == 20
+
+
+def test_a_scans_weights_are_not_carried_to_other_points(runs, tmp_path, capsys):
+    command = ["ppo", "--config", "rough_ppo", XML, *SHORT, f"--config.init_from={runs[1]}"]
+    command += ["--config.env_overrides.terrain.scan_size=5,11", "--out", str(tmp_path / "run")]
+    assert main(command) != 0
+    assert "Set env_overrides.terrain.scan_size=" in capsys.readouterr().err
+
+
 def test_deploys_rays_on_fixed_stairs_give_the_scan_of_the_same_stairs_in_training(runs):
     meta = deploy["Controller"](str(runs[1] / "policy.onnx")).meta
     robot = deploy["Simulation"](str(QUADRUPED), meta, 0.12)

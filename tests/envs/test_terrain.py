@@ -337,16 +337,34 @@ def test_a_step_pays_more_than_a_floor_only_for_headway_as_commanded(terms_on):
 def test_a_quadruped_is_to_lean_with_the_ground(rough, terms_on, rise):
     slope = rise / np.ptp(rough.robot.footprint[:, 0])
     against, level, along, far = (terms_on(rise, lean=x * slope)["tilt"] for x in (-1, 0, 1, 3))
-    assert along == 0 and against > level > 0 and far > 0
+    assert along < 1e-9 and against > level > 1e-3 and far > 1e-3
 
 
-@pytest.mark.parametrize(("curriculum", "forwards"), [(False, 0.5), (True, 0.75)])
-def test_the_curriculum_commands_forwards_more_often_and_reaches_every_limit(curriculum, forwards):
-    env = joystick(impl="c", terrain={"kinds": "auto"}, terrain_curriculum=curriculum).unwrapped
+@pytest.mark.parametrize(
+    ("legs", "curriculum", "forwards"), [(4, False, 0.5), (4, True, 0.75), (2, True, 0.5)]
+)
+def test_the_curriculum_sends_a_quadruped_forwards_more_often(tmp_path, legs, curriculum, forwards):
+    xml = QUADRUPED if legs == 4 else walker(tmp_path, [(0, 0.1), (0, -0.1)])
+    env = joystick(xml, "c", terrain={"kinds": "auto"}, terrain_curriculum=curriculum).unwrapped
     shares = np.array(jax.vmap(env.first_info)(keys(4000))["command"]) / env.command_limits
     positive = (shares > 0).sum(axis=0) / (shares != 0).sum(axis=0)
     assert positive == pytest.approx([forwards, 0.5, 0.5], abs=0.04)
     assert [*shares.max(axis=0), *-shares.min(axis=0)] == pytest.approx([1] * 6, abs=0.02)
+
+
+def test_a_wall_beside_a_foot_is_no_step(tmp_path):
+    def rise_near(height):
+        box = f'<geom type="box" size="1 .3 {height / 2}" pos="0 .5 {height / 2}"/>'
+        env = joystick(scene(tmp_path, flight() + box), "c").unwrapped
+        data = mujoco.MjData(env.mj_model)
+        data.qpos[:] = env.robot.qpos
+        mujoco.mj_forward(env.mj_model, data)
+        state = jax.jit(env.reset)(keys(1)[0])
+        poses = {"xpos": data.xpos, "xmat": data.xmat.reshape(-1, 3, 3)}
+        posed = state.data.replace(site_xpos=data.site_xpos, **poses)
+        return jax.jit(env.readings)(posed, state.info)["ground_near"].max()
+
+    assert [rise_near(0.1), rise_near(1.0)] == pytest.approx([0.1, 0], abs=5e-3)
 
 
 def test_a_fall_is_measured_from_the_ground_and_a_table_overhead_is_none(tmp_path):

@@ -181,7 +181,7 @@ class Joystick(Legged):
         eased = {name: terms[name] for name in ("bounce", "pose", "wobble", "stride")}
         eased["tilt"] = jnp.square(down - allowed).sum()
         return {name: x / (1 + 4 * unevenness) for name, x in eased.items()} | {
-            # Without this it pays to stall at a tall step, or to turn away. A biped's are low.
+            # Without this it pays to stall at a tall step. A biped's steps are low.
             "speed": terms["speed"] + 3 * unevenness.clip(max=1) * headway,
             "lift": jnp.square(amiss.clip(0, 1)).mean(),
             "tuck": terms["tuck"] * (1 - unevenness / 0.17).clip(min=0),

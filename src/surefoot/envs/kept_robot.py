@@ -9,6 +9,7 @@ from surefoot.faults.env_spec import EnvSpec
 from surefoot.robots import archives
 
 _DERIVED = ("ctrl_dt", "action_scale", "gait.frequency")
+_OF_THE_SCAN = ("terrain.scan", "terrain.scan_size")
 
 
 def of_checkpoint(recorded: EnvSpec, run: Path, named_xml: object = None) -> EnvSpec:
@@ -37,13 +38,13 @@ def for_another_env(recorded: EnvSpec | None, spec: EnvSpec) -> EnvSpec | None:
     if not (recorded and "robot" in recorded and "xml" in spec["overrides"]):
         return None
     robot = EnvSpec(env=spec["env"], overrides=recorded["overrides"], robot=recorded["robot"])
-    return of_policy(recorded, spec) | robot
+    return of_policy(recorded, spec, _DERIVED + _OF_THE_SCAN) | robot
 
 
-def of_policy(recorded: EnvSpec, spec: EnvSpec) -> EnvSpec:
+def of_policy(recorded: EnvSpec, spec: EnvSpec, keys: tuple[str, ...] = _DERIVED) -> EnvSpec:
     """Another env's, with just what the policy depends on and a release may derive otherwise."""
     settings = recorded.get("settings", {}) if "robot" in recorded else {}
-    kept = {key: x for key, x in settings.items() if key in _DERIVED}
+    kept = {key: x for key, x in settings.items() if key in keys}
     return EnvSpec(env=spec["env"], overrides=spec["overrides"], settings=kept)
 
 

@@ -220,6 +220,7 @@ class Legged(playground.MjxEnv):
         near = heights[1:].reshape(len(feet), -1)
         # What is above a foot, such as a table's top, is not what it stands on.
         under, standing = jnp.minimum(near[:, 0], feet[:, 2]), robot.footprint[:, 2].mean()
+        is_step = near < under[:, None] + robot.length  # And not a wall.
         return readings | {
             "height": standing - under.mean(),
             # A foot that swings over the next step does not bring the ground nearer to the base.
@@ -227,7 +228,7 @@ class Legged(playground.MjxEnv):
             # A foot that rests on an edge may have its middle over the step below.
             "clearance": (readings["load"] < 0.1) * (feet[:, 2] - under),
             "ground": under - under.mean(),
-            "ground_near": near.max(axis=1).clip(under, under + robot.length) - under.mean(),
+            "ground_near": jnp.where(is_step, near, under[:, None]).max(axis=1) - under.mean(),
         }
 
     def reward_terms(self, data: mjx.Data, readings: Values, action: jax.Array) -> Values:

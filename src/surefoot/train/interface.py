@@ -13,7 +13,7 @@ from typing import Literal
 from ml_collections import ConfigDict
 
 from surefoot.core import nested
-from surefoot.core.env import Env, without
+from surefoot.core.env import Env
 from surefoot.core.errors import SurefootError, SurefootWarning, suggest
 from surefoot.core.nested import Settings
 from surefoot.core.terms import POLICY_KEY
@@ -73,8 +73,10 @@ class Interface:
         before, now = self._stored(checkpoint, use), self._present(checkpoint)
         before |= _offsets(checkpoint.header.observation_terms, observations)
         now |= _offsets(self.layout.terms, observations)
-        if use == "init_from":  # They only choose terms.
-            now = without(now, ["terrain.scan", "terrain.scan_size"])
+        if use == "init_from":  # A scan may come or go, but its weights fit only their own points.
+            now.pop("terrain.scan", None)
+            if not all(all(x.get("terrain.scan_size", [0])) for x in (before, now)):
+                now.pop("terrain.scan_size", None)
         changes = {
             name: (before[name], value)
             for name, value in now.items()
