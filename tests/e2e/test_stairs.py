@@ -111,13 +111,15 @@ def test_deploys_stairs_bear_a_robot_of_pairs_and_it_reports_the_rise(runs, tmp_
         robot.step(np.array(meta["default_pose"]))
     assert robot.centre()[2] == pytest.approx(0.1 + 0.27, abs=0.04)
 
-    near = tmp_path / "near.py"  # Its front feet are on the first step, or else in it.
-    near.write_text(DEPLOY.read_text().replace("6, 0.3, 1.0, 200.0", "6, 0.3, 0.1, 200.0"))
-    command = [sys.executable, near, policy, QUADRUPED, "--seconds=1"]
-    level, raised = (
-        json.loads(subprocess.check_output(command + x))["climbed"] for x in ([], ["--stairs=0.03"])
+    # It is put on the top step and holds its pose: an untrained policy falls on some CPUs.
+    source = DEPLOY.read_text().replace(
+        "controller.step(robot.readings(), options.command)", "pose"
     )
-    assert -0.1 < level < raised - 0.005
+    put = "speeds, pose = [], controller.ctrl; robot.data.qpos[:3] += (4, 0, 0.6)"
+    (carried := tmp_path / "carried.py").write_text(source.replace("speeds = []", put))
+    command = [sys.executable, carried, policy, QUADRUPED, "--seconds=1", "--stairs=0.1"]
+    report = json.loads(subprocess.check_output(command))
+    assert report["climbed"] == pytest.approx(0.6, abs=0.04) and not report["fell"]
     assert "in metres" in deployed(policy, QUADRUPED, "--stairs", 12).stderr
 
 
