@@ -47,7 +47,7 @@ def sized(values: Settings, env: Env | None) -> Settings:
         values["terrain_curriculum"] = env is None and isinstance(ground, Terrain)
     if values["frequent_commands"] == AUTO:  # They teach a quadruped only to overshoot.
         can_be = env is None and _is_a(Joystick, values["env"])
-        values["frequent_commands"] = can_be and robot is not None and len(robot.feet) == 2
+        values["frequent_commands"] = can_be and robot is not None and robot.is_biped
     if values[_PUSH] == AUTO:  # Legs of 0.3 m or more get the strongest.
         strongest = min(0.3 * robot.speed, 0.5) if robot else 0.5
         values[_PUSH] = (round(strongest / 5, 2), round(strongest, 2))

@@ -141,7 +141,7 @@ class Ground:
         top = min(self._bounds[1, 2], self.soles + REACH * robot.length) + robot.length
         places = (feet[:, None, :2] + robot.length * _BESIDE).reshape(-1, 2)
         under = np.array([self._below(np.array([*place, top]))[0] for place in places])
-        if not np.ptp(under) < (0.1 if len(feet) == 2 else 0.35) * robot.length:
+        if not np.ptp(under) < (0.1 if robot.is_biped else 0.35) * robot.length:
             return False
         qpos[robot.base_qpos[2]] += under.max() - self.soles
         return self._overlap(qpos, ~self._is_own) <= 0

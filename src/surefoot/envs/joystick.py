@@ -61,24 +61,23 @@ class Joystick(Legged):
         config, robot = self._config, self.robot
         (self._seconds,) = numbers_in("command.seconds", config.command.seconds, 1)
         numbers_in("gait.standing_weight", config.gait.standing_weight, 1, "0 or more")
-        self._is_biped = is_biped = len(robot.feet) == 2
         self._all_zero, self._part_zero = _ALL_ZERO, np.full(3, _PART_ZERO)
         self._negative = np.full(3, 0.5)  # The chance that each part is.
         if config.terrain_curriculum:  # A robot that goes in circles seldom meets a whole flight.
             self._part_zero = np.array([0.15, 0.5, 0.6])
-            self._negative[0] = 0.5 if is_biped else 0.25
+            self._negative[0] = 0.5 if robot.is_biped else 0.25
         if config.frequent_commands:  # A biped falls as it stops, unless it has often done so.
             self._seconds, self._all_zero = self._seconds / 3, 2.5 * _ALL_ZERO
         # A biped has its balance to keep, and sways less with its feet close together.
-        self._speed = speed = robot.speed * (0.6 if is_biped else 1.0)
+        self._speed = speed = robot.speed * (0.6 if robot.is_biped else 1.0)
         inward = min(0.35 * np.ptp(robot.footprint[:, 1]), robot.gap - 0.08 * robot.length) / 2
         # A foot needs time and height to get up a step. A biped's steps are low for its legs.
-        pace, lift = (0.6, 0.17) if is_biped or self.ground.is_level else (0.44, 0.28)
+        pace, lift = (0.6, 0.17) if robot.is_biped or self.ground.is_level else (0.44, 0.28)
         defaults = {
             "command.limits": [0.6 * speed, 0.35 * speed, 0.2 / robot.time],
             "gait.frequency": [pace / robot.time],
             "gait.step_height": [lift * robot.length],
-            "gait.inward": [max(inward, 0) if is_biped else 0],
+            "gait.inward": [max(inward, 0) if robot.is_biped else 0],
             "gait.offsets": gait.alternating(robot.footprint),
         }
         for key, default in defaults.items():
@@ -172,12 +171,12 @@ class Joystick(Legged):
         amiss = jnp.where(lifts > 0, lifts - lifted, readings["clearance"] / step)
         # The trunk leans with the ground, or short legs could not reach the next step. It may lean
         # more as the lower legs sag. A biped stays upright.
-        slope = np.linalg.pinv(robot.footprint[:, :2]) @ ground * (not self._is_biped)
+        slope = np.linalg.pinv(robot.footprint[:, :2]) @ ground * (not robot.is_biped)
         down = (readings["gravity"] @ robot.axes)[:2]
         allowed = down.clip(*jnp.sort(-np.array([[0.7], [2]]) * slope, axis=0))
         unevenness = (readings["ground_near"].max() - ground.min()) / robot.length
         asked = gait.smooth_norm(readings["command"][:2] / self._speed, 0.02)
-        headway = (1 - terms["speed_error"] / asked).clip(min=0) * (not self._is_biped)
+        headway = (1 - terms["speed_error"] / asked).clip(min=0) * (not robot.is_biped)
         eased = {name: terms[name] for name in ("bounce", "pose", "wobble", "stride")}
         eased["tilt"] = jnp.square(down - allowed).sum()
         return {name: x / (1 + 4 * unevenness) for name, x in eased.items()} | {

@@ -233,7 +233,7 @@ def _slots(window: np.ndarray) -> np.ndarray:
 
 def default_sizes(robot: Robot, config: ConfigDict) -> Settings:
     """No larger than a building's stairs. They are lower for a robot that must feel its way."""
-    share = 0.2 if len(robot.feet) == 2 else 0.65
+    share = 0.2 if robot.is_biped else 0.65
     return {
         "step_height": two_digits(min(share * robot.length, 0.18) * (1 if config.scan else 0.6)),
         "tread": two_digits(min(1.15 * robot.length, 0.3)),

@@ -95,6 +95,10 @@ class Robot:
     def speed(self) -> float:
         return self.length / self.time
 
+    @property
+    def is_biped(self) -> bool:
+        return len(self.feet) == 2
+
 
 def read_robot(spec: mujoco.MjSpec, config: ConfigDict) -> Robot:
     """`config` has the `KEYS`. The spec gets its servos, and sensors on the base and the feet."""

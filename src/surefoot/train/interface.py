@@ -75,7 +75,7 @@ class Interface:
         now |= _offsets(self.layout.terms, observations)
         if use == "init_from":  # A scan may come or go, but its weights fit only their own points.
             now.pop("terrain.scan", None)
-            if not all(all(x.get("terrain.scan_size", [0])) for x in (before, now)):
+            if not (_has_scan(before) and _has_scan(now)):
                 now.pop("terrain.scan_size", None)
         changes = {
             name: (before[name], value)
@@ -162,6 +162,10 @@ class Interface:
 
 def _inferred(metadata: Settings | None) -> Settings:
     return {name: metadata[key] for name, key in _INFERRED.items() if metadata and key in metadata}
+
+
+def _has_scan(settings: Settings) -> bool:
+    return all(settings.get("terrain.scan_size", [0]))
 
 
 def _offsets(terms: Terms, observations: Collection[str]) -> Settings:
