@@ -3,7 +3,8 @@
     python examples/deploy.py run/policy.onnx my_robot.xml --command 0.5 0 0 --seconds 20
     python examples/deploy.py run/policy.onnx my_robot.xml --command 0.5 0 0 --stairs 0.12
 
-`Controller` is what goes onto the robot. `Simulation` stands in for its sensors and motor drivers.
+`Supervisor` and the `Controller` inside it are what goes onto the robot. `Simulation` stands in for
+its sensors and motor drivers.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import json
 import sys
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 import mujoco
 import numpy as np
@@ -27,6 +29,82 @@ PLANE = mujoco.mjtGeom.mjGEOM_PLANE
 DRIVER_RATE = 2000  # Hz. A motor driver closes its loop far more often than the policy acts.
 STEPS, TREAD, AHEAD, LANDING = 6, 0.3, 1.0, 200.0  # Of --stairs, in metres.
 OF_A_CONTACT = ("condim", "friction", "solref", "solimp", "margin", "gap", "adhesion")
+RAMP_SPEED = 0.5  # In rad/s, of the joint that is furthest from the pose.
+MOST_TILT = np.radians(60)  # Where training ends an episode.
+OLDEST_READING = 3  # In control periods.
+BY_MOTOR = ("joint_position", "joint_velocity", "joint_torque")
+
+
+class Targets(NamedTuple):
+    """For each motor, in the driver's order. `torque` in the metadata says what `ctrl` is."""
+
+    ctrl: np.ndarray
+    kp: np.ndarray
+    kv: np.ndarray
+
+
+class Supervisor:
+    """Ramps the joints to the pose, then runs the policy, and damps for good if anything is amiss.
+
+    `motor_names` has the joint of each motor, in the order in which the driver reads and writes.
+    """
+
+    def __init__(self, controller, motor_names):
+        self.controller, motors = controller, with_held_joints(controller.meta)
+        names, motor_names = motors["joint_names"], list(motor_names)
+        if sorted(motor_names) != sorted(names):
+            raise ValueError(f"Name each of the motors {names} once, in the driver's order.")
+        # Indices that put an array of the driver's in the policy's order, and the other way round.
+        self.from_driver = [motor_names.index(name) for name in names]
+        self.to_driver = [names.index(name) for name in motor_names]
+        self.kp, self.kv = numbers(motors, "kp", 0), numbers(motors, "kv", 0)
+        self.damping = damping(motors)
+        self.pose = numbers(motors, "default_pose", 0)
+        self.ramp = None if "default_pose" in controller.meta else deque()  # The targets to come.
+        self.stopped = None  # Or why.
+
+    def step(self, readings, command, now):
+        """`readings` also has the "time" of its oldest, on the clock of `now`, in seconds."""
+        if not self.stopped:
+            try:
+                self.check(readings, now)
+                return self.targets(self.control(readings, command), self.kp, self.kv)
+            except Exception as error:  # Whatever it is, the motors must not stay stiff.
+                self.stopped = f"{type(error).__name__}: {error}"
+        return self.limp()
+
+    def limp(self):
+        """With no stiffness, the robot sinks to the ground."""
+        return self.targets(0 * self.pose, 0 * self.kp, self.damping)
+
+    def targets(self, *columns):
+        return Targets(*(x[self.to_driver] for x in columns))
+
+    def check(self, readings, now):
+        meta = self.controller.meta
+        if np.any(readings.get("fault")):
+            raise RuntimeError("A driver reports a fault.")
+        if not abs(now - readings["time"]) <= OLDEST_READING * meta["control_period"]:
+            raise RuntimeError("The readings are stale.")
+        joints = np.reshape([readings[x] for x in BY_MOTOR[:2]], (2, len(self.pose)))
+        if not np.isfinite([*joints.flat, *readings["gravity"]]).all():
+            raise RuntimeError("A reading is not finite.")
+        up = meta.get("command_axes", np.eye(3))[2]
+        if -np.dot(readings["gravity"], up) < np.cos(MOST_TILT):
+            raise RuntimeError("The robot has tipped over.")
+
+    def control(self, readings, command):
+        meta, driven = self.controller.meta, self.controller.meta["action_size"]
+        by_motor = [x for x in BY_MOTOR if np.size(readings.get(x, ())) == len(self.pose)]
+        ordered = {x: np.asarray(readings[x])[self.from_driver] for x in by_motor}
+        if self.ramp is None:
+            start = ordered["joint_position"]
+            seconds = np.abs(self.pose - start).max() / RAMP_SPEED
+            self.ramp = deque(np.linspace(start, self.pose, int(seconds / meta["control_period"])))
+        if self.ramp:
+            return self.ramp.popleft()
+        own = readings | {name: x[:driven] for name, x in ordered.items()}
+        return np.concatenate([self.controller.step(own, command), self.pose[driven:]])
 
 
 class Controller:
@@ -51,14 +129,14 @@ class Controller:
         obs = []
         for term in meta["observation_terms"]:
             if np.size(known.get(term["name"], ())) != term["size"]:
-                sys.exit(f"No sensor gives the observation term {term}. Add it to `readings`.")
+                raise ValueError(f"No sensor gives the term {term}. Add it to `readings`.")
             obs.append((np.ravel(known[term["name"]]) - term["offset"]) * term["scale"])
         self.history.extend([np.concatenate(obs)] * (1 if self.history else self.history.maxlen))
 
         stacked = np.concatenate(self.history, dtype=np.float32)[None]
         (self.action,), (fault,) = self.policy.run(["action", "fault"], {"obs": stacked})
         if fault:
-            sys.exit("A reading is not finite, or far out of range. Stop the motors.")
+            raise RuntimeError("A reading or the command is not finite, or is far out of range.")
         base = meta["ctrl"].rpartition(" + ")[0]
         start = (meta | readings | {"previous_ctrl": self.ctrl})[base] if base else 0
         ctrl = start + np.multiply(meta.get("action_scale", 1), self.action)
@@ -78,20 +156,29 @@ def numbers(meta, key, default):
     return np.array([default if x is None else x for x in listed], float)
 
 
+def damping(meta):
+    """A `kv` for stopping: a tenth of `kp` or of a torque motor's limit, or its own if more."""
+    strength = numbers(meta, "kp", 0)
+    if meta["torque"] in ("gear * ctrl", "ctrl"):
+        most = np.abs(numbers(meta, "gear", 1) * ranges(meta, "control_range")).max(axis=0)
+        strength = np.nan_to_num(np.minimum(most, ranges(meta, "torque_range")[1]), posinf=0)
+    return np.maximum(numbers(meta, "kv", 0), strength / 10)
+
+
 def driver(meta):
-    """Returns the function from the controls and the joints' state to the torques."""
-    kp, kv, gear = (numbers(meta, key, 1) for key in ("kp", "kv", "gear"))
+    """Returns the function from the controls, the joints' state and any other gains to torques."""
+    gear, own_gains = numbers(meta, "gear", 1), [numbers(meta, key, 0) for key in ("kp", "kv")]
     law = {
-        SERVO: lambda u, q, v: kp * (u - q) - kv * v,
-        "kv * (ctrl - joint_velocity)": lambda u, q, v: kv * (u - v),
-        "gear * ctrl": lambda u, q, v: gear * u,
-        "ctrl": lambda u, q, v: u,
+        SERVO: lambda u, q, v, kp, kv: kp * (u - q) - kv * v,
+        "kv * (ctrl - joint_velocity)": lambda u, q, v, kp, kv: kv * (u - v),
+        "gear * ctrl": lambda u, q, v, kp, kv: gear * u - kv * v,
+        "ctrl": lambda u, q, v, kp, kv: u - kv * v,
     }[meta["torque"]]
     (low, high), top = ranges(meta, "torque_range"), numbers(meta, "no_load_speed", np.inf)
     stall = np.maximum(-low, high)
 
-    def torque(ctrl, position, velocity):
-        wanted = law(ctrl, position, velocity)
+    def torque(ctrl, position, velocity, *gains):
+        wanted = law(ctrl, position, velocity, *(gains or own_gains))
         wanted = np.clip(wanted, stall * (-1 - velocity / top), stall * (1 - velocity / top))
         return np.clip(wanted, low, high)
 
@@ -215,7 +302,7 @@ class Simulation:
         except (OSError, ValueError) as error:
             sys.exit(f"{error}\nThe run's own robot-*.mjz can take the place of {path}.")
         motors = with_held_joints(meta)
-        names = motors["joint_names"]
+        self.motor_names = names = motors["joint_names"]
         if missing := [name for name in names if spec.joint(name) is None]:
             sys.exit(f"{path} has no joint {missing[0]!r}. Is it the robot that was trained?")
         use_hulls(spec, model)
@@ -229,7 +316,7 @@ class Simulation:
         model = spec.compile()
         joints = [model.joint(name).id for name in names]
         # On a light joint, damping overshoots unless it is applied more often still.
-        rates = numbers(motors, "kv", 0) * model.dof_invweight0[model.jnt_dofadr[joints]]
+        rates = damping(motors) * model.dof_invweight0[model.jnt_dofadr[joints]]
         rate = max(DRIVER_RATE, 1 / model.opt.timestep, *rates)
         self.substeps = int(np.ceil(meta["control_period"] * rate - 1e-9))
         spec.option.timestep = timestep = meta["control_period"] / self.substeps
@@ -319,27 +406,29 @@ class Simulation:
         places = centre[:2] + self.scan_points @ self.heading()
         return np.clip([centre[2] - self.ground_at(x) for x in places], *self.scan_range)
 
-    def readings(self):
+    def readings(self, with_held=False):
         """By the names of observation terms. Any sensor of the model is one too."""
+        motors = slice(None if with_held else self.driven)
         model, data, gravity = self.model, self.data, self.model.opt.gravity
         own = {model.sensor(i).name: data.sensor(i).data for i in range(model.nsensor)}
-        own.setdefault("joint_torque", self.output[: self.driven])
+        own.setdefault("joint_torque", self.output[motors])
         if self.scan_points:
             own["scan"] = self.scan()
         return own | {
             "gyro": self.velocity()[:3],
             "gravity": self.in_base(gravity / np.linalg.norm(gravity)),
-            "joint_position": data.qpos[self.qpos[: self.driven]],
-            "joint_velocity": data.qvel[self.qvel[: self.driven]],
+            "joint_position": data.qpos[self.qpos[motors]],
+            "joint_velocity": data.qvel[self.qvel[motors]],
+            "time": data.time,
         }
 
-    def step(self, ctrl):
+    def step(self, ctrl, *gains):
         data, each = self.data, np.arange(len(self.qpos))
         for _ in range(self.substeps):
             self.sent[1:] = self.sent[:-1]
-            self.sent[0, : self.driven] = ctrl
+            self.sent[0, : len(ctrl)] = ctrl
             self.target += self.target_filter * (self.sent[self.steps_late, each] - self.target)
-            wanted = self.torque(self.target, data.qpos[self.qpos], data.qvel[self.qvel])
+            wanted = self.torque(self.target, data.qpos[self.qpos], data.qvel[self.qvel], *gains)
             self.output += self.torque_filter * (wanted - self.output)
             data.ctrl[self.controls] = self.output / self.gears
             mujoco.mj_step(self.model, data)
@@ -377,6 +466,9 @@ def main():
     parser.add_argument(
         "--stairs", type=float, metavar="HEIGHT", help="of each of six steps up, from 1 m ahead"
     )
+    parser.add_argument(
+        "--lying", action="store_true", help="start limp on the ground, and ramp up to the pose"
+    )
     options = parser.parse_args()
     if options.stairs is not None and not 0 < options.stairs <= 1:
         parser.error("--stairs is the height of one step in metres, above 0 and at most 1")
@@ -389,16 +481,23 @@ def main():
     robot = Simulation(options.robot, meta := controller.meta, options.stairs)
     if (np.abs(options.command) > (limits := meta.get("command_limits", np.inf))).any():
         print(f"The policy was trained on commands up to {limits}.", file=sys.stderr)
-    speeds = []
+    supervisor = Supervisor(controller, robot.motor_names)
+    while options.lying and robot.data.time < 3:
+        robot.step(*supervisor.limp())
+    began, speeds = robot.data.time, []
     for _ in range(int(np.ceil(options.seconds / meta["control_period"] - 1e-9))):
-        robot.step(controller.step(robot.readings(), options.command))
+        readings = robot.readings(with_held=True)
+        robot.step(*supervisor.step(readings, options.command, robot.data.time))
         spin, velocity = robot.velocity().reshape(2, 3) @ robot.axes.T
         speeds.append([*velocity[:2], spin[2]])
-        if fell := robot.has_fallen():
+        fell = robot.has_fallen() and not supervisor.ramp
+        if fell or supervisor.stopped:
             break
     means = dict(zip(("vx", "vy", "yaw_rate"), np.mean(speeds, 0).round(4).tolist(), strict=True))
-    end = {"fell": fell, "seconds": round(robot.data.time, 3)}
+    end = {"fell": fell, "seconds": round(robot.data.time - began, 3)}
     print(json.dumps(means | end | {"climbed": round(robot.centre()[2] - robot.first_z, 3)}))
+    if supervisor.stopped:
+        sys.exit(f"The motors were set to damp. {supervisor.stopped}")
 
 
 if __name__ == "__main__":

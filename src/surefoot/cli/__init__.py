@@ -35,8 +35,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _plain_warnings(traces), rare_full_collections():
             options = _parse([x for x in given if x != _TRACEBACK])
-            for file in vars(options).get("trust") or ():
-                trust(file)
             return options.action(options) or 0
     except (SurefootError, OSError) as error:
         if traces:
@@ -76,7 +74,12 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     def command(name: str, action: Action, summary: str, takes_overrides: bool = False) -> _Parser:
         epilog = "Override any config key with --config.KEY=VALUE." if takes_overrides else None
         sub = subparsers.add_parser(
-            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+            name,
+            help=summary,
+            description=summary,
+            epilog=epilog,
+            allow_abbrev=False,
+            add_help=name not in algorithms.ALGORITHMS,  # Theirs waits for --config.
         )
         sub.set_defaults(action=action, command=name, takes_overrides=takes_overrides)
         sub.add_argument(_TRACEBACK, action="store_true", help="show where an error arose")
@@ -92,6 +95,9 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     for name, entry in algorithms.ALGORITHMS.items():
         sub = command(name, commands.train, entry.summary, takes_overrides=True)
         sub.algorithm = name
+        sub.add_argument(
+            "-h", "--help", action="store_true", help="with --config, also its env's keys"
+        )
         sub.add_argument("--config", metavar="FILE_OR_ENV", help="a config file, or an env's name")
         sub.add_argument("--out", type=_path, metavar="RUN", help="default: a new folder in runs/")
         sub.add_argument("--resume", action="store_true", help="go on with the run in --out")
@@ -112,6 +118,14 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     either.add_argument(
         "--sweep", action="append", metavar="KEY=a,b,c", help="evaluate at each value of a key"
     )
+    sub.add_argument("--json", action="store_true")
+
+    summary = "Find whether a run's policy is fit for hardware."
+    sub = command("report", commands.report, summary, takes_overrides=True)
+    _add_run_arguments(sub)
+    sub.add_argument("--episodes", type=int, metavar="N", help="for each case; default: 32")
+    sub.add_argument("--impl", help="jax, warp, or by default c for C MuJoCo")
+    sub.add_argument("--out", type=_path, metavar="FILE", help="default: RUN/report.html")
     sub.add_argument("--json", action="store_true")
 
     summary = "Drive a run's policy in the browser, or look at an env before training."
@@ -164,6 +178,13 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         raise SurefootError(f"There is no command {wrong!r}. {hint}")
     overrides, rest = _split_overrides(arguments)
     options, unknown = parser.parse_known_args(rest)
+    for file in vars(options).get("trust") or ():
+        trust(file)
+    if vars(options).get("help"):
+        subparsers[options.command].print_help()
+        for key, value in commands.env_keys(options.config, overrides).items():
+            print(f"  --config.{key}  (default: {None if str(value) == '' else value})")
+        parser.exit()
     if overrides and not options.takes_overrides:
         unknown.append(f"--config.{next(iter(overrides))}")
     if unknown:

@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import math
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surefoot.core.errors import SurefootError
+from surefoot.core.errors import SurefootError, optional
 from surefoot.core.nested import Settings
 
 if TYPE_CHECKING:
@@ -35,12 +37,15 @@ def train(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     from surefoot.policy import evaluation
-    from surefoot.runs import checkpoints
+    from surefoot.runs import checkpoints, run_folder
 
     _compile_sooner()
-    checkpoint = checkpoints.loaded(options.run, options.checkpoint)
     flags = {"impl": options.impl, "precision": options.precision}
     overrides = _given(flags | {"num_eval_envs": options.episodes}) | options.overrides
+    if run_folder.seeds_in(options.run) and not (options.sweep or options.video):
+        _each_seed(options, overrides)
+        return
+    checkpoint = checkpoints.loaded(options.run, options.checkpoint)
     if options.sweep:
         _sweep(options, checkpoint, overrides)
         return
@@ -50,20 +55,62 @@ def evaluate(options: Namespace) -> None:
     _show(options, report, evaluation.describe(report))
 
 
+def _each_seed(options: Namespace, overrides: Settings) -> None:
+    from surefoot.policy import evaluation
+    from surefoot.runs import checkpoints, run_folder
+
+    say, found = _progress(options), {}
+    runs = {x: run_folder.of_seed(options.run, x) for x in run_folder.seeds_in(options.run)}
+    for seed, run in runs.items():
+        if checkpoints.folders_in(run):
+            found[seed] = checkpoints.loaded(run, options.checkpoint)
+        else:
+            say(f"{run.name} has no checkpoint yet.")
+    if not found:
+        raise SurefootError(f"No seed in {options.run} has a checkpoint. Train them with --resume.")
+    with _only_json_on_stdout(options):
+        rows = [
+            {"value": k, **evaluation.evaluate_checkpoint(x, overrides)} for k, x in found.items()
+        ]
+    mean = evaluation.mean_of(rows)
+    table = evaluation.table("seed", [*map(str, found), "mean"], [*rows, mean])
+    _show(options, {"key": "seed", "rows": rows, "mean": mean}, "\n".join(table))
+
+
 def _sweep(options: Namespace, checkpoint: "Checkpoint", overrides: Settings) -> None:
     from surefoot.config.sources import Text, parsed
-    from surefoot.policy.evaluation import Sweep
+    from surefoot.policy.evaluation import Sweep, table
 
     if len(options.sweep) > 1:
         raise SurefootError("--sweep takes one key. Run the command again for the other.")
-    sweep, say, rows = Sweep.parse(options.sweep[0]), _progress(options), []
+    sweep, say = Sweep.parse(options.sweep[0]), _progress(options)
     with _only_json_on_stdout(options):
-        reports = sweep.evaluate(checkpoint, overrides)
-        say(sweep.header())
-        for value, report in zip(sweep.values, reports, strict=True):
-            say(sweep.row(value, report))
-            rows.append({"value": parsed(Text(value)), **report})
+        shown, reports = itertools.tee(sweep.evaluate(checkpoint, overrides))
+        for line in table(sweep.key, sweep.values, shown):
+            say(line)
+    rows = [{"value": parsed(Text(x)), **y} for x, y in zip(sweep.values, reports, strict=True)]
     _show_json(options, {"key": sweep.key, "rows": rows})
+
+
+def report(options: Namespace) -> None:
+    from surefoot.core import storage
+    from surefoot.report import assessment, findings, page
+    from surefoot.runs import checkpoints
+
+    optional("matplotlib", "plot")
+    _compile_sooner()
+    checkpoint = checkpoints.loaded(options.run, options.checkpoint)
+    path = options.out or checkpoint.run / "report.html"
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise SurefootError(f"Cannot write {path}. Give --out a file, in a folder that is yours.")
+    flags = _given({"impl": options.impl, "num_eval_envs": options.episodes})
+    with _only_json_on_stdout(options):
+        assessed = assessment.assess(checkpoint, flags | options.overrides)
+    found = findings.findings(assessed)
+    data = {"findings": found, **dataclasses.asdict(assessed.results)}
+    _show(options, data, page.summary(assessed.results, found))
+    storage.write_atomically(path, page.html(assessed, found).encode(errors="replace"))
+    _progress(options)(f"Wrote {path}")
 
 
 def play(options: Namespace) -> None:
@@ -159,6 +206,19 @@ def list_envs(_options: Namespace) -> None:
         note = "needs Menagerie, or placeholder_meshes" if entry.needs_assets else ""
         note = note if entry.tested else "needs Menagerie; untested"
         print(f"{entry.name:<38}{entry.suite:<18}{note}".rstrip())
+
+
+def env_keys(source: str | None, overrides: Settings) -> Settings:
+    """What `env_overrides` takes, with the values that hold, for the env that these name."""
+    from surefoot.config.resolution import NOT_ENV_OVERRIDES
+    from surefoot.envs import loading, objects
+
+    settings = overrides if source is None else _read(source, overrides)
+    if not (name := settings.get("env")) or objects.is_label(name):
+        return {}
+    own = loading.defaults_of(name)
+    defaults = {f"env_overrides.{k}": x for k, x in own.items() if k not in NOT_ENV_OVERRIDES}
+    return {key: settings.get(key, default) for key, default in defaults.items()}
 
 
 def _read(source: str, overrides: Settings) -> Settings:

@@ -33,6 +33,7 @@ from surefoot.upstream import envs, playground
 # Playground resets every env between epochs to make up for its cached starts. Ours are fresh.
 # The episode length is left to the env, so that overrides reach it.
 _NOT_TAKEN_FROM_PLAYGROUND = ("num_resets_per_eval", "episode_length")
+NOT_ENV_OVERRIDES = ("impl", "placeholder_meshes", "assets", "num_envs", "name", *OF_TRAINING_ENVS)
 OF_WARP = ("physics.naconmax", "physics.njmax")
 _WITHOUT_GRADIENTS = {"warp": "Warp", "c": "C MuJoCo"}
 # Playground's batches fill a GPU. A CPU gains nothing past a few hundred envs, and waits longer.
@@ -218,7 +219,7 @@ def _storable(name: str, entries: Settings) -> Settings:
 
 def _check_env_overrides(overrides: Settings) -> None:
     """The rest of their keys are checked when the env is loaded."""
-    for key in ("impl", "placeholder_meshes", "assets", "num_envs", "name", *OF_TRAINING_ENVS):
+    for key in NOT_ENV_OVERRIDES:
         if key in overrides:
             top_level = "env" if key == "name" else key
             raise SurefootError(f"Set {top_level} at the top of the config, not in env_overrides.")

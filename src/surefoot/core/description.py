@@ -30,7 +30,7 @@ class Description:
         onnx_metadata: more keys for an exported policy, as plain values.
         policy_depends_on: the config keys that give actions and observations their meaning.
         command_limits: of each part of `info["command"]`, for the sliders of `play`.
-        base_body: the id of the body that is pushed. By default, the first with a joint.
+        base_body: the id of the body that is pushed. By default, the robot's first with a joint.
         velocity_sensor: the name of the velocimeter behind `eval/tracking_error`.
         contacts_per_env: its share of Warp's contact buffer.
         archive: its model's files, which a run keeps and hands back as `xml`.

@@ -34,7 +34,9 @@ def at_its_level(before: mjx.Data, info: Info) -> Info:
 def next_info(
     terrain: Terrain, before: mjx.Data, after: mjx.Data, info: Info, fell: jax.Array
 ) -> Info:
-    crosses = (terrain.cells_from_platform(after) > _CROSSED) & ~info["has_crossed"] & ~fell
+    crosses = (
+        (terrain.cells_from_platform(after.geom_xpos) > _CROSSED) & ~info["has_crossed"] & ~fell
+    )
     change = _PER_EPISODE * (before.time == 0) + _PER_FALL * fell + _PER_CROSSING * crosses
     is_its_kind = jnp.arange(len(terrain.kinds)) == info["terrain_kind"]
     return {

@@ -137,6 +137,15 @@ def sources_of(env: Env, *others: object) -> dict[str, str]:
     return python_files.digests(filter(python_files.is_the_users, files))
 
 
+def defaults_of(name: str) -> Settings:
+    """The keys of its config, or else its arguments, without building it."""
+    if name in playground.registrations():
+        return nested.flatten(registry.get_default_config(name))
+    parameters = _parameters(cls := class_of(name))[0]
+    own = {k: x.default for k, x in parameters.items() if k not in ("config", "config_overrides")}
+    return own | nested.flatten(_default_config(cls, parameters) or {})
+
+
 def takes_config(name: str) -> bool:
     return "config" in _parameters(class_of(name))[0]
 

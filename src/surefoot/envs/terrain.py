@@ -132,9 +132,9 @@ class Terrain:
         quaternions = jnp.column_stack([1 + z, -y, x, 0 * z]) / jnp.sqrt(2 + 2 * z)[:, None]
         return jnp.column_stack([cells * pitch, tops]), quaternions
 
-    def cells_from_platform(self, data: mjx.Data) -> jax.Array:
+    def cells_from_platform(self, geom_xpos: jax.Array) -> jax.Array:
         """Along x, as stairs run."""
-        return jnp.abs(self._middle(data.geom_xpos)[0]) / self.cell[0] - self._platform[0] - 0.5
+        return jnp.abs(self._middle(geom_xpos)[0]) / self.cell[0] - self._platform[0] - 0.5
 
     def spread(self, starts: np.ndarray) -> np.ndarray:
         """Most face the stairs, more or less, since that is how a robot is driven at them."""

@@ -1,10 +1,12 @@
 """Evaluates a saved policy, on the physics that it was trained on or on another."""
 
 import contextlib
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple, NotRequired, Self, TypedDict
 
 import jax
@@ -33,7 +35,7 @@ from surefoot.runs.logs import DROPPED
 from surefoot.train import devices, environments, resuming, runtime
 from surefoot.train.evaluator import SOURCE_METRICS, Actor, Evaluator
 from surefoot.upstream import envs
-from surefoot.wrappers.velocity_tracking import popped_tracking_error
+from surefoot.wrappers.velocity_tracking import popped_tracking
 
 _MAX_SWEPT = 100
 # Of the keys that all algorithms share. Each algorithm's own are all of this kind.
@@ -45,8 +47,16 @@ _ONLY_FOR_TRAINING = (
     *(name for name in keys.SHARED if name.startswith("shaping.")),
 )
 _INSTEAD = {"num_envs": "num_eval_envs", "train_episode_length": "episode_length"}
-# For an env with a velocity command, under the name that it has in training's log.
-_Tracking = TypedDict("_Tracking", {"eval/tracking_error": float}, total=False)
+# For an env with a velocity command. The error has the name that it has in training's log.
+_Tracking = TypedDict("_Tracking", {"eval/tracking_error": float, "fall_rate": float}, total=False)
+_COLUMNS = {  # Of a table of evaluations: each one's title and format.
+    "return_mean": ("return", ".1f"),
+    "return_std": ("+-", ".1f"),
+    "length_mean": ("length", ".1f"),
+    "faults": ("faults", "g"),
+    "eval/tracking_error": ("tracking error", ".2f"),
+    "fall_rate": ("fall rate", ".0%"),
+}
 
 
 class Evaluation(_Tracking):
@@ -116,7 +126,7 @@ def evaluate_checkpoint(
         devices.require_room_for_envs(wrapped, config.num_eval_envs, "the number of episodes")
 
         def actor(_params: PyTree, obs: Observation, key: jax.Array) -> jax.Array:
-            return policy(obs) if config.deterministic_eval else policy.sample(obs, key)
+            return policy.as_evaluated(obs, key)
 
         sizes = (config.num_eval_envs, config.episode_length, config.action_repeat)
         key = jax.random.PRNGKey(runtime.narrowed_seed(config.seed))
@@ -158,6 +168,7 @@ def describe(report: Evaluation) -> str:
         "return  {return_mean:.1f} +- {return_std:.1f}, from {return_min:.1f} to {return_max:.1f}",
         "length  {length_mean:.1f} +- {length_std:.1f}",
         *(["tracking error  {eval/tracking_error:.2f}"] if "eval/tracking_error" in report else []),
+        *(["fall rate  {fall_rate:.0%}"] if "fall_rate" in report else []),
         "faults  {faults}" + (f" ({sources})" if sources else ""),
         *(["overflows  {overflows} steps"] if report["overflows"] else []),
         *(["video   {video}"] if "video" in report else []),
@@ -173,7 +184,7 @@ def _report(
 ) -> Evaluation:
     returns = totals["reward"].astype(np.float64)
     sources = {k: int(v.sum()) for k, v in totals.items() if k in SOURCE_METRICS and v.any()}
-    error = popped_tracking_error(totals)
+    error, fall_rate = popped_tracking(totals)
     report = Evaluation(
         checkpoint=str(checkpoint.path),
         step=checkpoint.step,
@@ -196,6 +207,8 @@ def _report(
     )
     if error is not None:
         report["eval/tracking_error"] = error
+    if fall_rate is not None:
+        report["fall_rate"] = fall_rate
     return report
 
 
@@ -280,16 +293,24 @@ class Sweep(NamedTuple):
                 pass
         return (evaluate_checkpoint(checkpoint, variant) for variant in variants)
 
-    def header(self) -> str:
-        return f"{self.key:<{self._width}}{'return':>10}{'+-':>9}{'length':>9}{'faults':>8}"
 
-    def row(self, value: str, report: Evaluation) -> str:
-        numbers = "{return_mean:>10.1f}{return_std:>9.1f}{length_mean:>9.1f}{faults:>8}"
-        return f"{value:<{self._width}}{numbers.format(**report)}"
+def table(title: str, labels: list[str], rows: Iterable[Mapping[str, object]]) -> Iterator[str]:
+    """Yields each line as soon as its evaluation is there."""
+    width, columns = max(map(len, (title, *labels))), dict[str, tuple[str, str]]()
+    for label, row in zip(labels, rows, strict=True):
+        if not columns:
+            columns = {key: column for key, column in _COLUMNS.items() if key in row}
+            yield title.ljust(width) + "".join(f"  {name:>7}" for name, _ in columns.values())
+        cells = (
+            f"  {row.get(key, math.nan):>{max(len(name), 7)}{form}}"
+            for key, (name, form) in columns.items()
+        )
+        yield label.ljust(width) + "".join(cells)
 
-    @property
-    def _width(self) -> int:
-        return max(map(len, (self.key, *self.values)))
+
+def mean_of(reports: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+    shared = [key for key in _COLUMNS if all(key in report for report in reports)]
+    return {key: fmean(report[key] for report in reports) for key in shared}
 
 
 def _split(text: str) -> Iterator[str]:

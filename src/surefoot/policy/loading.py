@@ -88,6 +88,9 @@ class Policy:
         """Returns an action with training's exploration noise, and the same guard."""
         return self._act(self._skips_normalizer(obs), self._own_entry(obs), key)[0]
 
+    def as_evaluated(self, obs: Observations, key: jax.Array) -> jax.Array:
+        return self(obs) if self.config.deterministic_eval else self.sample(obs, key)
+
     def _note_dtype(self, has_integer_obs: bool | None) -> None:
         self._has_integer_obs = has_integer_obs
         if has_integer_obs:

@@ -1,5 +1,7 @@
 """What is drawn of an env: its model, with more of any endless terrain than its physics needs."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 import mujoco
@@ -15,6 +17,11 @@ from surefoot.upstream import envs
 _WINDOW = np.array([18, 8])  # Even, so that the two shades alternate where it wraps around.
 
 
+def terrain_of(env: Env) -> Terrain | None:
+    base = envs.innermost(env)
+    return base.ground if isinstance(base, Legged) and isinstance(base.ground, Terrain) else None
+
+
 class Scenery:
     """Of one env.
 
@@ -24,9 +31,9 @@ class Scenery:
     """
 
     def __init__(self, env: Env, model: mujoco.MjModel) -> None:
-        base, self.terrain = envs.innermost(env), None
-        if isinstance(base, Legged) and isinstance(base.ground, Terrain):
-            self.terrain, model = base.ground, base.ground.drawn(base.copy_of_spec(), _WINDOW)
+        self.terrain = terrain_of(env)
+        if self.terrain:
+            model = self.terrain.drawn(cast(Legged, envs.innermost(env)).copy_of_spec(), _WINDOW)
         self.model = assets.for_rendering(env, model)
 
     def pose(self, state: State) -> list[jax.Array]:

@@ -81,29 +81,39 @@ def read(model: mujoco.MjModel, actuator: int) -> Servo:
             "servo. Make it a <motor> or a <position>, or leave it out of joints."
         )
     is_motor, is_filtered = not bias.any(), own.dyntype[0] in _FILTERS
-
-    controls = []
-    if own.ctrllimited[0] and not model.opt.disableflags & int(
-        mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL
-    ):
-        controls.append(own.ctrlrange)
-    if own.actlimited[0] and is_filtered:  # A filter stays within the range of its input.
-        controls.append(own.actrange)
-    torques = [gain * gear * ends for ends in controls if is_motor]
-    if own.forcelimited[0]:
-        torques.append(gear * own.forcerange)
-    if model.jnt_actfrclimited[joint]:
-        torques.append(model.jnt_actfrcrange[joint])
     return Servo(
         model.joint(joint).name,
         actuator,
         joint,
         kp=0.0 if is_motor else gain * gear**2,
         kv=float(0 - bias[2]) * gear**2,
-        torque_range=_narrowest(torques),
-        target_range=_narrowest([ends / gear for ends in controls if not is_motor]),
+        torque_range=torque_range(model, actuator),
+        target_range=_narrowest(
+            [ends / gear for ends in _controls(model, actuator) if not is_motor]
+        ),
         torque_time_constant=float(own.dynprm[0]) if is_motor and is_filtered else 0.0,
     )
+
+
+def torque_range(model: mujoco.MjModel, actuator: int) -> Range:
+    """At the joint, of any actuator that drives one."""
+    own, torques = model.actuator(actuator), []
+    if is_supported(model, actuator) and not _bias(model, actuator).any():
+        torques += [own.gainprm[0] * own.gear[0] * ends for ends in _controls(model, actuator)]
+    if own.forcelimited[0]:
+        torques.append(own.gear[0] * own.forcerange)
+    if model.jnt_actfrclimited[own.trnid[0]]:
+        torques.append(model.jnt_actfrcrange[own.trnid[0]])
+    return _narrowest(torques)
+
+
+def gain_and_top_speed(model: mujoco.MjModel, actuator: int) -> tuple[float, float]:
+    """The torque for a unit of its control, and its no-load speed or 0, as `write` has them."""
+    own = model.actuator(actuator)
+    gains, gear = own.gainprm.tolist(), abs(own.gear.item(0))
+    if own.gaintype[0] != int(mujoco.mjtGain.mjGAIN_DCMOTOR):
+        return abs(gains[0]) * gear, 0.0
+    return gains[4] * gear, gains[7] / gains[1] / gear if gains[7] < _FAR_OUT_OF_REACH else 0.0
 
 
 def write(spec: mujoco.MjSpec, servo: Servo) -> None:
@@ -166,6 +176,17 @@ def _make_dc_motor(own: mujoco.MjsActuator, servo: Servo) -> None:
         controller=[servo.kp, 0, servo.kv, 0, 0, volts],
         ctrlspec=mujoco.mjtCtrlInput.mjINPUT_POS,
     )
+
+
+def _controls(model: mujoco.MjModel, actuator: int) -> list[np.ndarray]:
+    """The ranges that hold its control."""
+    own, ranges = model.actuator(actuator), []
+    clamps = not model.opt.disableflags & int(mujoco.mjtDisableBit.mjDSBL_CLAMPCTRL)
+    if own.ctrllimited[0] and clamps:
+        ranges.append(own.ctrlrange)
+    if own.actlimited[0] and own.dyntype[0] in _FILTERS:  # It stays within the range of its input.
+        ranges.append(own.actrange)
+    return ranges
 
 
 def _bias(model: mujoco.MjModel, actuator: int) -> np.ndarray:

@@ -271,8 +271,7 @@ def to_start_from(path: str | os.PathLike[str]) -> Checkpoint:
 def best_of(saved: Sequence[Checkpoint]) -> Checkpoint:
     """Of those, oldest first, that were scored on the same task as the last."""
     rivals = [x for x in saved if scores.is_same_task(x.header.config, saved[-1].header.config)]
-    ranks = scores.ranks([(x.header.metrics, x.header.config) for x in rivals])
-    return max(zip(ranks, rivals, strict=True), key=lambda pair: (pair[0], pair[1].step))[1]
+    return rivals[scores.best([(x.header.metrics, x.header.config) for x in rivals])]
 
 
 def better_than_latest(run: Path) -> str | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from surefoot import algorithms
 from surefoot.core.nested import Settings
 from surefoot.envs.objects import short_name
-from surefoot.runs.logs import RETURN, Line
+from surefoot.runs.logs import RETURN, TRACKING_ERROR, Line
 
 _OF_THE_TASK = (
     *("env", "eval_env", "episode_length", "action_repeat", "randomization", "deterministic_eval"),
@@ -36,12 +36,29 @@ def ranks(evaluations: Sequence[tuple[Line | None, Settings]]) -> list[tuple[flo
     return found
 
 
-def is_clearly_better(first: Line, second: Line, config: Settings) -> bool:
-    """By more than a tenth, and by more than chance. Of two evaluations of one task."""
+def best(evaluations: Sequence[tuple[Line | None, Settings]]) -> int:
+    """The index of the last with the highest score, unless one about as high tracks far better."""
+    ranked = ranks(evaluations)
+    top = max(range(len(ranked)), key=lambda i: (ranked[i], i))
+    highest, config = evaluations[top]
+    if TRACKING_ERROR not in (highest := highest or {}):
+        return top
+    errors = {
+        i: line[TRACKING_ERROR]
+        for i, (line, _) in enumerate(evaluations)
+        if line
+        and line.get(TRACKING_ERROR, math.inf) < 0.9 * highest[TRACKING_ERROR]
+        and not is_clearly_better(highest, line, config, by=0.03)
+    }
+    return min(errors, key=errors.__getitem__, default=top)
+
+
+def is_clearly_better(first: Line, second: Line, config: Settings, by: float = 0.1) -> bool:
+    """By more than that share, and by more than chance. Of two evaluations of one task."""
     (high, _), (low, _) = ranks([(first, config), (second, config)])
     stds = (line.get(f"{RETURN}_std", 0) for line in (first, second))
     standard_error = math.hypot(*stds) / math.sqrt(config.get("num_eval_envs", 1))
-    return high - low > max(abs(high) / 10, 2 * standard_error)
+    return high - low > max(by * abs(high), 2 * standard_error)
 
 
 def reaches_target(line: Line | None, config: Settings) -> bool:

@@ -15,7 +15,7 @@ from surefoot.core.trees import PyTree
 from surefoot.faults import glitches, runaways
 from surefoot.runs.logs import FAULT_SOURCES, TRACKING_ERROR, Line
 from surefoot.upstream.acting import score_first_episodes
-from surefoot.wrappers.velocity_tracking import popped_tracking_error
+from surefoot.wrappers.velocity_tracking import popped_tracking
 
 Actor = Callable[[PyTree, Observation, jax.Array], jax.Array]  # From parameters, obs and a key.
 # The metrics that count faults by source. An env's own may begin with "fault" too.
@@ -88,7 +88,7 @@ class Evaluator:
         totals, lengths = self.episodes(params, key)
         seconds = time.monotonic() - began
         self.walltime += seconds
-        error = popped_tracking_error(totals)
+        error, _ = popped_tracking(totals)
         # A source of faults is left out while there are none from it.
         totals = {k: v for k, v in totals.items() if v.any() or k not in SOURCE_METRICS}
         line = {f"eval/episode_{name}": values.mean() for name, values in totals.items()}

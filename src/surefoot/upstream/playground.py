@@ -36,6 +36,7 @@ _SUITES = {
     "manipulation": (manipulation, manipulation_params),
 }
 MENAGERIE_URL = "https://github.com/google-deepmind/mujoco_menagerie.git"
+PUSHES = {"push_config": "magnitude_range", "pert_config": "velocity_kick"}  # In envs' configs.
 _NACONMAX_SET_BY_CONSTRUCTOR = {"Go1JoystickRoughTerrain": 8 * 8192}
 
 
@@ -100,6 +101,16 @@ def naconmax_of(name: str) -> int | None:
     config = registry.get_default_config(name)
     add_backend_keys(registrations()[name].cls, config)
     return _NACONMAX_SET_BY_CONSTRUCTOR.get(name, config.get("naconmax"))
+
+
+def stop_pushes(config: ConfigDict) -> list[float]:
+    """Turns off an env's own, and returns the least and the most that they were, in m/s."""
+    for name, strength in PUSHES.items():
+        section = config.get(name)
+        if isinstance(section, ConfigDict) and section.get("enable") and strength in section:
+            section.enable = False
+            return list(section[strength])
+    return []
 
 
 def has_vision_switch(name: str | None) -> bool:

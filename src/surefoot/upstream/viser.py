@@ -1,4 +1,4 @@
-"""A viser server that only its own page, on this machine, can use."""
+"""A viser server that only its own page, on this machine, can use, and mjviser's camera."""
 
 import contextlib
 import importlib
@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 from surefoot.upstream.patching import replaced
 
 if TYPE_CHECKING:
+    from mjviser import ViserMujocoScene
     from viser import ViserServer
     from websockets.asyncio.server import ServerConnection
     from websockets.http11 import Request, Response
@@ -40,6 +41,11 @@ def local_server(port: int) -> "ViserServer":
     # The constructor returns once it serves. It prints a banner, which `verbose` does not turn off.
     with replaced(module, "serve", guarded), contextlib.redirect_stdout(None):
         return LocalServer(HOST, port, verbose=False)
+
+
+def track(scene: "ViserMujocoScene", body: int) -> None:
+    """It has no way to choose, and would follow the first body that can move."""
+    scene.camera_tracking_enabled, scene._tracked_body_id = True, body
 
 
 def _is_from_own_page(request: "Request") -> bool:

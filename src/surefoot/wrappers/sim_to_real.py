@@ -234,6 +234,10 @@ class ActionDelay(SimToReal):
             state, delay=delay, queue=sent[1:].astype(queue.dtype), twins=twins
         )
 
+    def with_delay(self, state: State, steps: np.ndarray) -> State:
+        """In place of the one that each episode drew. It must be at most the most."""
+        return self._remembering(state, **state.info[self._memory] | {"delay": jnp.int32(steps)})
+
 
 class ObservationDelay(ObservationWrapper):
     """Shows each observation some steps late, and the episode's first until the next arrives.
@@ -464,7 +468,8 @@ class Pushes(SimToReal):
             horizontally is pushed along whatever joints it has, so this may be in rad/s.
         interval: the steps between pushes, or `(least, most)`. The first comes at a random step
             within one interval.
-        body: its name. By default, the env's `base_body`, or else the first that has a joint.
+        body: its name. By default, the env's `base_body`, or else the first that has a joint,
+            but for loose objects that come before the robot.
     """
 
     memory_name = "pending_push"
@@ -516,7 +521,11 @@ def _id(model: mujoco.MjModel, name: str) -> int:
 
 
 def base_of(env: Env, model: mujoco.MjModel) -> int:
-    return envs.description_of(env).base_body or int(model.jnt_bodyid[0])
+    """The stated one, or else the first with a joint, of the first tree that has actuators."""
+    on_joints = model.actuator_trntype == int(mujoco.mjtTrn.mjTRN_JOINT)
+    trees = model.body_treeid[model.jnt_bodyid]
+    is_driven = np.isin(trees, trees[model.actuator_trnid[on_joints, 0]])
+    return envs.description_of(env).base_body or int(model.jnt_bodyid[is_driven.argmax()])
 
 
 def pushed_dofs(model: mujoco.MjModel, body: int) -> np.ndarray:

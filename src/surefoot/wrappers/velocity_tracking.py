@@ -13,15 +13,17 @@ from surefoot.core.env import Env, InfoKey, Lifetime, State, physics_of, with_in
 from surefoot.core.errors import SurefootError
 from surefoot.upstream import envs
 from surefoot.wrappers.base import SingleEnvWrapper
+from surefoot.wrappers.sim_to_real import base_of
 
 SPEED_ERROR, COMMANDED_SPEED = "tracking/speed_error", "tracking/commanded_speed"
+FALLS = "tracking/falls"
 SHAPED_STEPS = InfoKey("shaped_steps", Lifetime.ENV)
 _LARGE_ERROR = 1.5  # In m/s. Up to there the speed's term is positive, so that falling never pays.
 _SENSORS = ("local_linvel", "local_linvel_pelvis")  # Playground's rewards read these.
 
 
 class MeasureTracking(SingleEnvWrapper, builtin=True):
-    """Adds the metrics behind the tracking error, if the env has a velocity command."""
+    """Adds the metrics of the tracking error and the fall rate, given a velocity command."""
 
     def __init__(self, env: Env) -> None:
         super().__init__(env)
@@ -31,7 +33,7 @@ class MeasureTracking(SingleEnvWrapper, builtin=True):
         state = super().reset(rng)
         if not (self._velocity and _has_command(state)):
             return state
-        zeros = {name: jnp.zeros_like(state.reward) for name in (SPEED_ERROR, COMMANDED_SPEED)}
+        zeros = {x: jnp.zeros_like(state.reward) for x in (SPEED_ERROR, COMMANDED_SPEED, FALLS)}
         self._refuse_envs_metrics(state, zeros)
         return state.replace(metrics=state.metrics | zeros)
 
@@ -42,15 +44,22 @@ class MeasureTracking(SingleEnvWrapper, builtin=True):
         command = state.info["command"][:2]  # The one that the action answered.
         gaps = {SPEED_ERROR: self._velocity(physics_of(new)) - command, COMMANDED_SPEED: command}
         speeds = {name: jnp.linalg.norm(x).astype(new.reward.dtype) for name, x in gaps.items()}
-        return new.replace(metrics=new.metrics | speeds)
+        has_fallen = (new.done != 0) & (new.info.get("truncation", 0) == 0)
+        return new.replace(
+            metrics=new.metrics | speeds | {FALLS: has_fallen.astype(new.reward.dtype)}
+        )
 
 
-def popped_tracking_error(totals: dict[str, np.ndarray]) -> float | None:
-    """The mean planar speed error over that of standing still, taken out of episodes' totals."""
+def popped_tracking(totals: dict[str, np.ndarray]) -> tuple[float | None, float | None]:
+    """The tracking error and the fall rate, taken out of episodes' totals.
+
+    The error is the mean planar speed error, over that of standing still.
+    """
     error, commanded = (
         np.sum(totals.pop(x, 0), dtype=float) for x in (SPEED_ERROR, COMMANDED_SPEED)
     )
-    return float(error / commanded) if commanded else None
+    fall_rate = float(totals.pop(FALLS).mean()) if FALLS in totals else None
+    return float(error / commanded) if commanded else None, fall_rate
 
 
 class ShapeReward(SingleEnvWrapper, builtin=True):
@@ -116,11 +125,12 @@ def velocity_reader(env: Env) -> Callable[[mjx.Data], jax.Array] | None:
     sensors = (mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in names)
     if addresses := [model.sensor_adr[sensor] for sensor in sensors if sensor >= 0]:
         return lambda data: data.sensordata[addresses[0] : addresses[0] + 2]
-    if not model.njnt or model.jnt_type[0] != int(mujoco.mjtJoint.mjJNT_FREE):
+    joint = model.joint(model.body_jntadr[base_of(env, model)]) if model.njnt else None
+    if joint is None or joint.type != int(mujoco.mjtJoint.mjJNT_FREE):
         return None
+    quat, dofs = joint.qposadr + np.array([4, 5, 6, 3]), joint.dofadr + np.arange(3)
 
     def in_own_frame(data: mjx.Data) -> jax.Array:
-        base = Rotation.from_quat(jnp.roll(data.qpos[3:7], -1))
-        return base.apply(data.qvel[:3], inverse=True)[:2]
+        return Rotation.from_quat(data.qpos[quat]).apply(data.qvel[dofs], inverse=True)[:2]
 
     return in_own_frame

@@ -1,0 +1,1 @@
+"""`surefoot report`: whether a policy is fit for hardware. Start reading at `assessment.py`."""

@@ -1,0 +1,188 @@
+"""What is wrong with a policy, in words, each with the setting that addresses it."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.core.errors import shown
+from surefoot.policy.remote import AXES
+from surefoot.report.assessment import Assessment, Count, Results, Swept, share_of
+from surefoot.report.mechanics import Foot, Joint
+
+_TERMS = "reward_config.scales"  # Playground's name for `reward_weights`.
+# What to do, and the keys for it. Those that the env lacks are left out.
+_FIXES = {
+    "falls": ("Train for longer, with num_timesteps", ()),
+    "faults": ("Find their cause with `surefoot check`", ()),
+    "tracking": (
+        "Train for longer, with num_timesteps, or pay more for tracking",
+        ("reward_weights.speed", "reward_weights.turn", f"{_TERMS}.tracking_lin_vel"),
+    ),
+    "drift": (
+        "Pay more for standing still",
+        ("gait.standing_weight", "frequent_commands", f"{_TERMS}.stand_still"),
+    ),
+    "no torque limit": ("State the motors' limit, and train again", ("torque_limit",)),
+    "torque": (
+        "Check the limit against the motor's data sheet, or charge more for effort",
+        ("torque_limit", "no_load_speed", "reward_weights.torque", f"{_TERMS}.torques"),
+    ),
+    "stops": (
+        "Keep it nearer the middle of its range",
+        ("pose", "action_scale", "reward_weights.pose", f"{_TERMS}.dof_pos_limits"),
+    ),
+    "shake": (
+        "Charge more for changing the action",
+        ("reward_weights.action_rate", f"{_TERMS}.action_rate"),
+    ),
+    "slip": (
+        "Check the friction of the feet and the floor in the model, or ask for less speed",
+        ("randomize.friction", "command.limits", f"{_TERMS}.feet_slip"),
+    ),
+    "clearance": (
+        "Ask for higher steps",
+        ("gait.step_height", "reward_weights.lift", "reward_config.max_foot_height"),
+    ),
+    "friction": ("Train on a wider range, in the env's randomizer", ("randomize.friction",)),
+    "payload": ("Train on a wider range, in the env's randomizer", ("randomize.payload",)),
+    "latency": ("Train with more than the robot has, as in wrappers.action_delay=0,2", ()),
+    "push": ("Train with harder ones, as in wrappers.push_strength=0.1,1", ()),
+    "terrain": (
+        "Train for longer, with num_timesteps, or on lower steps",
+        ("terrain.step_height",),
+    ),
+}
+SWEPT = {  # What a value means, and its unit.
+    "friction": ("a friction of", "times the model's"),
+    "payload": ("a payload of", "times the trunk's mass"),
+    "latency": ("a latency of", "steps"),
+    "push": ("pushes of", "m/s"),
+}
+Fault = tuple[str, str]  # A key of `_FIXES`, and what was found.
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+    fix: str
+
+
+def findings(assessment: Assessment) -> list[Finding]:
+    results, found = assessment.results, []
+    parts = (_of_commands, _of_joints, _of_feet, _of_robustness, _of_terrain)
+    for name, text in (fault for part in parts for fault in part(results)):
+        advice, keys = _FIXES[name]
+        settings = ", ".join(f"env_overrides.{x}" for x in keys if x in assessment.env_keys)
+        found.append(Finding(name, text, f"{advice}: {settings}." if settings else f"{advice}."))
+    return found
+
+
+def counted(count: Count) -> str:
+    return "{count} of {trials} ({:.0%} to {:.0%})".format(*count["interval"], **count)
+
+
+def breaking_point(results: Results, part: str) -> str:
+    """The first value at which it breaks, as things get harder."""
+    rows = results.robustness[part]
+    rows = [x for x in rows[::-1] if x["value"] <= 1] if part == "friction" else rows
+    row = next((x for x in rows if x["value"] >= 0 and _breaks(x, rows)), None)
+    return (
+        f"It breaks at {_outcome(part, row)}" if row else f"It holds at {_outcome(part, rows[-1])}"
+    )
+
+
+def _outcome(part: str, row: Swept) -> str:
+    meaning, unit = SWEPT[part]
+    text = f"{meaning} {row['value']:g} {unit}: {counted(row['falls'])} fall"
+    error = row["tracking_error"]
+    return f"{text}." if error is None else f"{text}, and the tracking error is {error:.2f}."
+
+
+def _breaks(row: Swept, rows: list[Swept]) -> bool:
+    least = min(x["tracking_error"] or 0 for x in rows)
+    return row["fall_rate"] > 0.1 or (row["tracking_error"] or 0) > least + 0.2
+
+
+def _of_commands(results: Results) -> Iterator[Fault]:
+    if results.faults["count"]:
+        yield "faults", f"The simulation blew up in {counted(results.faults)} trials."
+    if share_of(results.falls) > 0.01:
+        yield "falls", f"It falls in {counted(results.falls)} trials with nothing to disturb it."
+    gains, drifts = {}, []
+    for axis, unit in AXES.items():
+        rows = [(x["commanded"], x["achieved"]) for x in results.commands if x["axis"] == axis]
+        asked, achieved = np.reshape(rows, (-1, 2)).T
+        if asked.any():
+            gains[axis] = asked @ achieved / (asked @ asked)
+            if results.drift.get(axis, 0) > 0.1 * np.abs(asked).max():
+                drifts.append(f"{results.drift[axis]:.2f} {unit} {axis}")
+    amiss = ", ".join(f"{x:z.0%} {axis}" for axis, x in gains.items() if abs(x - 1) > 0.25)
+    if gains and all(x < 0.2 for axis, x in gains.items() if axis != "turn"):
+        yield "tracking", f"It only stands. Of the commanded speed, it reaches {amiss}."
+    elif amiss:
+        yield "tracking", f"It misses the commanded speed, and reaches {amiss}."
+    if drifts:
+        yield "drift", f"Told to stand, it drifts by {', '.join(drifts)}."
+
+
+def _of_joints(results: Results) -> Iterator[Fault]:
+    joints = results.joints
+    if free := [x for x in joints if x["torque_limit"] is None]:
+        peak = max(x["torque_peak"] for x in free)
+        yield "no torque limit", f"Nothing limits the torque of {_names(free)}, up to {peak:.3g}."
+    if weak := [x for x in joints if x["at_torque_limit"] > 0.02]:
+        most = max(x["at_torque_limit"] for x in weak)
+        yield (
+            "torque",
+            f"The torque limit is reached up to {most:.0%} of the time, in {_names(weak)}.",
+        )
+    if stopped := [x for x in joints if x["at_stop"] > 0.05]:
+        most = max(x["at_stop"] for x in stopped)
+        yield "stops", f"Up to {most:.0%} of the time is spent at a stop, in {_names(stopped)}."
+    if shaking := [x for x in joints if x["shake_torque"] > 0.2 * (x["torque_limit"] or np.inf)]:
+        yield (
+            "shake",
+            f"The action shakes by over a fifth of the torque limit, in {_names(shaking)}.",
+        )
+
+
+def _of_feet(results: Results) -> Iterator[Fault]:
+    speeds = [abs(x["commanded"]) for x in results.commands if x["axis"] != "turn"]
+    if sliding := [x for x in results.feet if x["slip"] > 0.15 * max([*speeds, 0.5])]:
+        worst = max(sliding, key=lambda foot: foot["slip"])
+        text = "Feet slip at up to {slip:.2f} m/s, on a friction of {friction:.2g}".format(**worst)
+        yield "slip", f"{text}: {_names(sliding)}."
+    if low := [x for x in results.feet if x["frequency"] > 1 and (x["clearance"] or 0) < 0.005]:
+        yield "clearance", f"Feet rise under 5 mm in a step, and would trip: {_names(low)}."
+
+
+def _of_robustness(results: Results) -> Iterator[Fault]:
+    lacks = {
+        "friction": np.ptp(results.trained["friction"]) == 0 and "on one friction",
+        "payload": np.ptp(results.trained["payload"]) == 0 and "with one payload",
+        "latency": not results.had_latency and "with no latency",
+        "push": results.trained["push"][1] == 0 and "with no pushes",
+    }
+    for part, rows in results.robustness.items():
+        low, high = results.trained[part]
+        broken = [x for x in rows if low <= x["value"] <= high and _breaks(x, rows)]
+        if lacks[part]:
+            yield part, f"It was trained {lacks[part]}. {breaking_point(results, part)}"
+        elif broken and share_of(results.falls) <= 0.1:  # Or it falls whatever is varied.
+            worst = max(broken, key=lambda row: row["fall_rate"])
+            yield part, f"It breaks within the range of training, at {_outcome(part, worst)}"
+
+
+def _of_terrain(results: Results) -> Iterator[Fault]:
+    failed: dict[str, str] = {}
+    for row in results.terrain:  # The lowest come first.
+        if row["height"] <= results.trained["terrain"][1] and row["passed"]["interval"][1] < 0.8:
+            text = f"{counted(row['passed'])} get past {shown(row['kind'])} of {row['height']:g} m"
+            failed.setdefault(row["kind"], text)
+    if failed:
+        yield "terrain", f"Within the range of training, only {'; '.join(failed.values())}."
+
+
+def _names(parts: Sequence[Joint | Foot]) -> str:
+    return ", ".join(shown(part["name"]) for part in parts)
