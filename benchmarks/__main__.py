@@ -96,6 +96,14 @@ def make_parser() -> argparse.ArgumentParser:
         blind={"action": "store_true"},
         out=folder,
     )
+    add(
+        "report",
+        "report",
+        "What surefoot report finds in planted faults, and its figures beside plain MuJoCo's",
+        robots=robots,
+        seeds=seeds,
+        out=folder,
+    )
     add("terrain", "terrain", "A step on terrain over one on a floor", robots=robots, rounds=number)
     add("physics", "gradients", "The error and cost of a humanoid's gradient", rounds=number)
     add("physics", "healthy", "What the guards flag in healthy envs", envs={"nargs": "+"})

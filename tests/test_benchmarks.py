@@ -24,6 +24,7 @@ TRIALS = [
     "go1 --impls c",
     "joystick --seeds 0",
     "stairs --seeds 0",
+    "report --seeds 0",
     "terrain",
     "gradients",
     "healthy --envs CartpoleBalance",

@@ -71,6 +71,7 @@ class Results:
     drift: dict[str, float]
     joints: list[Joint]
     feet: list[Foot]
+    friction: float | None
     robustness: dict[str, list[Swept]]
     terrain: list[Passage]
     left_out: dict[str, str]  # Why, by part.
@@ -133,6 +134,7 @@ def assess(checkpoint: Checkpoint, overrides: Settings) -> Assessment:
         drift=drift,
         joints=mechanics.joints(),
         feet=mechanics.feet(),
+        friction=mechanics.friction(),
         robustness={k: [_swept(plan, outcomes, k, x, remote) for x in swept[k]] for k in swept},
         terrain=_passages(plan, outcomes, remote.terrain.kinds) if remote.terrain else [],
         left_out={},

@@ -72,7 +72,7 @@ def swept_values(trained: dict[str, Range]) -> dict[str, list[float]]:
         "friction": [1, 2 * most_grip, *(least_grip / x for x in (2, 4, 8))],
         "payload": [0, *(heaviest + x for x in (0.25, 0.5, 1, 2))],
         "latency": [0, *(latest + x for x in (1, 2, 3, 4))],
-        "push": [0, *(hardest * x for x in (1, 2, 3, 4, 6))],
+        "push": [0, *(hardest * x for x in (1, 1.5, 2, 3, 5))],
     }
     return {k: sorted({round(x, 3) for x in (*trained[k], *more)}) for k, more in others.items()}
 

@@ -10,6 +10,7 @@ from surefoot.policy.remote import AXES
 from surefoot.report.assessment import Assessment, Count, Results, Swept, share_of
 from surefoot.report.mechanics import Foot, Joint
 
+_NAMED = 4  # Joints or feet, in one finding.
 _TERMS = "reward_config.scales"  # Playground's name for `reward_weights`.
 # What to do, and the keys for it. Those that the env lacks are left out.
 _FIXES = {
@@ -36,8 +37,9 @@ _FIXES = {
         "Charge more for changing the action",
         ("reward_weights.action_rate", f"{_TERMS}.action_rate"),
     ),
+    "ice": ("Check the friction of the feet and the floor in the model", ("randomize.friction",)),
     "slip": (
-        "Check the friction of the feet and the floor in the model, or ask for less speed",
+        "Train with less friction, ask for less speed, or charge more for slip",
         ("randomize.friction", "command.limits", f"{_TERMS}.feet_slip"),
     ),
     "clearance": (
@@ -100,8 +102,9 @@ def _outcome(part: str, row: Swept) -> str:
 
 
 def _breaks(row: Swept, rows: list[Swept]) -> bool:
-    least = min(x["tracking_error"] or 0 for x in rows)
-    return row["fall_rate"] > 0.1 or (row["tracking_error"] or 0) > least + 0.2
+    """Compared with the best of these."""
+    error = (row["tracking_error"] or 0) - min(x["tracking_error"] or 0 for x in rows)
+    return error > 0.2 or row["fall_rate"] - min(x["fall_rate"] for x in rows) > 0.1
 
 
 def _of_commands(results: Results) -> Iterator[Fault]:
@@ -127,51 +130,46 @@ def _of_commands(results: Results) -> Iterator[Fault]:
 
 
 def _of_joints(results: Results) -> Iterator[Fault]:
-    joints = results.joints
+    joints = sorted(results.joints, key=lambda joint: -joint["at_torque_limit"])
     if free := [x for x in joints if x["torque_limit"] is None]:
         peak = max(x["torque_peak"] for x in free)
         yield "no torque limit", f"Nothing limits the torque of {_names(free)}, up to {peak:.3g}."
     if weak := [x for x in joints if x["at_torque_limit"] > 0.02]:
-        most = max(x["at_torque_limit"] for x in weak)
-        yield (
-            "torque",
-            f"The torque limit is reached up to {most:.0%} of the time, in {_names(weak)}.",
-        )
+        time = f"up to {weak[0]['at_torque_limit']:.0%} of the time"
+        yield "torque", f"The torque limit is reached {time}, in {_names(weak)}."
     if stopped := [x for x in joints if x["at_stop"] > 0.05]:
-        most = max(x["at_stop"] for x in stopped)
-        yield "stops", f"Up to {most:.0%} of the time is spent at a stop, in {_names(stopped)}."
-    if shaking := [x for x in joints if x["shake_torque"] > 0.2 * (x["torque_limit"] or np.inf)]:
-        yield (
-            "shake",
-            f"The action shakes by over a fifth of the torque limit, in {_names(shaking)}.",
-        )
+        time = f"Up to {max(x['at_stop'] for x in stopped):.0%} of the time"
+        yield "stops", f"{time} is spent at a stop, in {_names(stopped)}."
+    if shaky := [x for x in joints if x["shake_torque"] > 0.2 * (x["torque_limit"] or np.inf)]:
+        yield "shake", f"The action shakes by over a fifth of the torque limit, in {_names(shaky)}."
 
 
 def _of_feet(results: Results) -> Iterator[Fault]:
     speeds = [abs(x["commanded"]) for x in results.commands if x["axis"] != "turn"]
-    if sliding := [x for x in results.feet if x["slip"] > 0.15 * max([*speeds, 0.5])]:
-        worst = max(sliding, key=lambda foot: foot["slip"])
-        text = "Feet slip at up to {slip:.2f} m/s, on a friction of {friction:.2g}".format(**worst)
-        yield "slip", f"{text}: {_names(sliding)}."
+    slip = f"slip at up to {max([0, *(x['slip'] for x in results.feet)]):.2f} m/s"
+    if results.friction is not None and results.friction < 0.3:
+        text = f"The ground is as slippery as ice, with a friction of {results.friction:.2g}."
+        yield "ice", f"{text} Feet {slip}." if results.feet else text
+    elif sliding := [x for x in results.feet if x["slip"] > 0.17 * max([*speeds, 0.5])]:
+        yield "slip", f"Feet {slip}: {_names(sliding)}."
     if low := [x for x in results.feet if x["frequency"] > 1 and (x["clearance"] or 0) < 0.005]:
         yield "clearance", f"Feet rise under 5 mm in a step, and would trip: {_names(low)}."
 
 
 def _of_robustness(results: Results) -> Iterator[Fault]:
-    lacks = {
-        "friction": np.ptp(results.trained["friction"]) == 0 and "on one friction",
-        "payload": np.ptp(results.trained["payload"]) == 0 and "with one payload",
-        "latency": not results.had_latency and "with no latency",
-        "push": results.trained["push"][1] == 0 and "with no pushes",
-    }
     for part, rows in results.robustness.items():
         low, high = results.trained[part]
+        if part == "latency" and not results.had_latency:  # Every robot has some.
+            yield part, f"It was trained with no latency. {breaking_point(results, part)}"
+            continue
+        if low == high:  # Then a little more must do no harm.
+            at = [x["value"] for x in rows].index(low)
+            low, high = rows[max(at - 1, 0)]["value"], rows[at + 1]["value"]
         broken = [x for x in rows if low <= x["value"] <= high and _breaks(x, rows)]
-        if lacks[part]:
-            yield part, f"It was trained {lacks[part]}. {breaking_point(results, part)}"
-        elif broken and share_of(results.falls) <= 0.1:  # Or it falls whatever is varied.
+        if broken and share_of(results.falls) <= 0.1:  # Or it falls whatever is varied.
             worst = max(broken, key=lambda row: row["fall_rate"])
-            yield part, f"It breaks within the range of training, at {_outcome(part, worst)}"
+            trained = "Training had {:g} to {:g}".format(*results.trained[part])
+            yield part, f"{trained}, and it breaks at {_outcome(part, worst)}"
 
 
 def _of_terrain(results: Results) -> Iterator[Fault]:
@@ -185,4 +183,5 @@ def _of_terrain(results: Results) -> Iterator[Fault]:
 
 
 def _names(parts: Sequence[Joint | Foot]) -> str:
-    return ", ".join(shown(part["name"]) for part in parts)
+    names = ", ".join(shown(part["name"]) for part in parts[:_NAMED])
+    return f"{names} and {len(parts) - _NAMED} more" if len(parts) > _NAMED else names

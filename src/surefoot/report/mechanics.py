@@ -38,7 +38,6 @@ class Joint(TypedDict):
 class Foot(TypedDict):
     name: str
     slip: float  # The speed of its points of contact along the ground, weighted by their load.
-    friction: float
     impact: float | None  # Its speed into the ground as it lands.
     peak_force: float  # In the robot's weights.
     clearance: float | None  # How far it rises in a step.
@@ -89,6 +88,11 @@ class Mechanics:
     def feet(self) -> list[Foot]:
         return [self._foot(geoms) for geoms in self.geoms_of_feet]
 
+    def friction(self) -> float | None:
+        """The coefficient between the robot and the ground."""
+        load = self.whole.load.sum()
+        return float(self.whole.friction.sum() / load) if load else None
+
     def is_down(self, motion: Motion, geoms: np.ndarray) -> np.ndarray:
         in_the_air = motion.load[:, geoms].sum(axis=1) == 0
         shortest = np.ones(max(round(_BOUNCE / self.timestep), 1))
@@ -134,7 +138,6 @@ class Mechanics:
         return Foot(
             name=name or name_of(model, "body", model.geom_bodyid[geoms[0]]),
             slip=float(whole.slip[:, geoms].sum() / load.sum()),
-            friction=float(whole.friction[:, geoms].sum() / load.sum()),
             impact=float(np.median(landings)) if landings else None,
             peak_force=float(np.percentile(load[load > 0], 99) / self._weight),
             clearance=float(np.median(rises)) if rises else None,
