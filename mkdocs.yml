@@ -41,6 +41,7 @@ nav:
       - tutorial.md
       - joystick.md
       - terrain.md
+      - hardware.md
       - wrappers.md
       - faults.md
       - training.md

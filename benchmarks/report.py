@@ -1,4 +1,4 @@
-"""Whether `surefoot report` names planted faults, how true its figures are, and how long it takes."""
+"""Whether `surefoot report` names planted faults, how true it is, and how long it takes."""
 
 import json
 import runpy
@@ -35,16 +35,17 @@ def in_plain_mujoco(policy: Path, robot: Path, found: dict) -> dict[str, np.ndar
         controller = deploy["Controller"](str(policy))
         plain = deploy["Simulation"](str(robot), meta := controller.meta)
         substeps, plain.substeps = plain.substeps, 1
-        for _ in range(round(found["seconds"] / meta["control_period"])):
+        for step in range(steps := round(found["seconds"] / meta["control_period"])):
             readings = plain.readings()
             for term in (x for x in meta["observation_terms"] if x["name"] in readings):
                 readings[term["name"]] = rng.normal(readings[term["name"]], term["noise"])
             ctrl = controller.step(readings, np.array(command))
             for _ in range(substeps):
                 plain.step(ctrl)
-                torques.append(plain.output.copy())
-                speeds.append(plain.data.qvel[plain.qvel])
-                _add_slip(plain.model, plain.data, slid_and_borne)
+                if step > steps // 10:  # As the report leaves out the start.
+                    torques.append(plain.output.copy())
+                    speeds.append(plain.data.qvel[plain.qvel])
+                    _add_slip(plain.model, plain.data, slid_and_borne)
     order = [plain.motor_names.index(joint["name"]) for joint in found["joints"]]
     torques, speeds = np.array(torques)[:, order], np.array(speeds)[:, order]
     return {

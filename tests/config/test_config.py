@@ -218,6 +218,23 @@ def test_help_shows_every_key_and_its_default_is_within_its_range(algorithm, cap
     assert fitted(algorithm, **defaults) == fitted(algorithm)
 
 
+@pytest.mark.parametrize(
+    ("flags", "listed"),
+    [
+        ("--config joystick_ppo --help", "randomize.friction (default: (0.6, 1.8))"),
+        ("-h --config rough_ppo", "terrain.kinds (default: auto)"),
+        ("--help --config.env=Go1Getup", "reward_config.scales.orientation"),
+        (f"--config {SLIDER} --help", "dict_obs (default: False)"),
+    ],
+    ids=range(4),
+)
+def test_help_lists_the_keys_of_the_configs_env(flags, listed, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["ppo", *flags.split()])
+    text = " ".join(capsys.readouterr().out.split())
+    assert f"--config.env_overrides.{listed}" in text and "env_overrides.impl" not in text
+
+
 @given(st.floats() | st.integers(-3, 3))
 def test_a_number_means_the_same_typed_or_given_and_is_taken_only_within_its_range(number):
     flag = f"--config.discounting={number}"

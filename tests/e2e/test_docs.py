@@ -40,11 +40,13 @@ def run_command(line):
         words = ["surefoot", re.fullmatch(r"train/(\w+)\.py", words[1])[1], *words[2:]]
     if words[1] in TRAINERS:  # The same config, for fewer steps.
         words = [re.sub(r"(num_timesteps)=.*", r"\1=1280", word) for word in words] + ["--trial"]
+    if words[1] == "report":
+        words += ["--episodes=1", "--config.episode_length=8"]
     if words[1] == "eval" and not ctypes.util.find_library("OSMesa"):
         words = [word for word in words if word != "--video"]
     if words[1] == "explain":  # It would also succeed with nothing to explain.
         assert list(Path(words[2]).glob("faults/*.npz")), line
-    # `play` gets Ctrl-C at its first pause. `test_own_robot.py` has it in a browser.
+    # `play` gets Ctrl-C at its first pause. `test_play.py` has it in a browser.
     with mock.patch("surefoot.policy.play.sleep", lambda _: signal.raise_signal(signal.SIGINT)):
         assert words[0] == "surefoot" and main(words[1:]) == 0, line
 
@@ -76,7 +78,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
             continue
         for line in code.splitlines():
             if not line.startswith(RUN_BY_CI):
-                with physics_skipped():
+                with contextlib.nullcontext() if " report " in line else physics_skipped():
                     run_command(line)
 
 

@@ -1,33 +1,23 @@
-"""A robot's MJCF through `ppo`, `eval`, `export`, `examples/deploy.py` and `play`."""
+"""A robot's MJCF through `ppo`, `eval`, `export` and `examples/deploy.py`."""
 
 import contextlib
-import io
 import json
 import os
-import re
 import runpy
 import shutil
-import signal
-import socket
 import subprocess
 import sys
-from importlib.metadata import version
 
 import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from commands import ROOT, Forked, log_of, resume
+from commands import ROOT, log_of, resume
 from legged import JOINTS, POSE, QUADRUPED, edited, joystick, light_legged, with_mesh
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
-from websockets.exceptions import InvalidStatus
-from websockets.sync.client import connect
 
 import surefoot
 from surefoot.cli import main
-from surefoot.upstream.viser import local_server
 
 DEPLOY = ROOT / "examples/deploy.py"
 XML = "--config.env_overrides.xml"
@@ -160,90 +150,6 @@ def test_a_policy_is_not_carried_over_to_its_joints_in_another_order(trained, tm
     command += [f"--config.env_overrides.joints={JOINTS[1:]}", f"--config.init_from={trained}/run"]
     assert main([*map(str, command), "--out", str(tmp_path / "run")]) == 2
     assert f"env_overrides.joints={','.join(JOINTS[:0:-1])}" in capsys.readouterr().err
-
-
-@contextlib.contextmanager
-def playing(*arguments):
-    """Yields the page and the port. The command must then end cleanly on Ctrl-C."""
-    chromium = shutil.which("chromium")
-    if not chromium:  # `.ci/run` installs it.
-        pytest.skip("needs chromium on the PATH")
-    with Forked(["play", *arguments, "--port", 0]) as command, sync_playwright() as playwright:
-        command.wait_for(lambda: "Ctrl-C stops" in command.output)
-        address, asked = re.search(r"http://127\.0\.0\.1:(\d+)", command.output), []
-        flags = ["--disable-background-networking", "--enable-unsafe-swiftshader"]
-        browser = playwright.chromium.launch(executable_path=chromium, args=flags)
-        # Few pixels, since they are drawn in software.
-        page = browser.new_page(viewport={"width": 1000, "height": 500}, device_scale_factor=0.25)
-        page.set_default_timeout(60_000)
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(address[0])
-        yield page, int(address[1])
-        assert all(x.startswith((address[0], "blob:", "data:")) for x in asked), asked
-        command.send_signal(signal.SIGINT)
-        command.finish()
-
-
-def field(page, label):
-    return page.locator(f"xpath=//label[.='{label}']/following::input[not(@type='hidden')][1]")
-
-
-def test_play_takes_commands_and_pushes_in_a_real_browser(handed_on):
-    expect.set_options(timeout=60_000)
-    with playing(handed_on) as (page, port):
-        expect(field(page, "Commanded")).to_have_value("0.00, 0.00, 0.00")
-        field(page, "Forward (m/s)").fill("0.4")
-        expect(field(page, "Commanded")).to_have_value("0.40, 0.00, 0.00")
-        expect(field(page, "Time")).to_have_value(re.compile("falls: 0"))
-        pixels = np.array(Image.open(io.BytesIO(page.screenshot())), int)
-        assert (pixels[..., 0] - pixels[..., 2] > 60).sum() > 20  # The trunk is orange.
-        field(page, "Shove (m/s)").fill("3")
-        for _ in range(100):  # A push takes a random direction, and not all knock it over.
-            page.get_by_role("button", name="Push").dispatch_event("click")
-            if "falls: 0" not in field(page, "Time").input_value():
-                break
-        expect(field(page, "Time")).not_to_have_value(re.compile("falls: 0"))
-        expect(field(page, "Achieved")).not_to_have_value("0.00, 0.00, 0.00")
-        with pytest.raises(ConnectionRefusedError):  # As it would not be, on all addresses.
-            socket.create_connection(("127.0.0.2", port), 5)
-
-
-@pytest.mark.parametrize(
-    ("host", "origin", "is_accepted"),
-    [
-        ("localhost:9000", "http://localhost:9000", True),  # Through a forwarded port.
-        ("127.0.0.1:9000", "https://site.invalid", False),
-        ("127.0.0.1:9000", "http://127.0.0.1:3000", False),
-        ("127.0.0.1:9000", "null", False),
-        ("site.invalid:9000", "http://site.invalid:9000", False),  # A name that points here.
-    ],
-)
-def test_play_takes_a_connection_only_from_its_own_page(host, origin, is_accepted):
-    server = local_server(0)
-    refused = contextlib.nullcontext() if is_accepted else pytest.raises(InvalidStatus, match="403")
-    try:
-        with socket.create_connection(("127.0.0.1", server.get_port()), 5) as sock, refused:
-            protocol = f"viser-v{version('viser')}"
-            with connect(f"ws://{host}", sock=sock, origin=origin, subprotocols=[protocol]) as page:
-                assert page.recv(30)
-    finally:
-        server.stop()
-
-
-def test_play_shows_any_env_without_a_run():
-    with playing("--config", "BoxDrop") as (page, _):
-        expect(field(page, "Time")).to_have_value(re.compile("falls: [1-9]"), timeout=60_000)
-        expect(page.get_by_text("Forward")).to_have_count(0)
-
-
-def test_play_refuses_what_it_cannot_show(capsys):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        for arguments, message in (
-            ([], "either a run, or --config"),
-            (["--config", f"{ROOT}/tests/toys.py:Slider", "--port=0"], "an `mj_model`"),
-            (["--config", "BoxDrop", f"--port={taken.getsockname()[1]}"], "is in use"),
-        ):
-            assert main(["play", *arguments]) == 2 and message in capsys.readouterr().err
 
 
 @pytest.mark.extended

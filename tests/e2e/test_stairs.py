@@ -14,7 +14,8 @@ import mujoco
 import numpy as np
 import pytest
 from commands import log_of, resume
-from e2e.test_own_robot import DEPLOY, deploy, deployed, field, playing
+from e2e.test_own_robot import DEPLOY, deploy, deployed
+from e2e.test_play import field, playing
 from legged import QUADRUPED, of_pairs, scene
 from PIL import Image
 from playwright.sync_api import expect
@@ -113,10 +114,10 @@ def test_deploys_stairs_bear_a_robot_of_pairs_and_it_reports_the_rise(runs, tmp_
 
     # It is put on the top step and holds its pose: an untrained policy falls on some CPUs.
     source = DEPLOY.read_text().replace(
-        "controller.step(robot.readings(), options.command)", "pose"
+        "*supervisor.step(readings, options.command, robot.data.time)", "pose"
     )
-    put = "speeds, pose = [], controller.ctrl; robot.data.qpos[:3] += (4, 0, 0.6)"
-    (carried := tmp_path / "carried.py").write_text(source.replace("speeds = []", put))
+    put = "= 0, []; pose = controller.ctrl; robot.data.qpos[:3] += (4, 0, 0.6)"
+    (carried := tmp_path / "carried.py").write_text(source.replace("= robot.data.time, []", put))
     command = [sys.executable, carried, policy, QUADRUPED, "--seconds=1", "--stairs=0.1"]
     report = json.loads(subprocess.check_output(command))
     assert report["climbed"] == pytest.approx(0.6, abs=0.04) and not report["fell"]
@@ -153,7 +154,6 @@ def test_the_ground_is_chosen_in_a_real_browser(runs):
     def shades():
         return np.array(Image.open(io.BytesIO(page.screenshot())), int)[:, :150]
 
-    expect.set_options(timeout=60_000)
     with playing(runs[1]) as (page, _):
         expect(field(page, "Ground")).to_have_value("stairs_up")
         expect(field(page, "Time")).to_have_value(re.compile(r"^[1-9]"))

@@ -42,6 +42,24 @@ def test_a_fault_never_wins_best_or_reaches_a_target():
     assert scores.reaches_target(line(-7, 11, 0), config)  # It reached its goal, and ended.
 
 
+@pytest.mark.parametrize(
+    ("other_return", "other_error", "std", "is_chosen"),
+    [
+        (90.0, 0.51, 0, True),
+        (80.0, 0.51, 40, True),  # That is within the noise of 64 episodes.
+        (80.0, 0.51, 4, False),
+        (90.0, 0.74, 40, False),  # It walks no better.
+    ],
+)
+def test_noise_does_not_make_a_worse_walker_the_best(other_return, other_error, std, is_chosen):
+    def scored(total, error):
+        more = {f"{RETURN}_std": std, "eval/tracking_error": error}
+        return line(total, 1000, 0) | more, {"num_eval_envs": 64}
+
+    pair = [scored(91.8, 0.76), scored(other_return, other_error)]
+    assert scores.best(pair) == is_chosen and scores.best(pair[::-1]) == (not is_chosen)
+
+
 def test_best_is_among_the_scores_of_the_latest_task(run):
     before = on_disk.header(run)
     longer = f"num_timesteps={2 * before['config']['num_timesteps']}"

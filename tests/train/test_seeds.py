@@ -100,6 +100,23 @@ def test_a_folder_of_seeds_is_not_taken_for_one_run(seeds, capsys):
     assert "leaves out 0, 5" in capsys.readouterr().err
 
 
+def test_a_folder_of_seeds_is_evaluated_seed_by_seed(seeds, tmp_path, capsys):
+    def printed(run, *flags):
+        capsys.readouterr()
+        assert main(["eval", str(run), "--episodes=4", *flags]) == 0
+        return capsys.readouterr().out
+
+    (folder := shutil.copytree(seeds, tmp_path / "runs")).joinpath("seed7").mkdir()
+    found = json.loads(printed(folder, "--json"))
+    returns = {row["value"]: row["return_mean"] for row in found["rows"]}
+    assert list(returns) == [0, 1, 5] and len(set(returns.values())) == 3
+    assert returns[5] == json.loads(printed(folder / "seed5", "--json"))["return_mean"]
+    mean = np.mean(list(returns.values()))
+    assert found["mean"]["return_mean"] == pytest.approx(mean)
+    first, *_, last = printed(folder).splitlines()
+    assert "seed7 has no checkpoint" in first and last.split()[:2] == ["mean", f"{mean:.1f}"]
+
+
 def test_seeds_with_other_settings_are_plotted_apart(seeds, figures, tmp_path):
     config = shutil.copytree(seeds, tmp_path / "runs") / "seed5/config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"episode_length": 3}))
@@ -111,7 +128,7 @@ def test_seeds_with_other_settings_are_plotted_apart(seeds, figures, tmp_path):
 def test_existing_runs_are_not_overwritten_or_mistaken(seeds, capsys):
     assert "seed5 already holds a run" in error_of(arguments(seeds, seed="4,5"), capsys)
     assert "holds a single run" in error_of(arguments(seeds / "seed0", seed="4,5"), capsys)
-    assert "Name one, such as" in error_of(["eval", seeds], capsys)
+    assert "Name one, such as" in error_of(["eval", seeds, "--video"], capsys)
     assert not (seeds / "seed4").exists()
 
 

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 
 _FRAME, _AVERAGED = 1 / 30, 1.0  # In seconds. The speed swings with every step of a gait.
 _DEAD_ZONE = 0.08  # Of a slider's longer half.
+# A slider's own box drops the sign as -0.3 is typed, so each has a box of ours instead.
+_WITHOUT_BOXES = """<style>
+.mantine-Slider-root { margin-bottom: 0.6em }
+.mantine-Slider-root + .mantine-NumberInput-root { display: none }
+</style>"""
 _ARROW, _FEET = (30, 110, 255), (230, 30, 200)
 
 
@@ -33,6 +38,7 @@ class Panel:
     ) -> None:
         gui, remote, self._server, self._session = server.gui, session.remote, server, session
         gui.set_panel_label(title)
+        gui.add_html(_WITHOUT_BOXES)
         self._scene = optional("mjviser", "play").ViserMujocoScene(server, session.model, 1)
         track(self._scene, remote.base)
         self._marks = _Marks(server.scene, session)
@@ -119,7 +125,7 @@ class Panel:
 
 
 class _Lever:
-    """A number to type or to drag. A viser slider's own box drops the sign of -0.3, and takes 5."""
+    """A number to type or to drag, within its ends."""
 
     def __init__(
         self,
@@ -134,8 +140,8 @@ class _Lever:
         self.value, self._low, self._high = float(first), float(low), float(high)
         is_off = not is_on or low == high
         self._box = gui.add_text(label, f"{first:g}", disabled=is_off)
-        self._slider = gui.add_multi_slider(
-            "", self._low, self._high, step, (self.value,), disabled=is_off, visible=low < high
+        self._slider = gui.add_slider(
+            "", self._low, self._high, step, self.value, disabled=is_off, visible=low < high
         )
         dead_zone = _DEAD_ZONE * max(-low, high) if low < 0 else 0
 
@@ -144,10 +150,10 @@ class _Lever:
             with contextlib.suppress(ValueError):  # It is not a number yet.
                 number = float(self._box.value.replace("\N{MINUS SIGN}", "-").replace(",", "."))
                 if event.client and not math.isnan(number):
-                    self._slider.value = (self._within(number),)
+                    self._slider.value = self._within(number)
 
         async def dragged(event: "GuiEvent") -> None:
-            (number,) = self._slider.value
+            number = self._slider.value
             if event.client:
                 self._box.value = f"{self._within(number if abs(number) > dead_zone else 0):g}"
 
@@ -155,7 +161,7 @@ class _Lever:
         self._slider.on_update(dragged)
 
     def set(self, number: float) -> None:
-        self._box.value, self._slider.value = f"{number:g}", (self._within(number),)
+        self._box.value, self._slider.value = f"{number:g}", self._within(number)
 
     def _within(self, number: float) -> float:
         self.value = round(min(max(float(number), self._low), self._high), 6)

@@ -150,7 +150,7 @@ def _of_feet(results: Results) -> Iterator[Fault]:
     if results.friction is not None and results.friction < 0.3:
         text = f"The ground is as slippery as ice, with a friction of {results.friction:.2g}."
         yield "ice", f"{text} Feet {slip}." if results.feet else text
-    elif sliding := [x for x in results.feet if x["slip"] > 0.17 * max([*speeds, 0.5])]:
+    elif sliding := [x for x in results.feet if x["slip"] > 0.2 * max([*speeds, 0.5])]:
         yield "slip", f"Feet {slip}: {_names(sliding)}."
     if low := [x for x in results.feet if x["frequency"] > 1 and (x["clearance"] or 0) < 0.005]:
         yield "clearance", f"Feet rise under 5 mm in a step, and would trip: {_names(low)}."

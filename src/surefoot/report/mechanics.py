@@ -4,6 +4,8 @@ A torque peaks and a foot lands between two actions, where an env shows nothing.
 step is taken again in plain C MuJoCo, and every step of the physics is measured, with its contacts.
 """
 
+import copy
+import math
 from typing import NamedTuple, TypedDict
 
 import mujoco
@@ -14,6 +16,7 @@ from surefoot.core.errors import SurefootError
 from surefoot.robots import servos
 from surefoot.robots.stance import name_of
 
+_LONGEST_STEP = 0.002  # With 5 ms, torques come out a tenth too high, and slip a fifth too low.
 _BOUNCE = 0.03  # Seconds in the air that are no step.
 _NEARLY = 0.95  # Of a limit.
 
@@ -63,7 +66,12 @@ class Mechanics:
     """Of the actuators that drive a hinge or a slide, and of the bodies that bear the robot."""
 
     def __init__(self, model: mujoco.MjModel, base: int, trials: list[dict[str, np.ndarray]]):
-        self._model, self._base = model, model.body_rootid[base]
+        self._model = model = copy.copy(model)
+        if not model.nhistory:  # The buffer of a delay has room for only so many steps.
+            model.opt.timestep /= np.ceil(model.opt.timestep / _LONGEST_STEP)
+        self._base = model.body_rootid[base]
+        self._is_own = (model.body_rootid[model.geom_bodyid] == self._base).tolist()
+        self._is_fixed = (model.body_treeid[model.geom_bodyid] < 0).tolist()
         self._actuators = [
             x for x in servos.enabled(model) if servos.joint_of(model, x) is not None
         ]
@@ -168,20 +176,19 @@ class Mechanics:
         """Of the robot with what does not move."""
         model, force, jacobian = self._model, np.zeros(6), np.zeros((3, self._model.nv))
         load, slip, friction, descent = touches = np.zeros((4, model.ngeom))
-        for i, pair in enumerate(data.contact.geom):
-            ground, geom = sorted(pair, key=lambda x: model.body_treeid[model.geom_bodyid[x]])
-            body = model.geom_bodyid[geom]
-            is_fixed = model.body_treeid[model.geom_bodyid[ground]] < 0
-            if not is_fixed or model.body_rootid[body] != self._base:
+        for i, (first, second) in enumerate(data.contact.geom.tolist()):
+            ground, geom = (first, second) if self._is_fixed[first] else (second, first)
+            mujoco.mj_contactForce(model, data, i, force)
+            if not (self._is_fixed[ground] and self._is_own[geom] and force[0]):
                 continue
             contact = data.contact[i]
-            mujoco.mj_contactForce(model, data, i, force)
-            mujoco.mj_jac(model, data, jacobian, None, contact.pos, body)
+            mujoco.mj_jac(model, data, jacobian, None, contact.pos, model.geom_bodyid[geom])
             along_axes = contact.frame.reshape(3, 3) @ jacobian  # The first is the normal.
+            before, after = along_axes @ qvel_before, along_axes @ data.qvel
             load[geom] += force[0]
-            slip[geom] += force[0] * np.hypot(*along_axes[1:] @ data.qvel)
+            slip[geom] += force[0] * math.hypot(*(before + after)[1:]) / 2
             friction[geom] += force[0] * contact.friction[0] * (contact.dim > 1)
-            descent[geom] = max(descent[geom], abs(along_axes[0] @ qvel_before))
+            descent[geom] = max(descent[geom], abs(before[0]))
         return touches
 
 

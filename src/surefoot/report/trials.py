@@ -44,10 +44,10 @@ class Outcomes(NamedTuple):
     states: dict[str, np.ndarray]  # Of the physics, after the step. Only of the first trials.
 
     def recordings(self) -> list[dict[str, np.ndarray]]:
-        """The states of one trial of each held command, for as long as it lasted."""
+        """The states of one trial of each held command, but for its start, which may be a drop."""
         lengths = self.is_running.sum(axis=0)[: self.states["time"].shape[1]]
         return [
-            {name: x[:length, trial] for name, x in self.states.items()}
+            {name: x[length // 10 : length, trial] for name, x in self.states.items()}
             for trial, length in enumerate(lengths)
             if length > 2
         ]

@@ -55,7 +55,7 @@ class Robot:
         sensor_scales: by which `sensordata` is as in the file, where a sensor has a gear.
         footprint: where each foot stands, from the centre along the axes.
         gap: between the inner edges of the left and the right feet.
-        underside: the lowest points of the feet, from the base's origin, in the world's axes.
+        underside: the lowest points of the robot, from the base's origin, in the world's axes.
         height: of the centre of mass, above the soles.
         length: of a leg in that pose, from hip to sole.
         time: the square root of that over gravity. Gaits of all sizes are alike in these units.

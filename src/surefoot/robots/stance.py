@@ -182,8 +182,9 @@ class Stance:
         return feet
 
     def underside(self) -> np.ndarray:
-        """The points of the feet that could touch the ground first, in the world."""
+        """The points that could touch the ground first, in the world. Each foot's lowest leads."""
         lowest = [self._bottoms[geoms[0]] for geoms in self._groups]
+        lowest.append(min(self._bottoms.values(), key=lambda x: x[2]))  # If the feet are misstated.
         return np.concatenate([lowest, *self._corners])
 
     def _hips(self) -> np.ndarray:
