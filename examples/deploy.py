@@ -30,6 +30,7 @@ DRIVER_RATE = 2000  # Hz. A motor driver closes its loop far more often than the
 STEPS, TREAD, AHEAD, LANDING = 6, 0.3, 1.0, 200.0  # Of --stairs, in metres.
 OF_A_CONTACT = ("condim", "friction", "solref", "solimp", "margin", "gap", "adhesion")
 RAMP_SPEED = 0.5  # In rad/s, of the joint that is furthest from the pose.
+AT_THE_POSE, MOST_SAG = 0.01, 0.6  # In radians: of a target, and of a joint under load.
 MOST_TILT = np.radians(60)  # Where training ends an episode.
 OLDEST_READING = 3  # In control periods.
 BY_MOTOR = ("joint_position", "joint_velocity", "joint_torque")
@@ -60,7 +61,9 @@ class Supervisor:
         self.kp, self.kv = numbers(motors, "kp", 0), numbers(motors, "kv", 0)
         self.damping = damping(motors)
         self.pose = numbers(motors, "default_pose", 0)
-        self.ramp = None if "default_pose" in controller.meta else deque()  # The targets to come.
+        self.limits = np.array(controller.meta.get("command_limits", np.inf))
+        self.is_ramping, self.start = "default_pose" in controller.meta, None
+        self.began = self.last_call = None
         self.stopped = None  # Or why.
 
     def step(self, readings, command, now):
@@ -68,7 +71,7 @@ class Supervisor:
         if not self.stopped:
             try:
                 self.check(readings, now)
-                return self.targets(self.control(readings, command), self.kp, self.kv)
+                return self.targets(self.control(readings, command, now), self.kp, self.kv)
             except Exception as error:  # Whatever it is, the motors must not stay stiff.
                 self.stopped = f"{type(error).__name__}: {error}"
         return self.limp()
@@ -84,27 +87,43 @@ class Supervisor:
         meta = self.controller.meta
         if np.any(readings.get("fault")):
             raise RuntimeError("A driver reports a fault.")
-        if not abs(now - readings["time"]) <= OLDEST_READING * meta["control_period"]:
-            raise RuntimeError("The readings are stale.")
+        last_call, self.last_call = now if self.last_call is None else self.last_call, now
+        for then in (readings["time"], last_call):
+            if not abs(now - then) <= OLDEST_READING * meta["control_period"]:
+                raise RuntimeError("The readings are stale, or the loop has stalled.")
         joints = np.reshape([readings[x] for x in BY_MOTOR[:2]], (2, len(self.pose)))
-        if not np.isfinite([*joints.flat, *readings["gravity"]]).all():
+        if not np.isfinite([*joints.flat, *readings["gravity"], *readings["gyro"]]).all():
             raise RuntimeError("A reading is not finite.")
+        if abs(np.linalg.norm(readings["gravity"]) - 1) > 0.2:
+            raise RuntimeError("gravity must be a unit vector.")
         up = meta.get("command_axes", np.eye(3))[2]
         if -np.dot(readings["gravity"], up) < np.cos(MOST_TILT):
             raise RuntimeError("The robot has tipped over.")
 
-    def control(self, readings, command):
-        meta, driven = self.controller.meta, self.controller.meta["action_size"]
+    def control(self, readings, command, now):
         by_motor = [x for x in BY_MOTOR if np.size(readings.get(x, ())) == len(self.pose)]
         ordered = {x: np.asarray(readings[x])[self.from_driver] for x in by_motor}
-        if self.ramp is None:
-            start = ordered["joint_position"]
-            seconds = np.abs(self.pose - start).max() / RAMP_SPEED
-            self.ramp = deque(np.linspace(start, self.pose, int(seconds / meta["control_period"])))
-        if self.ramp:
-            return self.ramp.popleft()
+        if self.is_ramping:
+            targets = self.ramp(ordered["joint_position"], now)
+            if self.is_ramping:
+                return targets
+        driven = self.controller.meta["action_size"]
         own = readings | {name: x[:driven] for name, x in ordered.items()}
-        return np.concatenate([self.controller.step(own, command), self.pose[driven:]])
+        ctrl = self.controller.step(own, np.clip(command, -self.limits, self.limits))
+        return np.concatenate([ctrl, self.pose[driven:]])
+
+    def ramp(self, position, now):
+        if self.start is None:
+            self.start, self.began = position, now
+        distance, covered = np.abs(self.pose - self.start).max(), RAMP_SPEED * (now - self.began)
+        if distance > 2 * np.pi:
+            raise RuntimeError("A joint is over a turn from the pose. Are the readings in radians?")
+        if distance - covered > AT_THE_POSE:
+            return self.start + (self.pose - self.start) * covered / distance
+        if np.abs(self.pose - position).max() > MOST_SAG:
+            raise RuntimeError("A joint has not reached the pose. Check its sign and its zero.")
+        self.is_ramping = False
+        return self.pose
 
 
 class Controller:
@@ -482,6 +501,7 @@ def main():
     if (np.abs(options.command) > (limits := meta.get("command_limits", np.inf))).any():
         print(f"The policy was trained on commands up to {limits}.", file=sys.stderr)
     supervisor = Supervisor(controller, robot.motor_names)
+    supervisor.limits = np.inf  # A simulation may be asked for more.
     while options.lying and robot.data.time < 3:
         robot.step(*supervisor.limp())
     began, speeds = robot.data.time, []
@@ -490,7 +510,7 @@ def main():
         robot.step(*supervisor.step(readings, options.command, robot.data.time))
         spin, velocity = robot.velocity().reshape(2, 3) @ robot.axes.T
         speeds.append([*velocity[:2], spin[2]])
-        fell = robot.has_fallen() and not supervisor.ramp
+        fell = robot.has_fallen() and not supervisor.is_ramping
         if fell or supervisor.stopped:
             break
     means = dict(zip(("vx", "vy", "yaw_rate"), np.mean(speeds, 0).round(4).tolist(), strict=True))

@@ -35,11 +35,13 @@ def standing(**changes):
 def test_the_drivers_order_changes_nothing_but_the_order(policy, order):
     plain, shuffled = supervisor(policy), supervisor(policy, [JOINTS[i] for i in order])
     rng = np.random.default_rng(0)
-    for _ in range(6):  # Through a short ramp, and into the policy.
+    for now in 0.02 * np.arange(6):  # Through a short ramp, and into the policy.
         joints = {"joint_position": POSE + rng.uniform(-0.03, 0.03, 12)}
         joints["joint_velocity"] = rng.normal(size=12)
-        theirs = shuffled.step(standing(**{k: x[order] for k, x in joints.items()}), AHEAD, 0)
-        ours = np.array(plain.step(standing(**joints), AHEAD, 0))
+        theirs = shuffled.step(
+            standing(**{k: x[order] for k, x in joints.items()}, time=now), AHEAD, now
+        )
+        ours = np.array(plain.step(standing(**joints, time=now), AHEAD, now))
         np.testing.assert_allclose(theirs, ours[:, order])
     assert plain.controller.steps > 1 and not plain.stopped
 
@@ -50,11 +52,28 @@ def test_every_motor_is_named_once(policy, names):
         supervisor(policy, names)
 
 
-def test_the_ramp_starts_where_the_joints_are_and_is_slow(policy):
+@pytest.mark.parametrize("period", [0.02, 0.002])
+def test_the_ramp_is_slow_however_often_it_is_called_and_the_joints_must_follow(policy, period):
     ramping, start = supervisor(policy), POSE + np.linspace(-1, 0.5, 12)
-    sent = [ramping.step(standing(joint_position=start), AHEAD, 0).ctrl for _ in range(100)]
-    np.testing.assert_allclose([sent[0], sent[-1]], [start, POSE], atol=1e-9)
-    assert np.abs(np.diff(sent, axis=0)).max() < 0.51 * 0.02 and ramping.controller.steps == 0
+    times = np.arange(0, 1.97, period)
+    sent = [ramping.step(standing(joint_position=start, time=x), AHEAD, x).ctrl for x in times]
+    np.testing.assert_allclose(sent, start + np.outer(times / 2, POSE - start), atol=1e-9)
+    assert ramping.controller.steps == 0 and not ramping.stopped
+    ramping.step(standing(joint_position=start, time=2), AHEAD, 2)
+    assert "not reached the pose" in ramping.stopped
+
+
+def test_a_command_is_held_to_the_range_of_training(policy):
+    most, more = (supervisor(policy).step(standing(), [x, 0, 0], 0).ctrl for x in (0.99, 50))
+    assert (most == more).all()
+
+
+def test_readings_in_degrees_or_a_stalled_loop_stop_it(policy):
+    first, second = supervisor(policy), supervisor(policy)
+    first.step(standing(joint_position=np.degrees(POSE)), AHEAD, 0)
+    for now in (0, 1):
+        second.step(standing(time=now), AHEAD, now)
+    assert "radians" in first.stopped and "stalled" in second.stopped
 
 
 @pytest.mark.parametrize(
@@ -63,6 +82,7 @@ def test_the_ramp_starts_where_the_joints_are_and_is_slow(policy):
         ({"time": -0.1}, "stale"),
         ({"time": np.nan}, "stale"),
         ({"gravity": [0, 0.9, -0.44]}, "tipped"),
+        ({"gravity": [0, 0, -9.81]}, "unit vector"),
         ({"fault": [False] * 11 + [True]}, "driver"),
         ({"joint_position": np.full(12, np.nan)}, "not finite"),
         ({"gyro": np.full(3, np.inf)}, "not finite"),

@@ -80,7 +80,7 @@ def test_a_wheel_is_no_foot():
     cart = """<body pos="0 0 .1"><joint type="slide" axis="1 0 0"/><joint type="slide"/>
     <inertial pos="0 0 0" mass="1" diaginertia="1 1 1"/>
     <body><joint name="j" axis="0 1 0"/><geom size=".1"/></body></body>"""
-    rolling = measured(FLOOR + cart, '<motor joint="j"/>', [[0]] * 50, qvel=[1, 0, 10])
+    rolling = measured(FLOOR + cart, '<motor joint="j"/>', [[0]] * 50)
     assert rolling.feet() == [] and rolling.friction() == pytest.approx(1)
     assert rolling.joints()[0]["torque_limit"] is None
 

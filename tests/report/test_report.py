@@ -1,15 +1,21 @@
 """`surefoot report`, on a quadruped that walks and on faults that are planted in it."""
 
 import copy
+import functools
 import json
 import re
 import shutil
 
+import jax
+import jax.numpy as jnp
 import pytest
 from commands import ROOT, SLIDER, error_of, train
-from legged import QUADRUPED, edited
+from legged import QUADRUPED, edited, joystick
+from toys import keys
 
+import surefoot
 from surefoot.cli import main
+from surefoot.policy.remote import Remote
 from surefoot.report.assessment import Assessment, Results
 from surefoot.report.findings import findings
 
@@ -27,6 +33,14 @@ def reported(run, capsys, *flags):
 
 def by_name(report):
     return {x["name"]: f"{x['text']} {x['fix']}" for x in report["findings"]}
+
+
+def found_in(report, part, **changes):
+    """The findings' names, if that part or its first row were otherwise."""
+    results = Results(**{k: copy.deepcopy(x) for k, x in report.items() if k != "findings"})
+    target = getattr(results, part)
+    (target if isinstance(target, dict) else target[0]).update(changes)
+    return [x.name for x in findings(Assessment(results, None, set()))]
 
 
 @pytest.fixture
@@ -62,12 +76,7 @@ def test_a_good_policy_gets_no_alarm_and_its_figures_are_plain_mujocos(run, caps
     assert max(worst.values()) < 0.15, worst  # These trials are short.
 
     # The findings that this policy cannot be made to have.
-    def found(part, **changes):
-        results = Results(**{k: copy.deepcopy(x) for k, x in report.items() if k != "findings"})
-        target = getattr(results, part)
-        (target if isinstance(target, dict) else target[0]).update(changes)
-        return [x.name for x in findings(Assessment(results, None, set()))]
-
+    found = functools.partial(found_in, report)
     assert found("joints", at_stop=0.2) == ["stops"]
     assert found("joints", shake_torque=5) == ["shake"]
     assert found("joints", torque_limit=None) == ["no torque limit"]
@@ -80,11 +89,14 @@ def test_weak_motors_and_ice_are_named_and_names_stay_text(run, tmp_path, capsys
     name = "<b>$x\N{CJK UNIFIED IDEOGRAPH-8DB3}"
     escaped = name.replace("<", "&lt;").replace(">", "&gt;")
     robot = edited(tmp_path, '"-17 17"', '"-4 4"', "front_left_foot", escaped)
-    flags = [f"--config.env_overrides.xml={robot}", "--config.env_overrides.randomize.friction=0.1"]
+    flags = [
+        f"--config.env_overrides.xml={robot}",
+        "--config.env_overrides.randomize.friction=0.01,0.19",
+    ]
     report = reported(run, capsys, *flags, *SHORT, "--out", tmp_path / "other.html")
     found = by_name(report)
     assert "_knee" in found["torque"] and "env_overrides.torque_limit" in found["torque"]
-    assert "Feet slip" in found["ice"] and report["friction"] < 0.11
+    assert "Feet slip" in found["ice"] and report["friction"] == pytest.approx(0.1, abs=0.01)
     assert report["trained"]["friction"] == [0.6, 1.8]  # And not what was asked for here.
     page = (tmp_path / "other.html").read_text()
     assert escaped in page and name not in page and not (run / "report.html").exists()
@@ -101,6 +113,7 @@ def test_a_policy_that_only_stands_and_has_met_no_latency_is_named(tmp_path, cap
     text = capsys.readouterr().out
     assert "2 to fix" in text and re.search(r"only stands.*\n.*reward_weights.speed", text)
     assert re.search(r"trained with no latency.*\n.*wrappers.action_delay", text)
+    assert "It holds" not in text and "does poorly" in text
 
 
 def test_any_env_with_a_command_gets_the_parts_that_apply(tmp_path, capsys):
@@ -108,7 +121,7 @@ def test_any_env_with_a_command_gets_the_parts_that_apply(tmp_path, capsys):
     short = ["--episodes=2", "--config.episode_length=8"]
     report, on_warp = (reported(tmp_path, capsys, *short, *x) for x in ([], ["--impl=warp"]))
     assert (report["impl"], on_warp["impl"]) == ("c", "warp")
-    assert set(report["left_out"]) == {"joints", "feet", "terrain"}
+    assert set(report["left_out"]) == {"joints", "feet", "friction", "terrain"}
     assert report["commands"][0].items() >= {"axis": "forward", "commanded": -1}.items()
     pushed, same = (
         [x["tracking_error"] for x in y["robustness"]["push"]] for y in (report, on_warp)
@@ -121,11 +134,23 @@ def test_any_env_with_a_command_gets_the_parts_that_apply(tmp_path, capsys):
 @pytest.mark.filterwarnings("ignore:.*Using the recorded")
 def test_terrain_is_passed_while_its_steps_are_low(run, capsys):
     terrain = "--config.env_overrides.terrain"
-    flags = [f"{terrain}.kinds=stairs_up,flat", f"{terrain}.step_height=0.08"]
+    flags = [f"{terrain}.kinds=stairs_up,flat", f"{terrain}.step_height=0.04"]
     report = reported(run, capsys, *flags, f"{terrain}.tread=0.2", "--episodes=4")
     shares = {x["height"]: x["share"] for x in report["terrain"]}
-    assert len(report["terrain"]) == 6 and shares[0.02] >= 0.5 and shares[0.12] == 0
-    assert "stairs_up" in by_name(report)["terrain"] and report["falls"]["count"] == 0
+    assert len(report["terrain"]) == 6 and shares[0.01] >= 0.5 and shares[0.06] == 0
+    assert report["trained"]["terrain"] == [0, 0] and report["falls"]["count"] == 0
+    assert found_in(report, "trained", terrain=(0, 0.06)) == [*by_name(report), "terrain"]
+
+
+def test_a_command_holds_through_a_repeated_action():
+    env = joystick(impl="c")
+    remote, wrapped = Remote(env), surefoot.wrap(env, action_repeat=4, starts="cached")
+
+    def stepped():
+        state = remote.applied(wrapped.reset(keys(2)), jnp.full((2, 3), 0.25), jnp.zeros(2))
+        return wrapped.step(state, jnp.zeros((2, 12))).info["command"]
+
+    assert (jax.jit(stepped)() == 0.25).all()
 
 
 def test_a_sweep_of_eval_has_the_tracking_error_and_the_fall_rate(run, capsys):
@@ -143,6 +168,7 @@ def test_what_a_report_cannot_do_is_refused_at_once(run, tmp_path, capsys):
     for flag, message in (
         ("--config.wrappers.push_strength=1", "its own pushes"),
         ("--episodes=1000000", "lower --episodes"),
+        ("--config.episode_length=2", "Raise episode_length"),
         ("--config.learning_rate=1", "only for training"),
         (f"--out={tmp_path}/missing/report.html", "Give --out a file"),
     ):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surefoot.core.errors import SurefootError, optional
+from surefoot.core.errors import SurefootError, optional, require_count
 from surefoot.core.nested import Settings
 
 if TYPE_CHECKING:
@@ -98,6 +98,8 @@ def report(options: Namespace) -> None:
     from surefoot.runs import checkpoints
 
     optional("matplotlib", "plot")
+    if options.episodes is not None:
+        require_count("--episodes", options.episodes)
     _compile_sooner()
     checkpoint = checkpoints.loaded(options.run, options.checkpoint)
     path = options.out or checkpoint.run / "report.html"

@@ -60,7 +60,7 @@ class Remote:
         if not len(self.ranges):
             return state
         if _COUNTDOWN in state.info:
-            state = with_info(state, **{_COUNTDOWN: jnp.full_like(state.info[_COUNTDOWN], 2)})
+            state = with_info(state, **{_COUNTDOWN: jnp.full_like(state.info[_COUNTDOWN], 2**30)})
         return with_info(state, command=commands.astype(state.info["command"].dtype))
 
     def achieved(self, state: State) -> jax.Array:

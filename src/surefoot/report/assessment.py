@@ -1,6 +1,7 @@
 """Runs a policy's trials, and sums them up."""
 
 import dataclasses
+import math
 from typing import NamedTuple, TypedDict
 
 import numpy as np
@@ -22,7 +23,9 @@ from surefoot.report.trials import Outcomes, Plan
 from surefoot.runs.checkpoints import Checkpoint
 from surefoot.upstream import envs, playground
 
+_SECONDS, _MOST_SECONDS = 6, 30  # Of a trial.
 _DELAY = "wrappers.action_delay"
+_OF_RANGES = (*OF_RANDOMIZATION, "env_overrides.terrain")
 _OF_PUSHES = ("wrappers.push", *(f"env_overrides.{x}" for x in playground.PUSHES))
 _LATENCIES = {"action_delay", "observation_delay", "delay"}  # In an export's metadata.
 
@@ -62,7 +65,7 @@ class Results:
     step: int
     impl: str
     seconds: float  # Of each trial.
-    control_period: float
+    dt: float  # The seconds in a step of latency.
     trained: dict[str, Range]  # What training had of each thing that is swept, and of terrain.
     had_latency: bool  # Of any kind.
     falls: Count  # Under a steady command, with nothing varied.
@@ -89,41 +92,45 @@ def assess(checkpoint: Checkpoint, overrides: Settings) -> Assessment:
     policy = Policy(checkpoint)
     wrappers = policy.config.wrappers
     trained = {"latency": span(wrappers.action_delay), "push": span(wrappers.push_strength)}
-    delay = keys.SHARED[_DELAY].checked(_DELAY, overrides.get(_DELAY, wrappers.action_delay))[0]
+    delays = span(
+        keys.SHARED[_DELAY].checked(_DELAY, overrides.get(_DELAY, wrappers.action_delay[0]))
+    )
     settings = NO_PUSHES | {"num_eval_envs": 32}
     if not policy.config.get("vision"):
         settings["impl"] = "c"
-    settings |= overrides | {_DELAY: (0, max(wrappers.action_delay[-1] + 4, delay))}
+    settings |= overrides | {_DELAY: (0, max(wrappers.action_delay[-1] + 4, delays[1]))}
 
-    as_trained = {k: x for k, x in settings.items() if not k.startswith(OF_RANDOMIZATION)}
+    as_trained = {k: x for k, x in settings.items() if not k.startswith(_OF_RANGES)}
     if as_trained != settings:
         with evaluation.prepared(checkpoint, as_trained, policy=policy) as (_, env):
             trained |= Variation(env, policy.config, Remote(env)).ranges
     with evaluation.prepared(checkpoint, settings, policy=policy) as (_, env):
         config, remote = policy.config, Remote(env)
-        variation = Variation(env, config, remote)
+        is_stated = any(key.startswith(OF_RANDOMIZATION) for key in overrides)
+        variation = Variation(env, config, remote, is_stated)
         trained = variation.ranges | trained
         if own_pushes := playground.stop_pushes(envs.config_of(env)):
             trained["push"] = span([*own_pushes, *filter(None, trained["push"])])
-        swept = swept_values(trained)
-        if remote.terrain:
-            trained["terrain"] = (0, remote.terrain.step_height)
-        period = remote.dt * config.action_repeat
-        steps = round((8 if remote.terrain else 6) / period)
+        swept, period = swept_values(trained), remote.dt * config.action_repeat
+        to_pass = trials.seconds_on_terrain(remote)
+        steps = math.ceil(max(_SECONDS, to_pass if to_pass < _MOST_SECONDS else 0) / period)
         if "episode_length" in overrides:
             steps = config.episode_length // config.action_repeat
-        plan = trials.planned(remote, swept, config.num_eval_envs, steps)
-        outcomes = trials.run(plan, env, policy, remote, variation, delay, steps)
+        terrain = remote.terrain if steps >= to_pass / period else None
+        plan = trials.planned(remote, swept, config.num_eval_envs, steps, terrain)
+        outcomes = trials.run(plan, env, policy, remote, variation, delays, steps)
         model, _ = c_models.Models(remote.model).split(variation.nominal)
 
     mechanics = Mechanics(model, remote.base, outcomes.recordings())
+    if mechanics.friction() is None:
+        swept["friction"] = []
     commands, drift = _speeds(plan, outcomes) if remote.has_speed else ([], {})
     results = Results(
         env=short_name(config.eval_env or config.env),
         step=checkpoint.step,
         impl=config.impl,
         seconds=round(steps * period, 6),
-        control_period=period,
+        dt=remote.dt,
         trained=trained,
         had_latency=bool(
             trained["latency"][1] or _LATENCIES & {*(checkpoint.header.deployment or ())}
@@ -136,7 +143,7 @@ def assess(checkpoint: Checkpoint, overrides: Settings) -> Assessment:
         feet=mechanics.feet(),
         friction=mechanics.friction(),
         robustness={k: [_swept(plan, outcomes, k, x, remote) for x in swept[k]] for k in swept},
-        terrain=_passages(plan, outcomes, remote.terrain.kinds) if remote.terrain else [],
+        terrain=_passages(plan, outcomes, terrain.kinds) if terrain else [],
         left_out={},
     )
     results.left_out = _left_out(results, remote)
@@ -148,11 +155,15 @@ def _left_out(results: Results, remote: Remote) -> dict[str, str]:
         "commands": 'The env has no info["command"] of forward, sideways and turning speed.',
         "joints": "No actuator drives a hinge or a slide.",
         "feet": "The robot bears on no fixed ground, or only on wheels.",
+        "friction": "The robot touches no fixed ground.",
         "terrain": "The env has no endless terrain with steps.",
     }
     if remote.has_speed:
         reasons["commands"] = "Every trial ended before the robot could get up to speed."
-    return {part: reason for part, reason in reasons.items() if not getattr(results, part)}
+    if remote.terrain and remote.terrain.kinds != ["flat"]:
+        reasons["terrain"] = "A trial is too short to get past six steps, at half the top speed."
+    found = vars(results) | results.robustness
+    return {part: reason for part, reason in reasons.items() if not found[part]}
 
 
 def _speeds(plan: Plan, outcomes: Outcomes) -> tuple[list[Speed], dict[str, float]]:

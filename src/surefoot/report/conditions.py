@@ -24,11 +24,13 @@ class Variation:
     """Of one env, under its config's randomizer.
 
     Attributes:
-        nominal: the env's own model, or the nearest to it that the randomizer draws.
+        nominal: the env's own model, or the nearest to it that the randomizer draws. If its ranges
+            are `stated` for this report, it is the middle of them.
         ranges: of the friction, as a factor, and of the payload, as a share of the trunk's mass.
+            That of terrain is of its steps' height.
     """
 
-    def __init__(self, env: Env, config: ConfigDict, remote: Remote) -> None:
+    def __init__(self, env: Env, config: ConfigDict, remote: Remote, stated: bool = False) -> None:
         self._own = self.nominal = envs.model_of(env)
         welds = remote.model.body_weldid
         self._trunk = ((welds == welds[remote.base]) * remote.model.body_mass).argmax()
@@ -36,17 +38,19 @@ class Variation:
         if randomize := environments.task_options(config).get("randomization_fn"):
             randomizer = Randomizer(randomize, env, per_episode=True, recompute=False)
             draws = jax.device_get(randomizer.draw(jax.random.split(jax.random.PRNGKey(0), 1024)))
-            nearest = {k: jnp.clip(own[k], x.min(axis=0), x.max(axis=0)) for k, x in draws.items()}
+            aims = {k: np.median(x, axis=0) for k, x in draws.items()} if stated else own
+            nearest = {k: jnp.clip(aims[k], x.min(axis=0), x.max(axis=0)) for k, x in draws.items()}
             self.nominal = with_parameters(randomizer.template.model, nearest)
 
         factors: list[float] = []
         for name in draws.keys() & _SLIDING.keys():
-            drawn, stated = draws[name][..., 0], np.asarray(own[name])[:, 0]
-            varies = (drawn != stated).any(axis=0) & (stated > 0)
-            factors += (drawn[:, varies] / stated[varies]).ravel().tolist()
+            drawn, in_model = draws[name][..., 0], np.asarray(own[name])[:, 0]
+            varies = (drawn != in_model).any(axis=0) & (in_model > 0)
+            factors += (drawn[:, varies] / in_model[varies]).ravel().tolist()
         masses = draws.get("body_mass", own["body_mass"][None])[:, self._trunk]
         payloads = np.asarray(masses / own["body_mass"][self._trunk]) - 1
         self.ranges = {"friction": span(factors or [1.0]), "payload": span(payloads.tolist())}
+        self.ranges["terrain"] = (0, remote.terrain.step_height if remote.terrain else 0)
 
     def batched(self, frictions: np.ndarray, payloads: np.ndarray) -> tuple[mjx.Model, PyTree]:
         """What a randomizer returns. A trial whose value is NaN keeps the nominal one."""
@@ -54,9 +58,9 @@ class Variation:
         for name, place in (_SLIDING | dict.fromkeys(_OF_A_BODY, self._trunk)).items():
             factors = frictions if name in _SLIDING else 1 + payloads
             values = np.repeat(np.asarray(getattr(self.nominal, name))[None], len(factors), axis=0)
-            stated = np.asarray(getattr(self._own, name))[place]
+            in_model = np.asarray(getattr(self._own, name))[place]
             for trial in np.flatnonzero(~np.isnan(factors)):
-                values[trial][place] = factors[trial] * stated
+                values[trial][place] = factors[trial] * in_model
             if values.size:
                 fields[name] = values
         in_axes = jax.tree.map(lambda _: None, self.nominal).tree_replace(dict.fromkeys(fields, 0))

@@ -55,11 +55,11 @@ _FIXES = {
         ("terrain.step_height",),
     ),
 }
-SWEPT = {  # What a value means, and its unit.
-    "friction": ("a friction of", "times the model's"),
-    "payload": ("a payload of", "times the trunk's mass"),
-    "latency": ("a latency of", "steps"),
-    "push": ("pushes of", "m/s"),
+_SWEPT = {  # What a value means.
+    "friction": "a friction of {value:g} times the model's",
+    "payload": "a payload of {value:g} times the trunk's mass",
+    "latency": "a latency of {value:g} x {ms:g} ms",
+    "push": "pushes of {value:g} m/s",
 }
 Fault = tuple[str, str]  # A key of `_FIXES`, and what was found.
 
@@ -87,24 +87,36 @@ def counted(count: Count) -> str:
 def breaking_point(results: Results, part: str) -> str:
     """The first value at which it breaks, as things get harder."""
     rows = results.robustness[part]
-    rows = [x for x in rows[::-1] if x["value"] <= 1] if part == "friction" else rows
-    row = next((x for x in rows if x["value"] >= 0 and _breaks(x, rows)), None)
-    return (
-        f"It breaks at {_outcome(part, row)}" if row else f"It holds at {_outcome(part, rows[-1])}"
-    )
+    plain = _plain(results, part)
+    at = rows.index(plain)
+    harder = rows[:at][::-1] if part == "friction" else rows[at + 1 :]
+    if _is_poor(plain):
+        return f"It does poorly even at {_outcome(results, part, plain)}"
+    for row in harder:
+        if _breaks(row, plain):
+            return f"It breaks at {_outcome(results, part, row)}"
+    return f"It holds at {_outcome(results, part, harder[-1])}"
 
 
-def _outcome(part: str, row: Swept) -> str:
-    meaning, unit = SWEPT[part]
-    text = f"{meaning} {row['value']:g} {unit}: {counted(row['falls'])} fall"
-    error = row["tracking_error"]
+def _plain(results: Results, part: str) -> Swept:
+    """The row with the model's own friction, or with none of the rest."""
+    usual = 1 if part == "friction" else 0
+    return next(x for x in results.robustness[part] if x["value"] == usual)
+
+
+def _is_poor(row: Swept) -> bool:
+    return row["fall_rate"] > 0.25 or (row["tracking_error"] or 0) > 0.75
+
+
+def _breaks(row: Swept, plain: Swept) -> bool:
+    added_error = (row["tracking_error"] or 0) - (plain["tracking_error"] or 0)
+    return added_error > 0.2 or row["falls"]["interval"][0] > plain["fall_rate"] + 0.05
+
+
+def _outcome(results: Results, part: str, row: Swept) -> str:
+    case = _SWEPT[part].format(value=row["value"], ms=1000 * results.dt)
+    text, error = f"{case}: {counted(row['falls'])} fall", row["tracking_error"]
     return f"{text}." if error is None else f"{text}, and the tracking error is {error:.2f}."
-
-
-def _breaks(row: Swept, rows: list[Swept]) -> bool:
-    """Compared with the best of these."""
-    error = (row["tracking_error"] or 0) - min(x["tracking_error"] or 0 for x in rows)
-    return error > 0.2 or row["fall_rate"] - min(x["fall_rate"] for x in rows) > 0.1
 
 
 def _of_commands(results: Results) -> Iterator[Fault]:
@@ -121,7 +133,7 @@ def _of_commands(results: Results) -> Iterator[Fault]:
             if results.drift.get(axis, 0) > 0.1 * np.abs(asked).max():
                 drifts.append(f"{results.drift[axis]:.2f} {unit} {axis}")
     amiss = ", ".join(f"{x:z.0%} {axis}" for axis, x in gains.items() if abs(x - 1) > 0.25)
-    if gains and all(x < 0.2 for axis, x in gains.items() if axis != "turn"):
+    if gains and max(gains.values()) < 0.2 and share_of(results.falls) < 0.25:
         yield "tracking", f"It only stands. Of the commanded speed, it reaches {amiss}."
     elif amiss:
         yield "tracking", f"It misses the commanded speed, and reaches {amiss}."
@@ -158,18 +170,21 @@ def _of_feet(results: Results) -> Iterator[Fault]:
 
 def _of_robustness(results: Results) -> Iterator[Fault]:
     for part, rows in results.robustness.items():
-        low, high = results.trained[part]
         if part == "latency" and not results.had_latency:  # Every robot has some.
             yield part, f"It was trained with no latency. {breaking_point(results, part)}"
-            continue
-        if low == high:  # Then a little more must do no harm.
-            at = [x["value"] for x in rows].index(low)
-            low, high = rows[max(at - 1, 0)]["value"], rows[at + 1]["value"]
-        broken = [x for x in rows if low <= x["value"] <= high and _breaks(x, rows)]
-        if broken and share_of(results.falls) <= 0.1:  # Or it falls whatever is varied.
-            worst = max(broken, key=lambda row: row["fall_rate"])
-            trained = "Training had {:g} to {:g}".format(*results.trained[part])
-            yield part, f"{trained}, and it breaks at {_outcome(part, worst)}"
+        elif rows and not _is_poor(plain := _plain(results, part)):
+            broken = [x for x in _expected_of_it(rows, *results.trained[part]) if _breaks(x, plain)]
+            if broken:
+                worst = max(broken, key=lambda row: row["fall_rate"])
+                trained = "Training had {:g} to {:g}".format(*results.trained[part])
+                yield part, f"{trained}, and it breaks at {_outcome(results, part, worst)}"
+
+
+def _expected_of_it(rows: list[Swept], low: float, high: float) -> list[Swept]:
+    """Those within the range of training. If that is one value, its neighbours too."""
+    within = [i for i, row in enumerate(rows) if low <= row["value"] <= high]
+    margin = int(low == high)
+    return rows[max(within[0] - margin, 0) : within[-1] + 1 + margin]
 
 
 def _of_terrain(results: Results) -> Iterator[Fault]:
@@ -179,7 +194,7 @@ def _of_terrain(results: Results) -> Iterator[Fault]:
             text = f"{counted(row['passed'])} get past {shown(row['kind'])} of {row['height']:g} m"
             failed.setdefault(row["kind"], text)
     if failed:
-        yield "terrain", f"Within the range of training, only {'; '.join(failed.values())}."
+        yield "terrain", f"Within the range of training, {'; '.join(failed.values())}."
 
 
 def _names(parts: Sequence[Joint | Foot]) -> str:

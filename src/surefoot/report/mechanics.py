@@ -85,10 +85,9 @@ class Mechanics:
             )
         self.whole = Motion(*map(np.concatenate, zip(*self.motions, strict=True)))
         owners, loads = model.body_weldid[model.geom_bodyid], self.whole.load.mean(axis=0)
-        bearing = np.flatnonzero(np.bincount(owners, loads) > 0.02 * self._weight).tolist()
-        self.geoms_of_feet = [
-            np.flatnonzero((owners == x) & (loads > 0)) for x in bearing if not self._is_wheel(x)
-        ]
+        bearing = np.flatnonzero(np.bincount(owners, loads) > 0.02 * self._weight)
+        feet = (np.flatnonzero((owners == x) & (loads > 0)) for x in bearing)
+        self.geoms_of_feet = [x for x in feet if not self._is_wheel(x[loads[x].argmax()])]
 
     def joints(self) -> list[Joint]:
         return [self._joint(i) for i in range(len(self._joints))]
@@ -153,9 +152,14 @@ class Mechanics:
             duty=float(self.is_down(whole, geoms).mean()),
         )
 
-    def _is_wheel(self, body: int) -> bool:
-        is_own = self._model.jnt_bodyid[self._joints] == body
-        return bool((np.ptp(self.whole.position[:, is_own], axis=0) > 2 * np.pi).any())
+    def _is_wheel(self, geom: int) -> bool:
+        """Whether it is centred on a hinge of its own that has no stops."""
+        model, data = self._model, mujoco.MjData(self._model)
+        mujoco.mj_kinematics(model, data)
+        is_own = model.jnt_bodyid == model.body_weldid[model.geom_bodyid[geom]]
+        turns = is_own & (model.jnt_type == int(mujoco.mjtJoint.mjJNT_HINGE)) & ~model.jnt_limited
+        off_axis = np.cross(data.geom_xpos[geom] - data.xanchor[turns], data.xaxis[turns])
+        return bool((np.linalg.norm(off_axis, axis=1) < 0.05 * model.geom_rbound[geom]).any())
 
     def _replayed(self, states: dict[str, np.ndarray]) -> Motion:
         model, data, rows = self._model, mujoco.MjData(self._model), []

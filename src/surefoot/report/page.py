@@ -14,13 +14,14 @@ import numpy as np
 from surefoot.core.errors import optional, shown
 from surefoot.policy.remote import AXES
 from surefoot.report.assessment import Assessment, Count, Results, share_of
-from surefoot.report.findings import SWEPT, Finding, breaking_point, counted
+from surefoot.report.findings import Finding, breaking_point, counted
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _GAIT_SECONDS = 2
+_UNITS = {"friction": "times the model's", "payload": "trunks", "latency": "steps", "push": "m/s"}
 
 
 def summary(results: Results, findings: list[Finding]) -> str:
@@ -35,7 +36,11 @@ def summary(results: Results, findings: list[Finding]) -> str:
         lines.append(f"torque    It peaks at {peak}, in {shown(busiest['name'])}.")
     if results.feet:
         lines.append(f"slip      Up to {max(x['slip'] for x in results.feet):.2f} m/s.")
-    lines += [f"{part:<10}{breaking_point(results, part)}" for part in results.robustness]
+    lines += [f"{part:<10}{breaking_point(results, part)}" for part in _swept(results)]
+    highest = {x["kind"]: x["height"] for x in results.terrain if x["share"] >= 0.8}
+    if results.terrain:
+        passed = ", ".join(f"{shown(kind)} of {x:g} m" for kind, x in highest.items())
+        lines.append(f"terrain   Four in five get past {passed or 'none of it'}.")
     lines += [f"{part:<10}Left out. {reason}" for part, reason in results.left_out.items()]
     return "\n".join(lines)
 
@@ -58,9 +63,13 @@ def html(assessment: Assessment, findings: list[Finding]) -> str:
             mechanics.is_down(mechanics.motions[0], x)[-shown_steps:]
             for x in mechanics.geoms_of_feet
         ],
-        sweeps={x: (_sweep(results, x), breaking_point(results, x)) for x in results.robustness},
+        sweeps={x: (_sweep(results, x), breaking_point(results, x)) for x in _swept(results)},
         terrain_plots={kind: _terrain(results, kind) for kind in kinds},
     )
+
+
+def _swept(results: Results) -> list[str]:
+    return [part for part, rows in results.robustness.items() if rows]
 
 
 def _verdict(findings: list[Finding]) -> str:
@@ -92,7 +101,7 @@ def _joint(assessment: Assessment, column: int) -> str:
 def _sweep(results: Results, part: str) -> str:
     rows = results.robustness[part]
     values = [row["value"] for row in rows]
-    plot = _new_plot(f"{part.title()} ({SWEPT[part][1]})", "")
+    plot = _new_plot(f"{part.title()} ({_UNITS[part]})", "")
     _shares(plot, values, [row["falls"] for row in rows], results.trained[part], "Fall rate")
     errors = np.array([row["tracking_error"] for row in rows], float)
     if np.isfinite(errors).any():

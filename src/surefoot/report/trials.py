@@ -9,9 +9,10 @@ import numpy as np
 from surefoot.core.env import Env, State, physics_of, with_info
 from surefoot.core.errors import SurefootError
 from surefoot.core.trees import PyTree
+from surefoot.envs.terrain import Terrain
 from surefoot.policy.loading import Policy
 from surefoot.policy.remote import Remote
-from surefoot.report.conditions import Variation
+from surefoot.report.conditions import Range, Variation
 from surefoot.train import environments, runtime
 from surefoot.upstream import envs
 from surefoot.upstream.mjx_fields import STATE_FIELDS
@@ -19,7 +20,7 @@ from surefoot.wrappers import ActionDelay, wrap
 
 _SHARES = (2 / 3, 1 / 3, 1)  # Of each end of a command's range.
 _HEIGHTS = (0.25, 0.5, 0.75, 1, 1.25, 1.5)  # Of the tallest step in training.
-_MOST_STEPS = 200_000
+_LEAST_STEPS, _MOST_STEPS = 8, 200_000
 _TREADS_TO_PASS = 7  # Its hind feet are then past a sixth step.
 
 
@@ -61,8 +62,19 @@ def held_commands(ranges: np.ndarray) -> np.ndarray:
     return np.array([*commands, np.zeros(len(ranges))])
 
 
-def planned(remote: Remote, swept: dict[str, list[float]], tries: int, steps: int) -> Plan:
+def seconds_on_terrain(remote: Remote) -> float:
+    """To get past it from the platform's middle, with half as long again to spare."""
+    if not (remote.terrain and remote.ranges[0, 1]):
+        return np.inf
+    return 1.5 * (_TREADS_TO_PASS + 2) * remote.terrain.cell[0] / (remote.ranges[0, 1] / 2)
+
+
+def planned(
+    remote: Remote, swept: dict[str, list[float]], tries: int, steps: int, terrain: Terrain | None
+) -> Plan:
     """With `tries` trials of each value, and a quarter as many of each held command."""
+    if steps < _LEAST_STEPS:
+        raise SurefootError(f"A report needs {_LEAST_STEPS} actions or more. Raise episode_length.")
     if tries * steps > _MOST_STEPS:
         raise SurefootError(
             f"{tries:,} episodes of {steps:,} actions are too many for each case of a report. The "
@@ -78,7 +90,7 @@ def planned(remote: Remote, swept: dict[str, list[float]], tries: int, steps: in
     for part, values in swept.items():
         trials += [(part, value, x, 0) for value in values for x in mixed]
 
-    if terrain := remote.terrain:
+    if terrain:
         ahead = np.array([[remote.ranges[0, 1] / 2, 0, 0]] * 2)
         for kind, name in enumerate(terrain.kinds):
             heights = [] if name == "flat" else [x * terrain.step_height for x in _HEIGHTS]
@@ -92,12 +104,12 @@ def run(
     policy: Policy,
     remote: Remote,
     variation: Variation,
-    usual_delay: int,
+    usual_delays: Range,
     steps: int,
 ) -> Outcomes:
     """`env` is single. Its outermost `ActionDelay` must span every delay."""
 
-    def values_of(part: str, otherwise: float) -> np.ndarray:
+    def values_of(part: str, otherwise: np.ndarray | float) -> np.ndarray:
         return np.where(plan.part == part, plan.value, otherwise)
 
     config, count, recorded = policy.config, len(plan.part), len(held_commands(remote.ranges))
@@ -108,6 +120,7 @@ def run(
     delaying = next(x for x in envs.layers(env) if isinstance(x, ActionDelay))
     terrain, on_terrain = remote.terrain, plan.part == "terrain"
 
+    delays = np.resize(np.arange(usual_delays[0], usual_delays[1] + 1), count)
     directions = np.random.default_rng(0).normal(size=(2, count, len(remote.dofs)))
     pushes = directions / np.linalg.norm(directions, axis=2, keepdims=True)
     pushes *= values_of("push", 0)[:, None]
@@ -133,7 +146,7 @@ def run(
 
     @jax.jit
     def rollout(keys: jax.Array) -> Outcomes:
-        state = delaying.with_delay(wrapped.reset(keys), values_of("latency", usual_delay))
+        state = delaying.with_delay(wrapped.reset(keys), values_of("latency", delays))
         if terrain:  # With steps of no height, any kind is level.
             ground = {"terrain_kind": plan.kind, "terrain_step": values_of("terrain", 0)}
             state = with_info(state, **jax.tree.map(jnp.array, ground))

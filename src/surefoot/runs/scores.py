@@ -41,7 +41,7 @@ def best(evaluations: Sequence[tuple[Line | None, Settings]]) -> int:
     ranked = ranks(evaluations)
     top = max(range(len(ranked)), key=lambda i: (ranked[i], i))
     highest, config = evaluations[top]
-    if TRACKING_ERROR not in (highest := highest or {}):
+    if not highest or TRACKING_ERROR not in highest:
         return top
     errors = {
         i: line[TRACKING_ERROR]
