@@ -93,7 +93,7 @@ def breaking_point(results: Results, part: str) -> str:
     if _is_poor(plain):
         return f"It does poorly even at {_outcome(results, part, plain)}"
     for row in harder:
-        if _breaks(row, plain):
+        if _breaks(part, row, plain):
             return f"It breaks at {_outcome(results, part, row)}"
     return f"It holds at {_outcome(results, part, harder[-1])}"
 
@@ -108,9 +108,11 @@ def _is_poor(row: Swept) -> bool:
     return row["fall_rate"] > 0.25 or (row["tracking_error"] or 0) > 0.75
 
 
-def _breaks(row: Swept, plain: Swept) -> bool:
+def _breaks(part: str, row: Swept, plain: Swept) -> bool:
+    """A push adds to the error whatever the robot does, so there only falls count."""
     added_error = (row["tracking_error"] or 0) - (plain["tracking_error"] or 0)
-    return added_error > 0.2 or row["falls"]["interval"][0] > plain["fall_rate"] + 0.05
+    falls_more = row["falls"]["interval"][0] > plain["fall_rate"] + 0.05
+    return falls_more or (added_error > 0.2 and part != "push")
 
 
 def _outcome(results: Results, part: str, row: Swept) -> str:
@@ -157,12 +159,13 @@ def _of_joints(results: Results) -> Iterator[Fault]:
 
 
 def _of_feet(results: Results) -> Iterator[Fault]:
-    speeds = [abs(x["commanded"]) for x in results.commands if x["axis"] != "turn"]
+    speeds = (abs(x["commanded"]) for x in results.commands if x["axis"] != "turn")
+    top_speed = max(speeds, default=0)
     slip = f"slip at up to {max([0, *(x['slip'] for x in results.feet)]):.2f} m/s"
     if results.friction is not None and results.friction < 0.3:
         text = f"The ground is as slippery as ice, with a friction of {results.friction:.2g}."
         yield "ice", f"{text} Feet {slip}." if results.feet else text
-    elif sliding := [x for x in results.feet if x["slip"] > 0.2 * max([*speeds, 0.5])]:
+    elif sliding := [x for x in results.feet if x["slip"] > 0.2 * np.clip(top_speed, 0.5, 1)]:
         yield "slip", f"Feet {slip}: {_names(sliding)}."
     if low := [x for x in results.feet if x["frequency"] > 1 and (x["clearance"] or 0) < 0.005]:
         yield "clearance", f"Feet rise under 5 mm in a step, and would trip: {_names(low)}."
@@ -173,8 +176,8 @@ def _of_robustness(results: Results) -> Iterator[Fault]:
         if part == "latency" and not results.had_latency:  # Every robot has some.
             yield part, f"It was trained with no latency. {breaking_point(results, part)}"
         elif rows and not _is_poor(plain := _plain(results, part)):
-            broken = [x for x in _expected_of_it(rows, *results.trained[part]) if _breaks(x, plain)]
-            if broken:
+            expected = _expected_of_it(rows, *results.trained[part])
+            if broken := [x for x in expected if _breaks(part, x, plain)]:
                 worst = max(broken, key=lambda row: row["fall_rate"])
                 trained = "Training had {:g} to {:g}".format(*results.trained[part])
                 yield part, f"{trained}, and it breaks at {_outcome(results, part, worst)}"
