@@ -170,7 +170,8 @@ def test_what_a_report_cannot_do_is_refused_at_once(run, tmp_path, capsys):
         ("--episodes=1000000", "lower --episodes"),
         ("--config.episode_length=2", "Raise episode_length"),
         ("--config.learning_rate=1", "only for training"),
-        (f"--out={tmp_path}/missing/report.html", "Give --out a file"),
+        (f"--out={tmp_path}/missing/report.html", "in a folder of yours"),
+        (f"--out={run}/config.json", "an .html file"),
     ):
         assert message in error_of(["report", run, flag], capsys)
     train(tmp_path / "toy", env=SLIDER)

@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import jax.numpy as jnp
+import mujoco
 import numpy as np
 import pytest
 from commands import (
@@ -19,6 +21,7 @@ from commands import (
     settings,
     whole_state,
 )
+from legged import edited
 from pucks import Puck
 from toys import assert_same, rollout
 
@@ -26,7 +29,8 @@ import surefoot
 from surefoot import algorithms
 from surefoot.cli import main
 from surefoot.runs import checkpoints
-from surefoot.wrappers.velocity_tracking import ShapeReward
+from surefoot.wrappers.sim_to_real import base_of
+from surefoot.wrappers.velocity_tracking import ShapeReward, velocity_reader
 
 PUCK, GO1 = f"{ROOT}/tests/pucks.py:Puck", "Go1JoystickFlatTerrain"
 ERROR = "eval/tracking_error"
@@ -124,3 +128,12 @@ def test_a_run_resumes_bit_for_bit_on_another_number_of_cores(tmp_path):
 )
 def test_refusals(algorithm, given, message, tmp_path, capsys):
     assert message in error_of(arguments(tmp_path, algorithm, **given), capsys)
+
+
+def test_a_loose_ball_before_the_robot_is_neither_tracked_nor_pushed(tmp_path):
+    ball = '<worldbody><body pos="9 9 .1"><freejoint/><geom size=".1"/></body>'
+    path = edited(tmp_path, "<worldbody>", ball, 'qpos="', 'qpos="9 9 .1 1 0 0 0 ')
+    env = SimpleNamespace(mj_model=mujoco.MjModel.from_xml_path(str(path)))
+    data = SimpleNamespace(qpos=env.mj_model.qpos0, qvel=np.arange(24.0))
+    assert base_of(env, env.mj_model) == env.mj_model.body("trunk").id
+    np.testing.assert_allclose(velocity_reader(env)(data), [6, 7])

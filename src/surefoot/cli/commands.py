@@ -103,8 +103,9 @@ def report(options: Namespace) -> None:
     _compile_sooner()
     checkpoint = checkpoints.loaded(options.run, options.checkpoint)
     path = options.out or checkpoint.run / "report.html"
-    if path.is_dir() or not os.access(path.parent, os.W_OK):
-        raise SurefootError(f"Cannot write {path}. Give --out a file, in a folder that is yours.")
+    is_a_page = path.suffix.lower() == ".html" and not path.is_dir()  # So nothing else is replaced.
+    if not (is_a_page and os.access(path.parent, os.W_OK)):
+        raise SurefootError(f"Cannot write {path}. Give --out an .html file in a folder of yours.")
     flags = _given({"impl": options.impl, "num_eval_envs": options.episodes})
     with _only_json_on_stdout(options):
         assessed = assessment.assess(checkpoint, flags | options.overrides)

@@ -125,8 +125,8 @@ def velocity_reader(env: Env) -> Callable[[mjx.Data], jax.Array] | None:
     sensors = (mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_SENSOR, name) for name in names)
     if addresses := [model.sensor_adr[sensor] for sensor in sensors if sensor >= 0]:
         return lambda data: data.sensordata[addresses[0] : addresses[0] + 2]
-    joint = model.joint(model.body_jntadr[base_of(env, model)]) if model.njnt else None
-    if joint is None or joint.type != int(mujoco.mjtJoint.mjJNT_FREE):
+    first = model.body_jntadr[model.body_rootid[base_of(env, model)]] if model.njnt else -1
+    if first < 0 or (joint := model.joint(first)).type != int(mujoco.mjtJoint.mjJNT_FREE):
         return None
     quat, dofs = joint.qposadr + np.array([4, 5, 6, 3]), joint.dofadr + np.arange(3)
 
