@@ -87,7 +87,8 @@ class Supervisor:
         meta = self.controller.meta
         if np.any(readings.get("fault")):
             raise RuntimeError("A driver reports a fault.")
-        last_call, self.last_call = now if self.last_call is None else self.last_call, now
+        last_call = now if self.last_call is None else self.last_call
+        self.last_call = now
         for then in (readings["time"], last_call):
             if not abs(now - then) <= OLDEST_READING * meta["control_period"]:
                 raise RuntimeError("The readings are stale, or the loop has stalled.")

@@ -17,7 +17,7 @@ from surefoot.policy import evaluation
 from surefoot.policy.loading import Policy
 from surefoot.policy.remote import AXES, NO_PUSHES, OF_RANDOMIZATION, Remote
 from surefoot.report import trials
-from surefoot.report.conditions import Range, Variation, span, swept_values
+from surefoot.report.conditions import MORE_LATENCY, Range, Variation, span, swept_values
 from surefoot.report.mechanics import Foot, Joint, Mechanics
 from surefoot.report.trials import Outcomes, Plan
 from surefoot.runs.checkpoints import Checkpoint
@@ -98,7 +98,7 @@ def assess(checkpoint: Checkpoint, overrides: Settings) -> Assessment:
     settings = NO_PUSHES | {"num_eval_envs": 32}
     if not policy.config.get("vision"):
         settings["impl"] = "c"
-    settings |= overrides | {_DELAY: (0, max(wrappers.action_delay[-1] + 4, delays[1]))}
+    settings |= overrides | {_DELAY: (0, max(wrappers.action_delay[-1] + MORE_LATENCY, delays[1]))}
 
     as_trained = {k: x for k, x in settings.items() if not k.startswith(_OF_RANGES)}
     if as_trained != settings:

@@ -16,6 +16,7 @@ from surefoot.train import environments
 from surefoot.upstream import envs
 
 Range = tuple[float, float]
+MORE_LATENCY = 4  # The steps that the sweep goes past training.
 _SLIDING = {"geom_friction": np.s_[:, :1], "pair_friction": np.s_[:, :2]}
 _OF_A_BODY = ("body_mass", "body_inertia")
 
@@ -75,7 +76,7 @@ def swept_values(trained: dict[str, Range]) -> dict[str, list[float]]:
     others = {
         "friction": [1, 2 * most_grip, *(least_grip / x for x in (2, 4, 8))],
         "payload": [0, *(heaviest + x for x in (0.25, 0.5, 1, 2))],
-        "latency": [0, *(latest + x for x in (1, 2, 3, 4))],
+        "latency": [0, *(latest + x for x in range(1, MORE_LATENCY + 1))],
         "push": [0, *(hardest * x for x in (1, 1.5, 2, 3, 5))],
     }
     return {k: sorted({round(x, 3) for x in (*trained[k], *more)}) for k, more in others.items()}
