@@ -64,6 +64,18 @@ TINY = {
         "network_factory.policy_hidden_layer_sizes": (8,),
         "network_factory.value_hidden_layer_sizes": (8,),
     },
+    "fastsac": {
+        "num_timesteps": 6400,
+        "num_envs": 16,
+        "unroll_length": 8,
+        "batch_size": 64,
+        "max_replay_size": 2048,
+        "learning_rate": 0.003,
+        "critic_learning_rate": 0.01,
+        "discounting": 0.8,
+        "network_factory.policy_hidden_layer_sizes": (16,),
+        "network_factory.value_hidden_layer_sizes": (32,),
+    },
     "rsl": {
         "max_iterations": 16,
         "num_envs": 32,

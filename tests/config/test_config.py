@@ -205,7 +205,7 @@ def test_a_replay_buffer_that_cannot_fill_is_refused(flag, expected, tmp_path, c
     assert expected in error_of(command, capsys)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac", "shac", "rsl"])
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac", "fastsac", "shac", "rsl"])
 def test_help_shows_every_key_and_its_default_is_within_its_range(algorithm, capsys):
     with pytest.raises(SystemExit):
         main([algorithm, "--help"])
@@ -215,7 +215,10 @@ def test_help_shows_every_key_and_its_default_is_within_its_range(algorithm, cap
         assert meaning[0].isupper(), key
     assert "inject.rate (default: 0.0) Plant" in text and "Takes: from 0 to 1" in text
     defaults = {x.key: x.default for x in keys if x.key != "env"}
-    assert fitted(algorithm, **defaults) == fitted(algorithm)
+    cpus = {
+        name: x.on_cpu.value for name, x in algorithms.named(algorithm).keys.items() if x.on_cpu
+    }
+    assert fitted(algorithm, **defaults | cpus) == fitted(algorithm)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +250,7 @@ def test_a_number_means_the_same_typed_or_given_and_is_taken_only_within_its_ran
             fitted(discounting=number)
 
 
-@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac", "shac", "rsl"])
+@pytest.mark.parametrize("algorithm", ["ppo", "apg", "sac", "fastsac", "shac", "rsl"])
 def test_every_number_has_a_range(algorithm):
     keys = algorithms.reference(algorithm)
     numbers = {x.key for x in keys if {"int", "float"} & {*x.type.split()}}

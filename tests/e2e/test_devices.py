@@ -33,6 +33,7 @@ def test_wrap_on_two_devices():
         ("apg", {"env_overrides__dict_obs": True, "num_envs": 16}),
         ("shac", {"env_overrides__dict_obs": True, "num_timesteps": 1280}),
         pytest.param("sac", {"num_timesteps": 1280}, marks=pytest.mark.extended),
+        ("fastsac", {"env": PLANTED, "impl": "warp", "num_timesteps": 1280}),
         ("ppo", {"env": PLANTED, "impl": "warp", "num_timesteps": 1280}),
         ("ppo", {"env": "Gantry", "impl": "c", "num_timesteps": 1280}),
     ],

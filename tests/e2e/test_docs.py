@@ -26,7 +26,7 @@ MANUAL = Path(os.environ.get("MANUAL", ROOT)).resolve()
 PAGES = [MANUAL / "README.md", *sorted((MANUAL / "docs").glob("*.md"))]
 MARKS = dict.fromkeys(("robots", "joystick", "terrain"), pytest.mark.extended)
 MARKS |= {"pytorch": pytest.mark.torch}
-TRAINERS = ("ppo", "apg", "sac", "shac", "rsl")
+TRAINERS = ("ppo", "apg", "sac", "fastsac", "shac", "rsl")
 # These set up the environment and start the tests; `.ci/run` is what runs them.
 RUN_BY_CI = ("./dev pytest", "./dev mkdocs", "pip install")
 

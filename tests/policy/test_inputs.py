@@ -67,6 +67,8 @@ def cases():
     for seed in range(12):
         algorithm = ["ppo", "ppo", "sac", "apg", "shac"][seed % 5]
         yield pytest.param(seed, algorithm, marks=[pytest.mark.extended] * (seed > 1))
+    for seed in range(3):
+        yield pytest.param(seed, "fastsac", marks=pytest.mark.extended)
 
 
 @pytest.mark.slow

@@ -25,6 +25,7 @@ ALGORITHMS = {
     "ppo": Entry("surefoot.algorithms.ppo:PPO", "Train with Brax's PPO."),
     "apg": Entry("surefoot.algorithms.apg:APG", "Train with Brax's APG."),
     "sac": Entry("surefoot.algorithms.sac:SAC", "Train with Brax's SAC."),
+    "fastsac": Entry("surefoot.algorithms.fastsac:FastSAC", "Train off-policy, on few samples."),
     "shac": Entry("surefoot.algorithms.shac:SHAC", "Train a short-horizon actor-critic."),
     "rsl": Entry("surefoot.algorithms.rsl:RSL", "Train with RSL-RL's PPO, in PyTorch."),
 }

@@ -16,6 +16,7 @@ from surefoot.config.schema import Keys, Must, Positive, Size
 from surefoot.core import nested
 from surefoot.core.env import Env, Shapes, State
 from surefoot.core.errors import SurefootError, require_choice
+from surefoot.core.mirror import Mirror
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
 from surefoot.envs.objects import NO_OBJECTS, Objects
@@ -54,6 +55,8 @@ class Job(NamedTuple):
     updates_per_epoch: int
     params: Params | None  # Saved ones, which the loop puts in with `with_params` after `start`.
     programs: Programs  # Of earlier jobs that differed only in their seed and `params`.
+    mirror: Mirror | None  # With whose image `networks` are averaged.
+    terms: Mapping[str, list[Settings]]  # Of each observation.
 
 
 class Trainer(NamedTuple):
@@ -81,6 +84,7 @@ class Algorithm(abc.ABC):
     not_keys: ClassVar[Mapping[str, str]] = {}  # Its library's arguments, and what replaces them.
     needs_gradients: ClassVar[bool] = False
     needs_one_host: ClassVar[bool] = False
+    saves_replay_only_at_stops: ClassVar[bool] = False  # For a buffer that is soon filled again.
     budget_key: ClassVar[str]  # The key that makes a run longer.
     short_run: ClassVar[float] = 10_000  # The largest value of that key for which `is_short`.
 
@@ -185,6 +189,10 @@ class Algorithm(abc.ABC):
 
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:  # noqa: B027
         """Refuses settings that this single env cannot honour."""
+
+    def replay_bytes(self, config: ConfigDict, obs_shapes: Shapes, action_size: int) -> int:
+        """The least that its replay buffer takes, on all devices together."""
+        return 0
 
     @abc.abstractmethod
     def budget(self, config: ConfigDict) -> Budget: ...

@@ -16,6 +16,7 @@ from brax.training.networks import FeedForwardNetwork
 from ml_collections import ConfigDict
 
 from surefoot.config.schema import (
+    AUTO,
     OneOf,
     OnlyWith,
     Positive,
@@ -42,6 +43,7 @@ Activation = Annotated[str, OneOf(ACTIVATIONS)]
 Initializer = Annotated[str, OneOf(_INITIALIZERS)]
 Layers = tuple[Size, ...]
 UNSQUASHED = OnlyWith("network_factory.distribution_type", "normal")
+_PRIVILEGED = "privileged_state"  # As Playground's envs and ours name it.
 _MIN_STD = 1e-3  # As in Brax's squashed distribution.
 
 
@@ -133,6 +135,15 @@ def shape_of(obs_shapes: Shapes, key: str, setting: str = "policy_obs_key") -> t
             "name it pixels/NAME and train PPO with vision=true."
         )
     return (shape[0],)
+
+
+def key_of(config: ConfigDict, obs_shapes: Shapes, whose: str) -> str:
+    """The entry of a dict observation that the "policy" or the "value" network reads."""
+    key = config.network_factory[f"{whose}_obs_key"]
+    if key != AUTO or (isinstance(obs_shapes, Mapping) and key in obs_shapes):
+        return key
+    has_own = whose == "value" and isinstance(obs_shapes, Mapping) and _PRIVILEGED in obs_shapes
+    return _PRIVILEGED if has_own else config.network_factory.policy_obs_key
 
 
 def entry_of(obs: Observation, key: str) -> jax.Array:

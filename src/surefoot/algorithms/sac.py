@@ -113,6 +113,10 @@ class SAC(Algorithm):
                 f"num_timesteps={config.num_timesteps}. Raise that, or lower min_replay_size."
             )
 
+    def replay_bytes(self, config: ConfigDict, obs_shapes: Shapes, action_size: int) -> int:
+        (size,) = networks.shape_of(obs_shapes, config.network_factory.policy_obs_key)
+        return 4 * config.max_replay_size * (size + 2)
+
     def budget(self, config: ConfigDict) -> Budget:
         return Budget(
             total_steps=config.num_timesteps,

@@ -1,6 +1,5 @@
 """A short-horizon actor-critic (Xu et al., 2022): gradients through a window, then a critic."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, cast
 
@@ -8,30 +7,26 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from brax.training.distribution import NormalTanhDistribution
-from brax.training.networks import MLP, FeedForwardNetwork, normalizer_select
+from brax.training.networks import FeedForwardNetwork
 from ml_collections import ConfigDict
 
-from surefoot.algorithms import brax_trainers, networks
+from surefoot.algorithms import brax_trainers, networks, own_trainers
 from surefoot.algorithms.base import (
     Algorithm,
     Budget,
     HorizonAlgorithm,
     HorizonConfig,
     Job,
-    Metrics,
     Trainer,
-    TrainState,
 )
 from surefoot.algorithms.networks import Networks, Params
+from surefoot.algorithms.own_trainers import ActorCritic
 from surefoot.algorithms.shac_update import (
-    AXIS,
     Learner,
     Scheduled,
-    SHACNetworks,
     Update,
-    read_entries,
 )
-from surefoot.config import keys, resolution
+from surefoot.config import keys
 from surefoot.config.schema import (
     ABOVE_ZERO,
     SHAPES_POLICY,
@@ -43,13 +38,8 @@ from surefoot.config.schema import (
     Size,
 )
 from surefoot.core.env import Env, Observation, Shapes
-from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
 from surefoot.core.trees import PyTree
-
-# The gradient is divided by each observation's std, so a constant one must not have none.
-_VARIANCE_FLOOR = 1e-4
-_HEAD_SCALE = 0.01  # So that a robot begins near its default pose.
 
 
 @dataclass(frozen=True)
@@ -108,13 +98,7 @@ class SHAC(HorizonAlgorithm):
 
     def check_env(self, config: ConfigDict, env: Env, obs_shapes: Shapes) -> None:
         super().check_env(config, env, obs_shapes)
-        for key in ("policy_obs_key", "value_obs_key"):
-            entry = config.network_factory[key]
-            if entry != getattr(_Networks, key) and not isinstance(obs_shapes, Mapping):
-                raise SurefootError(
-                    f"network_factory.{key} is {entry!r}, but the env's observation is not a dict. "
-                    "Remove that key."
-                )
+        own_trainers.refuse_idle_obs_keys(config, obs_shapes, ("state",))
 
     def budget(self, config: ConfigDict) -> Budget:
         return Budget(config.num_timesteps, config.num_envs * config.horizon_length)
@@ -124,98 +108,45 @@ class SHAC(HorizonAlgorithm):
 
     def make_networks(
         self, config: ConfigDict, obs_shapes: Shapes, action_size: int
-    ) -> SHACNetworks:
-        means = _mlp(config, obs_shapes, "policy", action_size)
-        values = _mlp(config, obs_shapes, "value", 1)
+    ) -> ActorCritic:
+        """Beside its weights, the policy's parameters hold the `noise` that was last scheduled."""
+        means = own_trainers.mlp(config, obs_shapes, "policy", action_size)
+        values = own_trainers.mlp(config, obs_shapes, "value", 1)
 
         def with_std(normalizer: PyTree, params: PyTree, obs: Observation) -> jax.Array:
             mean = means.apply(normalizer, {"params": params["params"]}, obs)
             std = params["noise"] + jnp.log(-jnp.expm1(-params["noise"]))  # Softplus, inverted.
             return jnp.concatenate([mean, jnp.broadcast_to(std, mean.shape)], axis=-1)
 
-        return SHACNetworks(
+        return ActorCritic(
             FeedForwardNetwork(
                 lambda key: means.init(key) | {"noise": jnp.float32(config.noise)}, with_std
             ),
             FeedForwardNetwork(values.init, lambda *inputs: values.apply(*inputs)[..., 0]),
             NormalTanhDistribution(action_size, min_std=0),
+            (config.network_factory.policy_obs_key, config.network_factory.value_obs_key),
         )
 
     def abstract_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:
-        assert isinstance(nets, SHACNetworks)
-        shapes = read_entries(config, obs_shapes)
-        return {
-            "normalizer": networks.init_normalizer(shapes, _VARIANCE_FLOOR),
-            "policy": networks.abstract_params(nets.policy_network),
-            "value": networks.abstract_params(nets.value_network),
-        }
+        return cast(ActorCritic, nets).abstract_params(obs_shapes)
 
     def start(self, job: Job) -> Trainer:
-        config, devices = job.config, resolution.local_device_count(job.config)
-        nets = cast(SHACNetworks, job.networks)
+        config, nets = job.config, cast(ActorCritic, job.networks)
         update = Update(job.env, config, nets)
 
-        def initial(shared_key: jax.Array, key: jax.Array) -> TrainState:
-            policy_key, value_key = jax.random.split(shared_key)
-            params = self.abstract_params(config, nets, job.obs_shapes) | {
-                "policy": nets.policy_network.init(policy_key),
-                "value": nets.value_network.init(value_key),
-            }
-            key, env_key = jax.random.split(key)
-            envs = job.env.reset(jax.random.split(env_key, resolution.envs_per_device(config)))
-            # A weak type would be gone after the first epoch, and the second would compile again.
-            learner = jax.tree.map(
-                lambda x: jnp.array(x, jnp.result_type(x)), update.new_learner(params)
-            )
-            return TrainState(learner, envs, key)
+        def new_learner(key: jax.Array) -> Learner:
+            params = nets.abstract_params(job.obs_shapes) | nets.initial_weights(key)
+            return update.new_learner(params)
 
-        run = jax.pmap(lambda *xs: jax.lax.scan(update, *xs), AXIS, donate_argnums=0)
+        def schedule(steps: np.ndarray) -> Scheduled:
+            noise = config.noise * own_trainers.falling_to(config, config.final_noise_share, steps)
+            return Scheduled(own_trainers.falling_to(config, config.final_rate_share, steps), noise)
 
-        def schedule(step: int) -> Scheduled:
-            steps = step + np.arange(job.updates_per_epoch) * self.budget(config).steps_per_update
-            return _scheduled(config, np.tile(steps, (devices, 1)))
-
-        def epoch(state: TrainState, step: int) -> tuple[TrainState, Metrics]:
-            return run(state, schedule(step))
-
-        shared_key, key = jax.random.split(jax.random.PRNGKey(job.seed))
-        own_keys = jax.random.split(jax.random.fold_in(key, jax.process_index()), devices)
-        begin = job.programs.setdefault("initial", jax.pmap(initial, AXIS))
-        state = TrainState(*begin(jnp.tile(shared_key, (devices, 1)), own_keys))
-        return Trainer(state, epoch)
+        steps = self.budget(config).steps_per_update
+        return own_trainers.trainer(job, steps, new_learner, update, schedule)
 
     def params(self, learner: Learner) -> Params:
         return learner.params
 
     def with_params(self, job: Job, learner: Learner, params: Params, step: int) -> Learner:
         return learner._replace(params=params, target_value=params["value"])
-
-
-def _mlp(config: ConfigDict, obs_shapes: Shapes, whose: str, outputs: int) -> FeedForwardNetwork:
-    settings = networks.factory_arguments(config)
-    obs_key = settings[f"{whose}_obs_key"]
-    shape = networks.shape_of(obs_shapes, obs_key, f"{whose}_obs_key")
-    module = MLP(
-        layer_sizes=[*settings[f"{whose}_hidden_layer_sizes"], outputs],
-        activation=settings["activation"],
-        output_kernel_init=jax.nn.initializers.orthogonal(_HEAD_SCALE),
-        layer_norm=settings["layer_norm"],
-    )
-
-    def apply(normalizer: PyTree, params: PyTree, obs: Observation) -> jax.Array:
-        if isinstance(normalizer.mean, dict):
-            normalizer = normalizer_select(normalizer, obs_key)
-        own = networks.entry_of(obs, obs_key)
-        return module.apply(params, settings["preprocess_observations_fn"](own, normalizer))
-
-    return FeedForwardNetwork(lambda key: module.init(key, jnp.zeros(shape, jnp.float32)), apply)
-
-
-def _scheduled(config: ConfigDict, steps: np.ndarray) -> Scheduled:
-    """It does not depend on `num_timesteps`, so a run that is made longer equals a longer run."""
-
-    def falling_to(fraction: float) -> np.ndarray:
-        return np.interp(steps, (0, config.decay_steps), (1, fraction)).astype(np.float32)
-
-    noise = config.noise * falling_to(config.final_noise_share)
-    return Scheduled(falling_to(config.final_rate_share), noise)

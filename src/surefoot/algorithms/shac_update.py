@@ -1,36 +1,23 @@
 """One update of SHAC on one device: a window of steps, the policy's step and the critic's."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from brax.training.acme import running_statistics
-from brax.training.distribution import NormalTanhDistribution, TanhBijector
-from brax.training.networks import FeedForwardNetwork
+from brax.training.distribution import TanhBijector
 from brax.training.types import Transition
 from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
 
 from surefoot.algorithms.base import Metrics, TrainState
 from surefoot.algorithms.networks import Params
+from surefoot.algorithms.own_trainers import AXIS, ActorCritic, updated_normalizer
 from surefoot.core.env import Env, Observation, State
 from surefoot.core.trees import PyTree, cast_floats
 from surefoot.faults import runaways
-from surefoot.upstream.normalizers import repaired_update
-
-AXIS = "i"
-
-
-class SHACNetworks(NamedTuple):
-    """Beside its weights, the policy's parameters hold the `noise` that the schedule last set."""
-
-    policy_network: FeedForwardNetwork
-    value_network: FeedForwardNetwork
-    parametric_action_distribution: NormalTanhDistribution
 
 
 class Learner(NamedTuple):
@@ -67,7 +54,7 @@ class _Rollout(NamedTuple):
 class Update:
     env: Env
     config: ConfigDict
-    nets: SHACNetworks
+    nets: ActorCritic
 
     def new_learner(self, params: Params) -> Learner:
         optimizers = map(self._adam.init, (params["policy"]["params"], params["value"]))
@@ -85,12 +72,7 @@ class Update:
         weights, policy_optimizer = self._descended(
             params["policy"]["params"], gradient, learner.policy_optimizer, rate
         )
-        normalizer = params["normalizer"]
-        if config.normalize_observations:
-            updated = repaired_update(
-                running_statistics.update, normalizer, rollout.obs, pmap_axis_name=AXIS
-            )
-            normalizer = jax.tree.map(lambda x, y: x.astype(y.dtype), updated, normalizer)
+        normalizer = updated_normalizer(config, params["normalizer"], rollout.obs)
         value, value_optimizer, value_metrics = self._fitted_critic(
             learner, normalizer, rollout, now.rate_fraction * config.critic_learning_rate
         )
@@ -171,7 +153,7 @@ class Update:
         )
         return _Rollout(
             last,
-            cast_floats(read_entries(self.config, transitions.observation), jnp.float32),
+            cast_floats(self.nets.entries(transitions.observation), jnp.float32),
             window,
         )
 
@@ -205,14 +187,6 @@ class Update:
     def _adam(self) -> optax.GradientTransformation:
         clipping = optax.clip_by_global_norm(self.config.max_gradient_norm)
         return optax.chain(clipping, optax.scale_by_adam(*self.config.adam_b))
-
-
-def read_entries(config: ConfigDict, obs: PyTree) -> PyTree:
-    """The entries of an observation, or of its shapes, that the policy or the critic reads."""
-    if not isinstance(obs, Mapping):
-        return obs
-    settings = config.network_factory
-    return {key: obs[key] for key in (settings.policy_obs_key, settings.value_obs_key)}
 
 
 def objective(window: Window, discount: float) -> jax.Array:

@@ -1,5 +1,6 @@
-"""PPO's networks, averaged with their mirror images. The mirror comes before the normalizer."""
+"""Networks that are averaged with their mirror images. The mirror comes before the normalizer."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 
 import jax
@@ -19,7 +20,7 @@ def averaged(
     nets: Networks, config: ConfigDict, mirror: Mirror | None, terms: Mapping[str, list[Settings]]
 ) -> Networks:
     """`terms` are by observation. Without a mirror, the networks stay as they are."""
-    if mirror is None or not isinstance(nets, PPONetworks):
+    if mirror is None:
         return nets
 
     def on_both(network: FeedForwardNetwork, key: str, merge: Callable[..., PyTree]) -> PyTree:
@@ -48,7 +49,7 @@ def averaged(
         return jax.tree.map(lambda x: x.mean(axis=0), outputs)
 
     section = config.network_factory
-    return nets.replace(
-        policy_network=on_both(nets.policy_network, section.policy_obs_key, mean_action),
-        value_network=on_both(nets.value_network, section.value_obs_key, mean_value),
-    )
+    both = {"policy_network": on_both(nets.policy_network, section.policy_obs_key, mean_action)}
+    if isinstance(nets, PPONetworks):  # A critic of actions learns from mirrored batches instead.
+        both["value_network"] = on_both(nets.value_network, section.value_obs_key, mean_value)
+    return dataclasses.replace(nets, **both)  # type: ignore[type-var]

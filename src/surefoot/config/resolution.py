@@ -65,6 +65,8 @@ def resolve(
     inherited = schema.grouped(keys, _tuned(algorithm, given, own, parents))
     given = inherited | {k: x for k, x in given.items() if not _yields_to_tuned(k, given)}
     values = {name: key.default for name, key in keys.items()}
+    if jax.default_backend() == "cpu":
+        values |= {name: key.on_cpu.value for name, key in keys.items() if key.on_cpu}
     values |= {name: checked(keys, name, x, name not in unbounded) for name, x in given.items()}
     _check_env_overrides(values["env_overrides"])
     values = sizing.sized(values, own.env)

@@ -50,6 +50,12 @@ class OnlyWith(NamedTuple):
     value: object = ...
 
 
+class OnCPU(NamedTuple):
+    """The default of a run that trains on a CPU."""
+
+    value: object
+
+
 class BareValue(NamedTuple):
     """The entry of a dict that holds a value given with no key. Setting it whole replaces it."""
 
@@ -102,6 +108,10 @@ class Key:
         return next((x for x in self.notes if isinstance(x, OnlyWith)), None)
 
     @property
+    def on_cpu(self) -> OnCPU | None:
+        return next((x for x in self.notes if isinstance(x, OnCPU)), None)
+
+    @property
     def type_name(self) -> str:
         name = "list of " * self.is_list + self.kind.__name__ + " or None" * self.is_optional
         return f"{name} or {AUTO}" if OR_AUTO in self.notes else name
@@ -112,6 +122,8 @@ class Key:
         takes = [x.be for x in self.notes if isinstance(x, Must) and x is not FINITE]
         takes += [choice for x in self.notes if isinstance(x, OneOf) for choice in x.choices]
         text = next(filter(None, texts), "") + (f" Takes: {', '.join(takes)}." if takes else "")
+        if self.on_cpu:
+            text += f" On a CPU the default is {self.on_cpu.value}."
         if needed := self.only_with:
             text += f" Only with {needed.key}{'' if needed.value is ... else f'={needed.value}'}."
         return text

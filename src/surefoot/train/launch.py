@@ -56,7 +56,7 @@ def fit(
     Args:
         env: a single env with any wrappers of your own, or whatever `--config` takes: an env's
             name, `path/to/file.py:Class` or a config file.
-        algorithm: "ppo", "apg", "sac", "shac" or "rsl".
+        algorithm: "ppo", "apg", "sac", "fastsac", "shac" or "rsl".
         out: the run's folder.
         eval_env: another env to evaluate on, or its name.
         randomization_fn: `(model, rng) -> (batched model, in_axes)`, in place of the env's own.

@@ -86,7 +86,8 @@ def train(
             progress = Progress(schedule.first_step, schedule.budget.total_steps)
             stack.callback(progress.close)
             reporter = Reporter(algorithm, config, *headers, setup.evaluator, writer, progress)
-        loop = Loop(schedule, setup.counter, stop, reporter, on_compiled=compiling.close)
+        only_at_stops = algorithm.saves_replay_only_at_stops
+        loop = Loop(schedule, setup.counter, stop, reporter, compiling.close, only_at_stops)
         conclusion, stopped_by = loop.run(
             setup.start(config, schedule.updates_per_epoch, last, params),
             is_new=not last,
@@ -106,6 +107,7 @@ class Loop:
     stop: "StopRequest"
     reporter: Reporter | None  # Only process 0 has one.
     on_compiled: Callable[[], None]
+    saves_replay_only_at_stops: bool
 
     def run(self, trainer: Trainer, is_new: bool, is_trained: bool) -> tuple[str, int]:
         """Trains until the budget is spent or something stops it. Returns why, and any signal."""
@@ -172,17 +174,27 @@ class Loop:
         self, state: TrainState, step: int, status: Status, *, evaluate: bool, save: bool, log: bool
     ) -> bool:
         """Returns whether the target return was reached."""
+
+        def score(reporter: Reporter) -> bool:
+            reporter.note_episodes(step, status, log)
+            return evaluate and reporter.evaluate(step, state.learner)
+
+        reached = self._by_reporter(score)
+        stops = reached or status.signal or status.fault_fraction or step >= self.schedule.last_step
+        if self.saves_replay_only_at_stops and not stops:
+            state = state._replace(replay=None)
         gathered = devices.gathered_rollout_state(state) if save else None
-        reached, failed = False, True
+        self._by_reporter(lambda x: x.report(step, status.counts, state.learner, gathered))
+        return reached
+
+    def _by_reporter(self, task: Callable[[Reporter], bool | None]) -> bool:
+        """Process 0 does it, and every process gets the answer."""
+        answer, failed = False, True
         try:
-            if self.reporter:
-                self.reporter.note_episodes(step, status, log)
-                reached = self.reporter.report(
-                    step, status.counts, state.learner, gathered, evaluate
-                )
+            answer = bool(self.reporter and task(self.reporter))
             failed = False
         finally:  # The other processes must hear of a failure, or they would wait for ever.
-            rows = devices.from_all_processes(np.array([reached, failed]))
+            rows = devices.from_all_processes(np.array([answer, failed]))
         if rows[:, 1].any():
             raise SurefootError("Process 0 failed; its output says why.")
         return bool(rows[:, 0].any())

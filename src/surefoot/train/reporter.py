@@ -130,6 +130,7 @@ class Reporter:
         self._earlier = collections.Counter(resumed.totals if resumed else {})
         self._began, self._compile_time, self._walltime = time.monotonic(), 0.0, 0.0
         self._first_speed: Line = {}
+        self._unreported: Line = {}
         self._has_warned = False
         self._untrained: networks.Params | None = None
 
@@ -165,29 +166,31 @@ class Reporter:
             self._writer.log_episodes({"step": step} | _means(self._since_logged))
             self._since_logged = {}
 
+    def evaluate(self, step: int, learner: PyTree) -> bool:
+        """Scores it for the next `report`. Returns whether the target return was reached."""
+        self._log_untrained()
+        params = self._algorithm.params(devices.first_replica(learner))
+        _require_finite(params, step, self._config)
+        self._unreported = self._scores(params)
+        return reaches_target(self._unreported, self._header.config)
+
     def report(
         self,
         step: int,
         counts: Mapping[str, int],
         learner: PyTree,
         rollout_state: RolloutState | None,
-        evaluate: bool,
-    ) -> bool:
-        """Saves if it is given a rollout state. Returns whether the target return was reached."""
-        scores: Line = {}
+    ) -> None:
+        """Saves if it is given a rollout state."""
+        scores, self._unreported = self._unreported, {}
         # Weights & Biases takes steps only in their order, so its live curves would wait for this.
         is_ready = not self._evaluator.is_compiling or self._config.log.wandb_project
-        if self._untrained and (evaluate or (is_ready and not rollout_state)):
-            first = {"step": 0, logs.FAULTS: 0, logs.WALLTIME: 0.0}
-            first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained)
-            self._writer.log_evaluation(first)
-            self._progress.show_untrained(first)
-            self._untrained = None
+        if is_ready and not rollout_state:
+            self._log_untrained()
         if rollout_state:
             learner = devices.first_replica(learner)
             params = self._algorithm.params(learner)
             _require_finite(params, step, self._config)
-            scores = self._scores(params) if evaluate else {}
         times = {
             logs.WALLTIME: self._walltime,
             logs.COMPILE_TIME: self._compile_time or time.monotonic() - self._began,
@@ -211,7 +214,14 @@ class Reporter:
             self._writer.save(header, arrays, rollout_state, own_files)
         self._writer.send()
         self._progress.show(line)
-        return reaches_target(scores, self._header.config)
+
+    def _log_untrained(self) -> None:
+        if self._untrained:
+            first = {"step": 0, logs.FAULTS: 0, logs.WALLTIME: 0.0}
+            first |= {logs.COMPILE_TIME: self._compile_time} | self._scores(self._untrained)
+            self._writer.log_evaluation(first)
+            self._progress.show_untrained(first)
+            self._untrained = None
 
     def _scores(self, params: networks.Params) -> Line:
         # The same starts, commands and terrain every time, so that only the policy differs.

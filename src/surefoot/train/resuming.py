@@ -31,6 +31,7 @@ from surefoot.wrappers.velocity_tracking import SHAPED_STEPS
 
 _ENV_SETTINGS = ("env_overrides", "physics.", "wrappers.", "faults.inject.")
 _WRAPPER_SETTINGS = ("wrappers.", "faults.inject.", "faults.history", "faults.records")
+_NO_REPLAY = "the buffer is saved only when a run ends or is asked to stop"
 _FORMAT_1 = "a checkpoint in format 1 holds only the networks"
 
 
@@ -144,7 +145,8 @@ def resumed(
     # The keys go with the envs, so that a new seed takes effect.
     parts = [("envs", ["envs", "keys"], obstacle or _changed_envs(algorithm, job.config, changed))]
     if state.replay is not None:
-        parts.append(("replay buffer", ["replay"], obstacle))
+        is_saved = any(name.startswith("replay/") for name in arrays)
+        parts.append(("replay buffer", ["replay"], obstacle or (None if is_saved else _NO_REPLAY)))
     for part, fields, reason in parts:
         template = {field: getattr(state, field) for field in fields}
         own = {name: x for name, x in arrays.items() if name.partition("/")[0] in fields}

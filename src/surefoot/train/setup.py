@@ -115,7 +115,8 @@ class Setup:
         seed = (runtime.narrowed_seed(config.seed) + (last.step if last else 0)) % 2**31
         programs = self._programs.setdefault(updates_per_epoch, {})
         built = (self.env, config, self.networks, self.obs_shapes)
-        job = Job(*built, seed, updates_per_epoch, params, programs)
+        terms = self.interface.layout.terms
+        job = Job(*built, seed, updates_per_epoch, params, programs, self._mirror, terms)
         state, epoch = self._algorithm.start(job)
         if last and params:
             state = resuming.resumed(self._algorithm, job, state, last, params)
@@ -218,12 +219,15 @@ class Setup:
             self._algorithm.budget(config).steps_per_update // config.action_repeat,
             config.get("batch_size", 1) * config.get("grad_updates_per_step", 1),
         )
+        replay = self._algorithm.replay_bytes(config, self.obs_shapes, self.env.action_size)
         for needed, what, keys in (
             (devices.bytes_of(self.abstract_params), "The networks' parameters", "the layer sizes"),
             (batch * transition, f"A batch of {batch:,} transitions", "the batch's sizes"),
-            (config.get("max_replay_size", 0) * transition, "The replay buffer", "max_replay_size"),
+            (replay / resolution.device_count(config), "The replay buffer", "max_replay_size"),
         ):
             devices.require_room(needed, what, keys)
+        if self._algorithm.saves_replay_only_at_stops:  # It would fail only at the very end.
+            devices.require_room_to_save(replay)
 
 
 def _recorder(config: ConfigDict, folder: Path) -> FaultRecorder | None:
@@ -255,18 +259,15 @@ def _same(first: object, second: object) -> bool:
 
 def _describe_networks(config: ConfigDict, obs_shapes: Shapes) -> Iterator[tuple[str, str]]:
     section = config.network_factory
-    roles = (
-        {"policy": "policy_", "critic": "value_"}
-        if "value_obs_key" in section
-        else {"networks": "policy_"}
-    )
-    for role, prefix in roles.items():
-        key, read = section[f"{prefix}obs_key"], {"the observation": obs_shapes}
+    has_critic = "value_obs_key" in section
+    roles = {"policy": "policy", "critic": "value"} if has_critic else {"networks": "policy"}
+    for role, whose in roles.items():
+        key, read = networks.key_of(config, obs_shapes, whose), {"the observation": obs_shapes}
         if isinstance(obs_shapes, Mapping):
             images = filter(networks.is_image, obs_shapes) if config.get("vision") else ()
             read = {name: obs_shapes[name] for name in (*images, key) if name}
         inputs = " and ".join(f"{name} ({' x '.join(map(str, x))})" for name, x in read.items())
-        layers = section.get(f"{prefix}hidden_layer_sizes", section.get("hidden_layer_sizes", ()))
+        layers = section.get(f"{whose}_hidden_layer_sizes", section.get("hidden_layer_sizes", ()))
         parts = [f"reads {inputs}", f"layers {_listed(layers)}", section.activation]
         if config.get("vision"):
             parts.insert(1, f"convolutions {_listed(section.cnn_output_channels)}")
