@@ -12,6 +12,7 @@ from surefoot.algorithms.fastsac_update import (
     half_mirrored,
     held_noise,
     largest_return,
+    least,
     projected,
 )
 from surefoot.algorithms.replay import Steps
@@ -46,17 +47,28 @@ def test_a_target_within_the_support_keeps_its_mean(reward, discount, seed):
 
 @pytest.mark.parametrize(("penalty", "expected"), [(0, 4), (-5, 5), (-1000, 8)])
 def test_a_return_goes_on_until_a_termination_and_a_penalty_at_most_doubles_it(penalty, expected):
-    rewards, discounts = np.float32([[-2, -2, penalty, -1], [0.5, 0.5, 0, 0.5]])[..., None]
+    rewards, discounts = np.float32([[-2, -2, penalty, -1], [1, 1, 0, 1]])[..., None]
     unroll, is_penalized = Steps(None, None, rewards, discounts, None, None), discounts == 0
-    returns, largest = largest_return(jnp.float32([-2]), unroll, is_penalized)  # -4, -4, -2, -1.
-    assert (returns[0], largest) == (-0.5, expected)
+    returns, largest = largest_return(jnp.float32([-2]), unroll, is_penalized, 0.5)
+    assert (returns[0], largest) == (-0.5, expected)  # The sums are -4, -4, -2 and -1.
 
 
-@pytest.mark.parametrize(("usual", "expected"), [(100, 1000), (1, 30), (0, 1000)])
-def test_one_envs_spike_is_bounded_unless_the_reward_is_sparse(usual, expected):
-    rewards = np.float32([[usual] * 19 + [-1000]])
-    unroll = Steps(None, None, rewards, np.ones_like(rewards), None, None)
-    assert largest_return(jnp.zeros(20), unroll, False)[1] == expected
+@pytest.mark.parametrize(
+    ("usual", "discount", "expected"), [(100, 1, 1000), (1, 1, 30), (0, 1, 1000), (1, 0, 1000)]
+)
+def test_a_spike_is_bounded_unless_rewards_are_sparse_or_it_terminates(usual, discount, expected):
+    rewards, discounts = np.float32([[[usual] * 19 + [-1000]], [[1] * 19 + [discount]]])
+    unroll = Steps(None, None, rewards, discounts, None, None)
+    assert largest_return(jnp.zeros(20), unroll, False, 0.5)[1] == expected
+
+
+def test_the_critic_that_expects_the_least_is_believed():
+    chances = np.float32(
+        [[[0.5, 0.25, 0.25], [0.1, 0.1, 0.8]], [[0.25, 0.25, 0.5], [0.2, 0.6, 0.2]]]
+    )
+    believed, values = least(np.log(chances))
+    np.testing.assert_allclose(believed, [chances[0, 0], chances[1, 1]], atol=1e-6)
+    np.testing.assert_allclose(values, [-1.25, 0], atol=1e-6)
 
 
 def test_held_noise_is_standard_normal_and_lasts_one_step_in_most_draws():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from surefoot.algorithms.replay import Replay, Steps
 
-ON, END = 0.5, 0.0  # The discounts of a step that goes on or is truncated, and of a termination.
+ON, END = 1, 0  # A step goes on or is truncated, or else it terminates. The discounting is a half.
 add = jax.jit(Replay.with_unroll)
 steps_from = jax.jit(Replay.steps_from, static_argnums=3)
 
@@ -27,7 +27,7 @@ def filled(rows, *unrolls):
 def targets(buffer, n_steps):
     """By each transition's observation: its reward, discount and the observation to bootstrap."""
     rows = np.arange(buffer.reward.shape[1])
-    found = jax.device_get(steps_from(buffer, 0 * rows, rows, n_steps))
+    found = jax.device_get(steps_from(buffer, 0 * rows, rows, n_steps, 0.5))
     obs, after = found.obs["state"][:, 0], found.next_obs["state"][:, 0]
     valid = np.flatnonzero(found.is_valid)
     np.testing.assert_array_equal(found.action[valid, 0], -obs[valid])
@@ -85,9 +85,22 @@ def test_an_invalid_step_is_not_stored_and_cuts_the_target():
 @pytest.mark.parametrize(("rows", "left"), [(16, list(BY_HAND)), (7, [21, 30, 31, 32, 33])])
 def test_every_transition_is_drawn_equally_often(rows, left):
     buffer = filled(rows, TERMINATED + TRUNCATED + RUNNING)
-    batch = jax.jit(Replay.sample, static_argnums=(2, 3))(buffer, jax.random.PRNGKey(0), 20_000, 3)
+    batch = jax.jit(Replay.sample, static_argnums=(2, 3))(
+        buffer, jax.random.PRNGKey(0), 20_000, 3, 1.0
+    )
     drawn, counts = np.unique(np.array(batch.obs["state"])[batch.is_valid], return_counts=True)
     assert drawn.tolist() == left and counts.max() < 1.15 * counts.min()
+
+
+def test_envs_whose_episodes_end_at_different_times_keep_their_own_rows():
+    own = [TERMINATED + RUNNING[:1], RUNNING]
+    obs, reward, discount, after, is_valid = np.float32(own).T
+    obs, after = ({"state": x[..., None]} for x in (obs, after))
+    empty = Replay.empty({"state": jnp.zeros((2, 1))}, 1, 16)
+    both = add(empty, Steps(obs, -obs["state"], reward, discount, after, is_valid != 0))
+    alone = jax.tree.map(lambda *x: jnp.concatenate(x), *(filled(16, steps) for steps in own))
+    jax.tree.map(np.testing.assert_array_equal, both, alone)
+    assert steps_from(both, np.array([1, 0]), np.array([1, 1]), 3, 0.5).reward.tolist() == [96, 3]
 
 
 @settings(max_examples=50)
@@ -104,7 +117,7 @@ def test_any_run_of_steps_gives_the_targets_of_a_plain_list(kinds):
         for own, reward, discount, after, is_own_valid in steps[first : first + 3]:
             if own != at or not is_own_valid:
                 break
-            total, weight, at = total + weight * reward, weight * discount, after
+            total, weight, at = total + weight * reward, weight * discount / 2, after
         if is_valid:
             expected[obs] = (total, weight, at)
     assert targets(filled(32, steps[:7], steps[7:]), 3) == expected

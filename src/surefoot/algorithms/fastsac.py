@@ -3,6 +3,7 @@
 The ideas are those of FastSAC (arXiv 2512.01996) and FlashSAC (arXiv 2604.04539).
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Annotated, cast
 
@@ -37,7 +38,7 @@ from surefoot.config.schema import (
 from surefoot.core.env import Env, Observation, Shapes, State
 from surefoot.core.errors import SurefootError
 from surefoot.core.nested import Settings
-from surefoot.core.trees import PyTree
+from surefoot.core.trees import PyTree, cast_floats
 from surefoot.wrappers import AutoReset
 
 _FIRST_STD = 0.2
@@ -98,8 +99,8 @@ class FastSACConfig(keys.Unrolling, keys.Config):
     """How far the target critics move at each gradient step."""
     noise: _Noise = 0.15
     """The policy keeps the entropy of normal noise with this std."""
-    init_alpha: Annotated[Positive, OnCPU(0.002)] = 0.01
-    """The weight of the entropy in a new run. It then adapts, to keep that noise."""
+    init_alpha: Annotated[Positive, SHAPES_POLICY, OnCPU(0.002)] = 0.01
+    """The weight of the entropy for new networks. It then adapts, to keep that noise."""
     action_cost: NonNegative = 0.0
     """Pulls the policy towards zero: the cost of an action's squared norm, where the largest return
     is 5. It guides a robot whose reward is mostly clipped to nothing."""
@@ -185,18 +186,25 @@ class FastSAC(Algorithm):
 
         def new_replay(envs: State) -> Experience:
             rows = config.max_replay_size // config.num_envs
-            buffer = Replay.empty(nets.entries(envs.obs), job.env.action_size, rows)
+            obs = cast_floats(nets.entries(envs.obs), jnp.float32)
+            buffer = Replay.empty(obs, job.env.action_size, rows)
             return Experience(buffer, jnp.zeros(len(envs.done), jnp.float32))
 
         def rate_fraction(steps: np.ndarray) -> np.ndarray:
             return own_trainers.falling_to(config, config.final_rate_share, steps)
 
-        update = Update(cast(AutoReset, job.env), config, nets, job.mirror, job.terms)
+        # After `init_from`, a new term may have no mirror. Its image would be false data.
+        names = {term["name"] for terms in job.terms.values() for term in terms}
+        mirror = job.mirror if job.mirror and names <= job.mirror.terms.keys() else None
+        update = Update(cast(AutoReset, job.env), config, nets, mirror, job.terms)
         steps = self.budget(config).steps_per_update
         return own_trainers.trainer(job, steps, new_learner, update, rate_fraction, new_replay)
 
     def params(self, learner: Learner) -> Params:
         return learner.params
+
+    def left_out_of_init_from(self, config: ConfigDict) -> Collection[str]:
+        return ("return_bound",)  # The new task's rewards may be of any size.
 
     def with_params(self, job: Job, learner: Learner, params: Params, step: int) -> Learner:
         return learner._replace(params=params, target_value=params["value"])

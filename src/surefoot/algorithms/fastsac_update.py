@@ -72,22 +72,24 @@ class Update:
         envs, steps, is_penalized = self._collected(params, state.envs, acting_key)
         buffer = state.replay.buffer.with_unroll(steps)
 
-        returns, largest = largest_return(state.replay.returns, steps, is_penalized)
+        returns, largest = largest_return(
+            state.replay.returns, steps, is_penalized, config.discounting
+        )
         earlier = params["return_bound"] * _FORGETTING**config.unroll_length
         params = params | {"return_bound": jnp.maximum(earlier, jax.lax.pmax(largest, AXIS))}
         params["normalizer"] = updated_normalizer(config, params["normalizer"], steps.obs)
 
         def critic_step(learner: Learner, key: jax.Array) -> tuple[Learner, PyTree]:
             batch_key, key = jax.random.split(key)
-            batch = buffer.sample(batch_key, batch_size, config.n_steps)
+            batch = buffer.sample(batch_key, batch_size, config.n_steps, config.discounting)
             batch = half_mirrored(batch, self.mirror, self.terms) if self.mirror else batch
             learner, error = self._critic_step(learner, batch, rate_fraction, key)
-            return learner, (batch.obs, error)
+            return learner, (batch, error)
 
         def learn(learner: Learner, key: jax.Array) -> tuple[Learner, Metrics]:
             keys = jax.random.split(key, 1 + config.policy_delay)
-            learner, (obs, errors) = jax.lax.scan(critic_step, learner, keys[1:])
-            latest = jax.tree.map(lambda x: x[-1], obs)
+            learner, (batches, errors) = jax.lax.scan(critic_step, learner, keys[1:])
+            latest = jax.tree.map(lambda x: x[-1], batches)
             learner, metrics = self._policy_step(learner, latest, rate_fraction, keys[0])
             return learner, metrics | {"critic_loss": errors}
 
@@ -128,7 +130,7 @@ class Update:
             obs=obs,
             action=transitions.action,
             reward=transitions.reward,
-            discount=jnp.where(is_terminal, 0, config.discounting),
+            discount=jnp.where(is_terminal, 0.0, 1.0),
             # The step into a blow-up stays, as a termination. Where it led to does not.
             next_obs=jax.tree.map(lambda x, y: jnp.where(is_bad[..., None], x, y), obs, final_obs),
             is_valid=~is_bad | is_terminal,
@@ -141,13 +143,14 @@ class Update:
         config, params = self.config, learner.params
         alpha = jnp.exp(params["log_alpha"])
         action, surplus = self._sampled(params, batch.next_obs, key)
-        chances, _ = self._least(params | {"value": learner.target_value}, batch.next_obs, action)
+        of_targets = params | {"value": learner.target_value}
+        chances, _ = least(self._critics(of_targets, batch.next_obs, action))
         scale = jnp.maximum(params["return_bound"] / SUPPORT, jnp.finfo(jnp.float32).tiny)
         target = projected(batch.reward / scale, batch.discount, alpha * surplus, chances)
 
         def loss(value: PyTree) -> jax.Array:
             logits = self._critics(params | {"value": value}, batch.obs, batch.action)
-            return (batch.is_valid * optax.softmax_cross_entropy(logits, target)).mean()
+            return _mean(batch, optax.softmax_cross_entropy(logits, target))
 
         error, gradient = jax.value_and_grad(loss)(params["value"])
         learner = learner.descended("value", gradient, rate_fraction * config.critic_learning_rate)
@@ -155,16 +158,17 @@ class Update:
         return learner._replace(target_value=moved), error
 
     def _policy_step(
-        self, learner: Learner, obs: Observation, rate_fraction: jax.Array, key: jax.Array
+        self, learner: Learner, batch: Steps, rate_fraction: jax.Array, key: jax.Array
     ) -> tuple[Learner, Metrics]:
         config, params = self.config, learner.params
         alpha = jnp.exp(params["log_alpha"])
 
         def loss(policy: PyTree) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-            action, surplus = self._sampled(params | {"policy": policy}, obs, key)
-            _, value = self._least(params, obs, action)
+            action, surplus = self._sampled(params | {"policy": policy}, batch.obs, key)
+            _, value = least(self._critics(params, batch.obs, action))
             cost = config.action_cost * jnp.square(action).sum(axis=-1)
-            return -(value + alpha * surplus - cost).mean(), (value.mean(), surplus.mean())
+            value, surplus, cost = (_mean(batch, x) for x in (value, surplus, cost))
+            return cost - value - alpha * surplus, (value, surplus)
 
         gradient, (value, surplus) = jax.grad(loss, has_aux=True)(params["policy"])
         learner = learner.descended("policy", gradient, rate_fraction * config.learning_rate)
@@ -193,21 +197,24 @@ class Update:
         entropy = -distribution.log_prob(outputs, raw).astype(jnp.float32)
         return distribution.postprocess(raw), entropy - self._target_entropy
 
-    def _least(
-        self, params: Params, obs: Observation, action: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
-        """The distribution of the critic that expects the least, and its mean."""
-        chances = jax.nn.softmax(self._critics(params, obs, action))
-        values = (chances * atoms(chances.shape[-1])).sum(axis=-1)
-        return chances[values.argmin(axis=0), jnp.arange(len(action))], values.min(axis=0)
-
     @property
     def _target_entropy(self) -> float:
         return self.env.action_size * math.log(self.config.noise * math.sqrt(2 * math.pi * math.e))
 
 
+def _mean(batch: Steps, values: jax.Array) -> jax.Array:
+    return (batch.is_valid * values).sum() / jnp.maximum(batch.is_valid.sum(), 1)
+
+
 def atoms(count: int) -> np.ndarray:
     return np.linspace(-SUPPORT, SUPPORT, count, dtype=np.float32)
+
+
+def least(logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The distribution of the critic that expects the least, and its mean. The critics lead."""
+    chances = jax.nn.softmax(logits)
+    values = (chances * atoms(logits.shape[-1])).sum(axis=-1)
+    return chances[values.argmin(axis=0), jnp.arange(logits.shape[1])], values.min(axis=0)
 
 
 def projected(
@@ -256,7 +263,7 @@ def held_noise(key: jax.Array, steps: int, envs: int, size: int) -> jax.Array:
 
 
 def largest_return(
-    returns: jax.Array, unroll: Steps, is_penalized: jax.Array
+    returns: jax.Array, unroll: Steps, is_penalized: jax.Array, discounting: float
 ) -> tuple[jax.Array, jax.Array]:
     """Each env's discounted sum after the unroll, and the largest size of any on the way.
 
@@ -269,9 +276,10 @@ def largest_return(
         return discount * (before + reward), before + reward
 
     earned = jnp.where(is_penalized, 0, unroll.reward)
-    returns, sums = jax.lax.scan(step, returns, (earned, unroll.discount))
-    peaks = jnp.abs(sums).max(axis=0)
-    usual = jnp.quantile(peaks, 0.9, method="lower")  # Zero where the reward is sparse.
-    largest = jnp.minimum(peaks.max(), jnp.where(usual > 0, _SPIKE * usual, jnp.inf))
+    returns, sums = jax.lax.scan(step, returns, (earned, discounting * unroll.discount))
+    sizes = jnp.abs(sums)
+    usual = jnp.quantile(sizes.max(axis=0), 0.9, method="lower")  # Zero for a sparse reward.
+    may_be_any = (usual == 0) | (unroll.discount == 0)  # As may the reward that ends an episode.
+    largest = jnp.where(may_be_any, sizes, jnp.minimum(sizes, _SPIKE * usual)).max()
     penalty = jnp.abs(unroll.reward - earned).max()
     return returns, penalty.clip(largest, 2 * largest)

@@ -18,7 +18,7 @@ class Steps(NamedTuple):
     obs: Observation
     action: jax.Array
     reward: jax.Array
-    discount: jax.Array  # 0 after a termination.
+    discount: jax.Array  # For one step, 0 at a termination and otherwise 1.
     next_obs: Observation  # From before any reset.
     is_valid: jax.Array
 
@@ -77,20 +77,22 @@ class Replay(NamedTuple):
             newest=jnp.where(step.is_valid, own + 1, self.newest),
         )
 
-    def sample(self, key: jax.Array, size: int, n_steps: int) -> Steps:
+    def sample(self, key: jax.Array, size: int, n_steps: int, discounting: float) -> Steps:
         """Uniformly. The few that land on an observation alone are not valid."""
         count, rows = self.reward.shape
         env_key, row_key = jax.random.split(key)
         envs = jax.random.randint(env_key, (size,), 0, count)
         first = jax.random.randint(row_key, (size,), 0, jnp.minimum(self.newest[envs], rows))
-        return self.steps_from(envs, first, n_steps)
+        return self.steps_from(envs, first, n_steps, discounting)
 
-    def steps_from(self, envs: jax.Array, first: jax.Array, n_steps: int) -> Steps:
+    def steps_from(
+        self, envs: jax.Array, first: jax.Array, n_steps: int, discounting: float
+    ) -> Steps:
         """Joins up to `n_steps` transitions: fewer where the episode or the data ends."""
         rows = self.reward.shape[1]
         ahead = (envs[:, None], (first[:, None] + jnp.arange(n_steps)) % rows)
         is_joined = jnp.cumprod(self.is_valid[ahead], axis=1) > 0
-        discounts = jnp.where(is_joined, self.discount[ahead], 1)
+        discounts = jnp.where(is_joined, discounting * self.discount[ahead], 1)
         weights = jnp.cumulative_prod(discounts, axis=1, include_initial=True)
         last = (first + is_joined.sum(axis=1)) % rows
         return Steps(

@@ -124,7 +124,7 @@ class SHAC(HorizonAlgorithm):
             ),
             FeedForwardNetwork(values.init, lambda *inputs: values.apply(*inputs)[..., 0]),
             NormalTanhDistribution(action_size, min_std=0),
-            (config.network_factory.policy_obs_key, config.network_factory.value_obs_key),
+            (config.network_factory.policy_obs_key, networks.key_of(config, obs_shapes, "value")),
         )
 
     def abstract_params(self, config: ConfigDict, nets: Networks, obs_shapes: Shapes) -> Params:

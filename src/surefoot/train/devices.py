@@ -79,13 +79,13 @@ def require_room(needed: float, what: str, keys: str) -> None:
         )
 
 
-def require_room_to_save(replay_bytes: int) -> None:
+def require_room_to_save(replay_bytes: int, size: int) -> None:
     """Saving packs a buffer, reads it back and compares the two, all in the host's memory."""
     if 4 * replay_bytes > _HOST_BYTES:
         raise SurefootError(
             f"The replay buffer would take {replay_bytes / 2**30:,.1f} GiB, and four times that "
-            f"while it is saved. The host has {_HOST_BYTES / 2**30:,.0f} GiB. "
-            "Lower max_replay_size."
+            f"while it is saved. The host has {_HOST_BYTES / 2**30:,.0f} GiB. Set max_replay_size "
+            f"well below {int(size * _HOST_BYTES / (4 * replay_bytes))}."
         )
 
 

@@ -89,17 +89,19 @@ def starting_params(
 
 
 def networks_of_init_from(algorithm: Algorithm, settings: Settings) -> Settings:
-    """The keys that a checkpoint of Brax's or RSL-RL's needs. It has no config to name."""
+    """The keys that the checkpoint's networks need, where no config could name them.
+
+    One of Brax's or RSL-RL's has no config, and a default may differ between the devices.
+    """
     path = parsed(settings.get("init_from"), "")
     if parsed(settings.get("init_from")) is None or not (isinstance(path, str) and path.strip()):
         return {}
     source = checkpoints.to_start_from(path)
-    if source.saved_by == "surefoot":
-        return {}
     keys, stored = algorithm.keys, nested.flatten(source.header.config)
     if stored["algorithm"] != algorithm.name:
         return {}  # That is refused later.
-    return {name: x for name, x in stored.items() if name in keys and keys[name].shapes_policy}
+    taken = [x for x in keys if keys[x].on_cpu] if source.saved_by == "surefoot" else keys
+    return {name: x for name, x in stored.items() if name in taken and keys[name].shapes_policy}
 
 
 def require_same_networks(

@@ -227,7 +227,7 @@ class Setup:
         ):
             devices.require_room(needed, what, keys)
         if self._algorithm.saves_replay_only_at_stops:  # It would fail only at the very end.
-            devices.require_room_to_save(replay)
+            devices.require_room_to_save(replay, config.max_replay_size)
 
 
 def _recorder(config: ConfigDict, folder: Path) -> FaultRecorder | None:
