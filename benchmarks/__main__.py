@@ -45,8 +45,8 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "speed",
         "gpu",
-        "joystick_ppo, rough_ppo, the step, the update and gradients on a GPU",
-        parts=some("joystick", "cartpole", "go1", "update", "gradients", "stairs"),
+        "joystick_ppo, rough_ppo, FastSAC, the step, the update and gradients on a GPU",
+        parts=some("joystick", "cartpole", "go1", "update", "gradients", "stairs", "g1"),
     )
     add("learning", "nans", "PPO with a NaN in 1%% of episodes", tasks=some("cartpole", "puck"))
     add(
@@ -61,13 +61,22 @@ def make_parser() -> argparse.ArgumentParser:
         "learning",
         "avoidance",
         "Whether a policy learns to avoid the actions that cause a NaN",
-        trainers=some("wrap", "noisy", "ppo", "sac", "shac", "rsl"),
+        trainers=some("wrap", "noisy", "ppo", "sac", "fastsac", "shac", "rsl"),
         tasks=some("aim", "edge"),
         seeds=seeds,
     )
     add("learning", "rsl", "RSL-RL with NaNs and blow-ups; needs torch", seeds=seeds)
     add("learning", "delay", "The cartpole, trained with an action delay and without", out=folder)
     add("learning", "shac", "SHAC beside PPO and APG", runs={"nargs": "+"}, out=folder)
+    add(
+        "learning",
+        "fastsac",
+        "FastSAC on the cartpole with faults, and on robots",
+        tasks=some("cartpole", "g1", "go1", "joystick"),
+        robot=folder,
+        seeds=seeds,
+        out=folder,
+    )
     add(
         "learning",
         "go1",

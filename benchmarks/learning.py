@@ -216,6 +216,7 @@ _CLIFF_LAYERS = {"policy_hidden_layer_sizes": (16,), "value_hidden_layer_sizes":
 _CLIFF_TRAINERS: dict[str, dict[str, Any]] = {
     "ppo": _CLIFF_PPO | {"network_factory": _CLIFF_LAYERS},
     "shac": {"num_timesteps": 64_000, "horizon_length": 10, "network_factory": _CLIFF_LAYERS},
+    "fastsac": {"num_timesteps": 128_000, "batch_size": 128, "network_factory": _CLIFF_LAYERS},
     "rsl": {"max_iterations": 100, "network_factory": _CLIFF_LAYERS},
     "sac": {"num_timesteps": 128_000, "network_factory": {"hidden_layer_sizes": (32, 32)}},
 }
@@ -253,26 +254,32 @@ def avoidance(
         harness.print_table(title, ["Trainer", *offsets], rows)
 
 
+def _on_a_faulty_cartpole(settings: dict[str, Any]) -> Iterator[list[str]]:
+    """Every policy is scored on the clean env."""
+    clean = surefoot.envs.load(settings.pop("env"), "jax")
+    tripling = TriplingPole(clean, settings["train_episode_length"])
+    for label, env, faults in (
+        ("Nothing", clean, {}),
+        ("A NaN", clean, {"inject": {"rate": RATE}}),
+        ("A runaway", tripling, {}),
+        ("A runaway, with `faults.runaways=false`", tripling, {"runaways": False}),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            out = surefoot.fit(env, out=Path(folder, "runs"), **settings | {"faults": faults})
+            runs = sorted(out.glob("seed*")) or [out]
+            found = [surefoot.evaluate(x, clean, faults={"inject": {"rate": 0}}) for x in runs]
+            counts = (_log(x)[-1]["training/faults"] for x in runs)
+            yield [label, listed(x["return_mean"] for x in found), listed(counts, ".0f")]
+
+
+_FAULTY_HEADER = ["In 1% of episodes", "Returns", "Faults in training"]
+
+
 def rsl(seeds: Sequence[int] = SEEDS, trial: bool = False) -> None:
     settings = harness.config("cartpole_rsl") | {"seed": list(seeds)}
     settings |= {"max_iterations": 1, "num_envs": 8, "num_evals": 2} if trial else {}
-    clean = surefoot.envs.load(settings.pop("env"), "jax")
-    tripling = TriplingPole(clean, settings["train_episode_length"])
-
-    def row(label: str, env: Any, **faults: Any) -> list[str]:
-        with tempfile.TemporaryDirectory() as folder:
-            out = surefoot.fit(env, out=Path(folder, "runs"), faults=faults, **settings)
-            runs = sorted(out.glob("seed*")) or [out]
-            found = [surefoot.evaluate(x, clean, faults={"inject": {"rate": 0}}) for x in runs]
-        return [label, listed(x["return_mean"] for x in found)]
-
-    rows = [
-        row("Nothing", clean, runaways=True),
-        row("A NaN", clean, inject={"rate": RATE}),
-        row("A runaway", tripling, runaways=True),
-        row("A runaway, with `faults.runaways=false`", tripling, runaways=False),
-    ]
-    harness.print_table("RSL-RL on the cartpole:", ["In 1% of episodes", "Returns"], rows)
+    rows = list(_on_a_faulty_cartpole(settings))  # `fit` prints as it goes.
+    harness.print_table("RSL-RL on the cartpole:", _FAULTY_HEADER, rows)
 
 
 def trained(
@@ -380,6 +387,60 @@ def shac(runs: Sequence[str] = tuple(_SHAC_RUNS), out: Path = OUT, trial: bool =
 
     header = ["Run", "Steps", "Seconds", "Final returns"]
     harness.print_table("Evaluation returns:", header, list(map(row, runs)))
+
+
+_FASTSAC_CONFIGS = {"g1": "g1_rough_fastsac", "go1": "go1_fastsac", "joystick": "Joystick"}
+_AS_JOYSTICK_PPO = {  # For a quadruped on a CPU.
+    "num_timesteps": 1_720_320,
+    "num_evals": 7,
+    "num_eval_envs": 64,
+    "cheap_physics": True,
+    "train_episode_length": 500,
+    "wrappers.action_delay": "0,1",
+    "wrappers.push_strength": "auto",
+}
+
+
+def fastsac(
+    tasks: Sequence[str] = ("cartpole", *_FASTSAC_CONFIGS),
+    robot: Path = harness.ROOT / "examples/quadruped.xml",
+    seeds: Sequence[int] = SEEDS,
+    out: Path = OUT,
+    trial: bool = False,
+) -> None:
+    if "cartpole" in tasks:
+        settings = harness.config("cartpole_fastsac") | {"seed": list(seeds)}
+        settings |= {"num_timesteps": 2048, "num_evals": 1} if trial else {}
+        rows = list(_on_a_faulty_cartpole(settings))
+        harness.print_table("FastSAC on the cartpole:", _FAULTY_HEADER, rows)
+
+    columns = {"step": ",", "training/walltime": ".0f", RETURN: ".1f"}
+    columns |= {"eval/avg_episode_length": ".0f", "eval/tracking_error": ".2f"}
+    for task in (x for x in tasks if x in _FASTSAC_CONFIGS):
+        config = _FASTSAC_CONFIGS[task]
+        keys: dict[str, Any] = {"placeholder_meshes": True}
+        if task == "joystick":
+            keys |= _AS_JOYSTICK_PPO | {"env_overrides.xml": robot}
+        if jax.default_backend() == "cpu":
+            shorter = {"num_timesteps": 5_898_240, "num_evals": 13} if task == "g1" else {}
+            keys |= shorter | {"impl": "c"}
+        runs = trained("fastsac", config, out / f"{task}_fastsac", seeds, trial, **keys)
+        rows = [
+            [run.name, *(format(line[name], form) for name, form in columns.items())]
+            for run in runs
+            for line in _log(run)
+        ]
+        for run in runs:
+            found = surefoot.evaluate(run, episodes=2 if trial else 128, seed=1000)
+            scores = (f"{found['return_mean']:.1f}", f"{found['length_mean']:.0f}")
+            rows.append(
+                [run.name, "New starts", "", *scores, f"{found['eval/tracking_error']:.2f}"]
+            )
+        header = ["Run", "Steps", "Seconds", "Return", "Length", "Tracking error"]
+        harness.print_table(f"FastSAC on {task}:", header, rows)
+        plot = [sys.executable, "-m", "surefoot", "plot", *map(str, runs)]
+        plot += [f"--metric={name}" for name in columns if name.startswith("eval/")]
+        subprocess.run([*plot, "--out", str(runs[0].with_name("curves.png"))], check=True)
 
 
 def go1(

@@ -285,7 +285,7 @@ def backends(envs: Sequence[str] = (*_BACKEND_ENVS, harness.GO1), trial: bool = 
 
 
 def gpu(
-    parts: Sequence[str] = ("joystick", "cartpole", "go1", "update", "gradients", "stairs"),
+    parts: Sequence[str] = ("joystick", "cartpole", "go1", "update", "gradients", "stairs", "g1"),
     trial: bool = False,
 ) -> None:
     if not (trial or jax.default_backend() == "gpu"):
@@ -298,6 +298,7 @@ def gpu(
         "update": functools.partial(update, 9, go1=True),
         "gradients": physics.gradients,
         "stairs": functools.partial(terrain.stairs, seeds=[0]),
+        "g1": functools.partial(learning.fastsac, ["g1"], seeds=[0]),
     }
     for part in parts:
         jobs[part](trial=trial)
