@@ -8,8 +8,8 @@ def get_config() -> ConfigDict:
         {
             "algorithm": "fastsac",
             "env": "CartpoleBalance",
-            "num_timesteps": 204_800,
-            "decay_steps": 204_800,
+            "num_timesteps": 409_600,
+            "decay_steps": 409_600,
             "final_rate_share": 0.1,
             "episode_length": 1000,
             "train_episode_length": 200,

@@ -21,6 +21,7 @@ TRIALS = [
     "rsl --seeds 0",
     "delay",
     "shac --runs swingup-shac",
+    "fastsac --tasks cartpole joystick --seeds 0",
     "go1 --impls c",
     "joystick --seeds 0",
     "stairs --seeds 0",

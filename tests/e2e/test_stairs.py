@@ -150,6 +150,7 @@ def test_play_draws_the_chosen_ground_well_beyond_the_robot(runs):
         assert (model.geom_rgba[is_box, 3] == (model.geom_contype[is_box] == 0)).all()  # Not twice.
 
 
+@pytest.mark.extended
 def test_the_ground_is_chosen_in_a_real_browser(runs):
     def shades():
         return np.array(Image.open(io.BytesIO(page.screenshot())), int)[:, :150]

@@ -78,11 +78,12 @@ def test_a_robot_takes_updates_on_warp(tmp_path):
     assert '"randomization": "episode"' in (tmp_path / "config.json").read_text()
 
 
-def test_the_cartpole_config_learns(tmp_path):
+@pytest.mark.parametrize("algorithm", ["ppo", "fastsac"])
+def test_the_cartpole_config_learns(algorithm, tmp_path):
     """As a user runs it: the other tests turn XLA's optimizations off."""
-    command = ["--config", ROOT / "configs/cartpole_ppo.py", "--out", tmp_path]
+    command = ["--config", ROOT / f"configs/cartpole_{algorithm}.py", "--out", tmp_path]
     optimized = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
-    Fresh(command, [ROOT / "train/ppo.py"], **optimized).finish()
+    Fresh(command, [ROOT / f"train/{algorithm}.py"], **optimized).finish()
     first, *_, last = log_of(tmp_path)
     assert last[RETURN] >= 950 > 800 > first[RETURN]
     assert last["training/faults"] == 0

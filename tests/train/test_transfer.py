@@ -45,6 +45,7 @@ def test_terms_that_do_not_add_up_are_refused_before_training(tmp_path):
     [
         "ppo",
         pytest.param("sac", marks=[pytest.mark.slow, pytest.mark.extended]),
+        pytest.param("fastsac", marks=[pytest.mark.slow, pytest.mark.extended]),
         pytest.param("rsl", marks=pytest.mark.torch),
     ],
 )
