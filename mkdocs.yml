@@ -47,6 +47,7 @@ nav:
       - training.md
       - envs.md
       - robots.md
+      - fastsac.md
       - gradients.md
       - pytorch.md
       - benchmarks.md
