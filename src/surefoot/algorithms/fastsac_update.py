@@ -107,7 +107,7 @@ class Update:
     def _collected(
         self, params: Params, envs: State, key: jax.Array
     ) -> tuple[State, Steps, jax.Array]:
-        """Also marks the steps whose reward is a fault's penalty."""
+        """Also marks the faults and the masked steps. The reward of each is a penalty, or 0."""
         config, distribution = self.config, self.nets.parametric_action_distribution
 
         def step(envs: State, noise: jax.Array) -> tuple[State, Transition]:

@@ -56,10 +56,8 @@ def mlp(
     config: ConfigDict, obs_shapes: Shapes, whose: str, outputs: int, action_size: int = 0
 ) -> FeedForwardNetwork:
     """The "policy" or the "value" network. With an `action_size`, it also takes an action."""
-    settings, obs_key = (
-        networks.factory_arguments(config),
-        networks.key_of(config, obs_shapes, whose),
-    )
+    settings = networks.factory_arguments(config)
+    obs_key = networks.key_of(config, obs_shapes, whose)
     (size,) = networks.shape_of(obs_shapes, obs_key, f"{whose}_obs_key")
     module = MLP(
         layer_sizes=[*settings[f"{whose}_hidden_layer_sizes"], outputs],
